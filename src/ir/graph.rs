@@ -2,7 +2,9 @@
 
 use std::ops::Index;
 
-use super::{Op, ParamRef};
+use anyhow::Result;
+
+use super::{Builder, Op, ParamRef};
 
 /// A node's position in its graph.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -79,6 +81,69 @@ impl Graph {
             }
         }
         readers
+    }
+
+    /// A pass. `replace` gets each node in turn with its operands in the new graph, and returns the
+    /// node that stands for it there; `Builder::copy` leaves a node as it is.
+    pub fn rewrite(
+        &self,
+        mut replace: impl FnMut(&mut Builder, Id, &[Id]) -> Result<Id>,
+    ) -> Result<Graph> {
+        let mut builder = Builder::like(self);
+        let mut new: Vec<Id> = Vec::with_capacity(self.nodes.len());
+        for (id, node) in self.iter() {
+            builder.resume_layer(node.layer);
+            let inputs: Vec<_> = node.inputs.iter().map(|input| new[input.0]).collect();
+            new.push(replace(&mut builder, id, &inputs)?);
+        }
+        let outputs = self.outputs.iter().map(|id| new[id.0]).collect();
+        let updates = self
+            .updates
+            .iter()
+            .map(|&(param, id)| (param, new[id.0]))
+            .collect();
+        Ok(builder.finish(outputs, updates))
+    }
+
+    /// Without the nodes that no result needs. Inputs always stay.
+    pub fn pruned(self) -> Graph {
+        let mut needed = vec![false; self.nodes.len()];
+        for id in self.results().chain(self.inputs()) {
+            needed[id.0] = true;
+        }
+        for (id, node) in self.iter().rev() {
+            if needed[id.0] {
+                node.inputs.iter().for_each(|input| needed[input.0] = true);
+            }
+        }
+        let order: Vec<_> = (0..needed.len())
+            .filter(|&index| needed[index])
+            .map(Id)
+            .collect();
+        self.reordered(&order)
+    }
+
+    /// Keeps the nodes in `order`, which must list each after its operands.
+    pub fn reordered(self, order: &[Id]) -> Graph {
+        let mut new = vec![Id(usize::MAX); self.nodes.len()];
+        for (index, id) in order.iter().enumerate() {
+            new[id.0] = Id(index);
+        }
+        let mut old: Vec<_> = self.nodes.into_iter().map(Some).collect();
+        let mut nodes: Vec<_> = order.iter().filter_map(|id| old[id.0].take()).collect();
+        for input in nodes.iter_mut().flat_map(|node| &mut node.inputs) {
+            *input = new[input.0];
+        }
+        Graph {
+            nodes,
+            layers: self.layers,
+            outputs: self.outputs.iter().map(|id| new[id.0]).collect(),
+            updates: self
+                .updates
+                .iter()
+                .map(|&(param, id)| (param, new[id.0]))
+                .collect(),
+        }
     }
 
     /// A constant node's values.

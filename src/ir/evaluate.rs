@@ -1,0 +1,352 @@
+//! The reference evaluator: slow, in `f64`, and the definition of every op.
+
+use std::sync::Arc;
+
+use anyhow::{Result, bail, ensure};
+use ndarray::{ArrayD, Axis, Dimension, IxDyn, Slice, Zip, indices};
+
+use super::{Binary, Node, Op, Pooling, Reduction, Resize, Unary, Window};
+
+pub type Tensor = ArrayD<f64>;
+
+/// The value of every node. `source` gives those of the `Input`, `Param` and `Random` nodes.
+#[cfg(test)]
+pub fn evaluate(graph: &super::Graph, source: &dyn Fn(&Node) -> Vec<f64>) -> Result<Vec<Tensor>> {
+    let mut values: Vec<Tensor> = Vec::with_capacity(graph.nodes.len());
+    for node in &graph.nodes {
+        let value = match &node.op {
+            Op::Input(_) | Op::Param(_) | Op::Random(_) => {
+                Tensor::from_shape_vec(&*node.shape, source(node))?
+            }
+            _ => apply(
+                node,
+                &node
+                    .inputs
+                    .iter()
+                    .map(|id| &values[id.0])
+                    .collect::<Vec<_>>(),
+            )?,
+        };
+        values.push(value);
+    }
+    Ok(values)
+}
+
+/// The value of a node whose operands are all known, given as values and shape.
+pub(super) fn fold(node: &Node, operands: &[(&[f32], &[usize])]) -> Result<Arc<[f32]>> {
+    let operands = operands
+        .iter()
+        .map(|(values, shape)| widened(values, shape))
+        .collect::<Result<Vec<_>>>()?;
+    let result = apply(node, &operands.iter().collect::<Vec<_>>())?;
+    Ok(result.iter().map(|&value| value as f32).collect())
+}
+
+fn widened(values: &[f32], shape: &[usize]) -> Result<Tensor> {
+    Ok(Tensor::from_shape_vec(
+        shape,
+        values.iter().map(|&value| value.into()).collect(),
+    )?)
+}
+
+fn apply(node: &Node, operands: &[&Tensor]) -> Result<Tensor> {
+    let shape = IxDyn(&node.shape);
+    let spread = |index: usize| {
+        operands[index]
+            .broadcast(shape.clone())
+            .expect("the builder checked the shapes")
+    };
+    let mut result = Tensor::zeros(shape.clone());
+    match (&node.op, operands) {
+        (Op::Const(values), []) => result = widened(&values.0, &node.shape)?,
+        (&Op::Unary(kind), [x]) => result = x.mapv(|x| unary(kind, x)),
+        (&Op::Binary(kind), _) => {
+            result = Zip::from(spread(0))
+                .and(spread(1))
+                .map_collect(|&a, &b| binary(kind, a, b))
+        }
+        (Op::Select, _) => {
+            let operands = Zip::from(spread(0)).and(spread(1)).and(spread(2));
+            result =
+                operands.map_collect(|&condition, &a, &b| if condition != 0.0 { a } else { b });
+        }
+        (Op::Reshape, [x]) => result = x.to_shape(shape)?.into_owned(),
+        (Op::Transpose(axes), [x]) => result.assign(&x.view().permuted_axes(&axes[..])),
+        (Op::Broadcast, [x]) => result.assign(x),
+        (&Op::Slice { axis, start, step }, [x]) => {
+            let end = start + (node.shape[axis] - 1) * step + 1;
+            result
+                .assign(&x.slice_axis(Axis(axis), Slice::from(start..end).step_by(step as isize)));
+        }
+        (&Op::Concat { axis }, _) => {
+            result = ndarray::concatenate(
+                Axis(axis),
+                &operands.iter().map(|part| part.view()).collect::<Vec<_>>(),
+            )?;
+        }
+        (Op::Pad { amounts, value }, [x]) => {
+            result.fill(value.0.into());
+            let inside =
+                |axis: usize| Slice::from(amounts[axis][0]..amounts[axis][0] + x.shape()[axis]);
+            result
+                .slice_each_axis_mut(|axis| inside(axis.axis.0))
+                .assign(x);
+        }
+        (&Op::Gather { axis, batch_axes }, [data, chosen]) => {
+            for (at, value) in result.indexed_iter_mut() {
+                *value = data[&*gather_source(at.slice(), data.shape(), chosen, axis, batch_axes)?];
+            }
+        }
+        (&Op::ScatterAdd { axis, batch_axes }, [base, chosen, updates]) => {
+            result.assign(base);
+            for (at, update) in updates.indexed_iter() {
+                result[&*gather_source(at.slice(), base.shape(), chosen, axis, batch_axes)?] +=
+                    update;
+            }
+        }
+        (&Op::Resize(resize), [x]) => {
+            result = resized(
+                &resized(x, resize, 1, node.shape[1]),
+                resize,
+                2,
+                node.shape[2],
+            )
+        }
+        (Op::Reduce { kind, axes }, [x]) => result = reduce(*kind, x, axes),
+        (Op::Softmax, [x]) => result = softmax(x),
+        (Op::SoftmaxCrossEntropy, [logits, labels]) => {
+            let terms = softmax(logits).mapv(|p| -(p + 1e-20).ln()) * *labels;
+            result = reduce(Reduction::Sum, &terms, &[terms.ndim() - 1]);
+        }
+        (Op::MatMul, [a, b]) => result = matmul(a, b)?.into_shape_with_order(shape)?,
+        (Op::Conv { window, groups }, [x, filter]) => {
+            let shapes = [x.shape(), filter.shape(), &node.shape];
+            for_each_product(window, *groups, shapes, |i, f, o| {
+                result[o] += x[i] * filter[f]
+            });
+        }
+        (Op::ConvTranspose { window, groups }, [x, filter]) => {
+            let shapes = [&node.shape, filter.shape(), x.shape()];
+            for_each_product(window, *groups, shapes, |i, f, o| {
+                result[i] += x[o] * filter[f]
+            });
+        }
+        (Op::ConvFilterGrad { window, groups }, [x, gradient]) => {
+            let shapes = [x.shape(), &node.shape, gradient.shape()];
+            for_each_product(window, *groups, shapes, |i, f, o| {
+                result[f] += x[i] * gradient[o]
+            });
+        }
+        (Op::Pool { kind, window }, [x]) => {
+            for_each_share(*kind, window, x, &node.shape, |i, o, share| {
+                result[o] += x[i] * share
+            });
+        }
+        (Op::PoolGrad { kind, window }, [x, gradient]) => {
+            for_each_share(*kind, window, x, gradient.shape(), |i, o, share| {
+                result[i] += gradient[o] * share
+            });
+        }
+        (Op::Norm { axes, epsilon }, [x, gamma, beta]) => {
+            let deviation = (reduce(Reduction::Variance, x, axes) + f64::from(epsilon.0)).sqrt();
+            result = (*x - &reduce(Reduction::Mean, x, axes)) / deviation * *gamma + *beta;
+        }
+        (op, _) => bail!("{} has no value of its own", op.name()),
+    }
+    Ok(result)
+}
+
+fn unary(kind: Unary, x: f64) -> f64 {
+    match kind {
+        Unary::Neg => -x,
+        Unary::Abs => x.abs(),
+        Unary::Floor => x.floor(),
+        Unary::Exp => x.exp(),
+        Unary::Log => x.ln(),
+        Unary::Sqrt => x.sqrt(),
+        Unary::Rsqrt => x.sqrt().recip(),
+        Unary::Sin => x.sin(),
+        Unary::Cos => x.cos(),
+        Unary::Tanh => x.tanh(),
+        Unary::Sigmoid => 1.0 / (1.0 + (-x).exp()),
+        Unary::Relu => x.max(0.0),
+        Unary::Relu6 => x.clamp(0.0, 6.0),
+        Unary::LeakyRelu(slope) if x < 0.0 => x * f64::from(slope.0),
+        Unary::Elu if x < 0.0 => x.exp_m1(),
+        Unary::LeakyRelu(_) | Unary::Elu => x,
+        Unary::HardSwish => x * (x + 3.0).clamp(0.0, 6.0) / 6.0,
+        Unary::Gelu => x / 2.0 * (1.0 + erf(x / std::f64::consts::SQRT_2)),
+        Unary::Erf => erf(x),
+        Unary::RoundToHalf => half::f16::from_f64(x).into(),
+    }
+}
+
+/// By the series `2/√π · e^(−x²) · Σ 2ⁿ·x^(2n+1) / (2n+1)!!`, whose terms never cancel.
+fn erf(x: f64) -> f64 {
+    if x.abs() > 6.0 {
+        return x.signum();
+    }
+    let (mut term, mut sum) = (x, x);
+    for n in 1..120 {
+        term *= 2.0 * x * x / f64::from(2 * n + 1);
+        sum += term;
+    }
+    std::f64::consts::FRAC_2_SQRT_PI * (-x * x).exp() * sum
+}
+
+fn binary(kind: Binary, a: f64, b: f64) -> f64 {
+    match kind {
+        Binary::Add => a + b,
+        Binary::Sub => a - b,
+        Binary::Mul => a * b,
+        Binary::Div => a / b,
+        Binary::Max => a.max(b),
+        Binary::Min => a.min(b),
+        Binary::Pow => a.powf(b),
+        Binary::Less => (a < b).into(),
+        Binary::Equal => (a == b).into(),
+    }
+}
+
+/// The place in the data that position `at` of a `Gather` reads.
+fn gather_source(
+    at: &[usize],
+    data: &[usize],
+    chosen: &Tensor,
+    axis: usize,
+    batch_axes: usize,
+) -> Result<Vec<usize>> {
+    let tail = axis + chosen.ndim() - batch_axes;
+    let index = chosen[&*[&at[..batch_axes], &at[axis..tail]].concat()];
+    ensure!(
+        (0.0..data[axis] as f64).contains(&index),
+        "the index {index} is not below {}",
+        data[axis]
+    );
+    Ok([&at[..axis], &[index as usize], &at[tail..]].concat())
+}
+
+fn resized(x: &Tensor, resize: Resize, axis: usize, size: usize) -> Tensor {
+    let mut shape = x.shape().to_vec();
+    shape[axis] = size;
+    let mut result = Tensor::zeros(shape);
+    for (index, mut plane) in result.axis_iter_mut(Axis(axis)).enumerate() {
+        let (low, high, weight) = resize.taps(index, x.shape()[axis], size);
+        plane.scaled_add(1.0 - f64::from(weight), &x.index_axis(Axis(axis), low));
+        plane.scaled_add(weight.into(), &x.index_axis(Axis(axis), high));
+    }
+    result
+}
+
+fn reduce(kind: Reduction, x: &Tensor, axes: &[usize]) -> Tensor {
+    let fold = |start: f64, combine: fn(f64, f64) -> f64| {
+        let along = |x: Tensor, &axis: &usize| {
+            x.fold_axis(Axis(axis), start, |&a, &b| combine(a, b))
+                .insert_axis(Axis(axis))
+        };
+        axes.iter().fold(x.clone(), along)
+    };
+    let count: usize = axes.iter().map(|&axis| x.shape()[axis]).product();
+    match kind {
+        Reduction::Sum => fold(0.0, |a, b| a + b),
+        Reduction::Mean => reduce(Reduction::Sum, x, axes) / count as f64,
+        Reduction::Max => fold(f64::NEG_INFINITY, f64::max),
+        Reduction::Variance => reduce(
+            Reduction::Mean,
+            &(x - &reduce(Reduction::Mean, x, axes)).pow2(),
+            axes,
+        ),
+    }
+}
+
+fn softmax(x: &Tensor) -> Tensor {
+    let last = [x.ndim() - 1];
+    let powers = (x - &reduce(Reduction::Max, x, &last)).exp();
+    &powers / &reduce(Reduction::Sum, &powers, &last)
+}
+
+fn matmul(a: &Tensor, b: &Tensor) -> Result<ndarray::Array3<f64>> {
+    let (depth, columns) = (b.shape()[b.ndim() - 2], b.shape()[b.ndim() - 1]);
+    let count = b.len() / (depth * columns);
+    let rows = a.len() / (count * depth);
+    let (a, b) = (
+        a.to_shape((count, rows, depth))?,
+        b.to_shape((count, depth, columns))?,
+    );
+    let mut result = ndarray::Array3::zeros((count, rows, columns));
+    for (index, mut matrix) in result.outer_iter_mut().enumerate() {
+        matrix.assign(
+            &a.index_axis(Axis(0), index)
+                .dot(&b.index_axis(Axis(0), index)),
+        );
+    }
+    Ok(result)
+}
+
+type Place = [usize; 4];
+
+/// The taps of the window at output `[row, column]` that lie on the image, with their positions.
+fn taps(
+    window: &Window,
+    image: &[usize],
+    [row, column]: [usize; 2],
+) -> Vec<([usize; 2], [usize; 2])> {
+    let place = |(r, q)| {
+        Some((
+            [r, q],
+            [
+                window.source(0, row, r, image[1])?,
+                window.source(1, column, q, image[2])?,
+            ],
+        ))
+    };
+    indices(window.size).into_iter().filter_map(place).collect()
+}
+
+/// Visits each multiplication of a convolution with its places in the input, filter and output.
+fn for_each_product(
+    window: &Window,
+    groups: usize,
+    [input, filter, output]: [&[usize]; 3],
+    mut visit: impl FnMut(Place, Place, Place),
+) {
+    for (sample, row, column) in indices((output[0], output[1], output[2])) {
+        for ([r, q], [y, x]) in taps(window, input, [row, column]) {
+            for (channel, unit) in indices((filter[2], filter[3])) {
+                let group = unit / (filter[3] / groups);
+                visit(
+                    [sample, y, x, group * filter[2] + channel],
+                    [r, q, channel, unit],
+                    [sample, row, column, unit],
+                );
+            }
+        }
+    }
+}
+
+/// Visits each input that takes part in a pooled output, with its share of that output.
+fn for_each_share(
+    kind: Pooling,
+    window: &Window,
+    x: &Tensor,
+    output: &[usize],
+    mut visit: impl FnMut(Place, Place, f64),
+) {
+    for (sample, row, column, channel) in indices((output[0], output[1], output[2], output[3])) {
+        let taps = taps(window, x.shape(), [row, column]).into_iter();
+        let mut places: Vec<_> = taps.map(|(_, [y, x])| [sample, y, x, channel]).collect();
+        if kind == Pooling::Max {
+            let first_maximum = places
+                .into_iter()
+                .reduce(|best, next| if x[next] > x[best] { next } else { best });
+            places = Vec::from_iter(first_maximum);
+        }
+        for &place in &places {
+            visit(
+                place,
+                [sample, row, column, channel],
+                1.0 / places.len() as f64,
+            );
+        }
+    }
+}
