@@ -1,0 +1,56 @@
+//! `--set SECTION.KEY=VALUE`.
+
+use std::str::FromStr;
+
+use super::{Entry, Section};
+use crate::diagnostic::Span;
+
+#[derive(Clone, Debug)]
+pub struct Override {
+    /// In lower case.
+    pub section: String,
+    section_span: Span,
+    entry: Entry,
+}
+
+impl FromStr for Override {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let malformed = || "expected SECTION.KEY=VALUE, such as model.epochs=5".to_owned();
+        let (place, value) = text.split_once('=').ok_or_else(malformed)?;
+        let (section, key) = place.rsplit_once('.').ok_or_else(malformed)?;
+        if section.trim().is_empty() || key.trim().is_empty() {
+            return Err(malformed());
+        }
+        const FLAG: &str = "--set ";
+        let line = format!("{FLAG}{text}");
+        let span = Span::on_command_line(&line).slice(FLAG.len()..line.len());
+        Ok(Self {
+            section: section.trim().to_lowercase(),
+            section_span: span.slice(0..section.len()),
+            entry: Entry {
+                key: key.trim().to_lowercase(),
+                value: value.trim().to_owned(),
+                key_span: span.slice(section.len() + 1..place.len()),
+                value_span: span.slice(place.len() + 1..text.len()),
+            },
+        })
+    }
+}
+
+impl Override {
+    /// Sets the key, adding the section at the end if it is missing. An empty value removes the key.
+    pub fn apply(&self, sections: &mut Vec<Section>) {
+        let found = sections.iter().position(|s| s.name == self.section);
+        let index = found.unwrap_or_else(|| {
+            sections.push(Section::new(&self.section, self.section_span.clone()));
+            sections.len() - 1
+        });
+        let section = &mut sections[index];
+        let removed = section.remove(&self.entry.key).is_some();
+        if !(removed && self.entry.value.is_empty()) {
+            section.set(self.entry.clone());
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! Keys declared once. One table gives parsing, suggestions, the reference and `export --ini`.
+
+use super::{FromValue, Kind, Section, Value};
+use crate::diagnostic::{Diagnostic, Diagnostics, Span};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Property {
+    pub name: &'static str,
+    pub kind: Kind,
+    pub unset: Unset,
+    pub help: &'static str,
+}
+
+/// What leaving a key out means.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Unset {
+    Required,
+    Optional,
+    Default(&'static str),
+}
+
+pub type Table = &'static [Property];
+
+impl Property {
+    /// An optional key.
+    pub const fn new(name: &'static str, kind: Kind, help: &'static str) -> Self {
+        let unset = Unset::Optional;
+        Self {
+            name,
+            kind,
+            unset,
+            help,
+        }
+    }
+
+    pub const fn required(mut self) -> Self {
+        self.unset = Unset::Required;
+        self
+    }
+
+    pub const fn default(mut self, value: &'static str) -> Self {
+        self.unset = Unset::Default(value);
+        self
+    }
+}
+
+#[derive(Clone, Debug)]
+struct Setting {
+    key: &'static str,
+    value: Value,
+    /// `None` for a default.
+    span: Option<Span>,
+}
+
+/// A section whose values have been checked against its tables, with the defaults filled in.
+#[derive(Clone, Debug)]
+pub struct Properties {
+    /// The section's name, in lower case.
+    pub name: String,
+    /// The section's header.
+    pub span: Span,
+    settings: Vec<Setting>,
+}
+
+impl Properties {
+    /// Reports every mistake in the section, and gives `None` if there was one.
+    /// Where two tables declare a key, the first counts.
+    pub fn parse(section: &Section, tables: &[Table], errors: &mut Diagnostics) -> Option<Self> {
+        let declared = || tables.iter().flat_map(|table| table.iter());
+        let mut valid = true;
+        let mut misspelt = Vec::new();
+        for entry in &section.entries {
+            if declared().all(|property| property.name != entry.key) {
+                let names = || declared().map(|property| property.name);
+                let message = format!("[{}] takes no key `{}`", section.name, entry.key);
+                let error = Diagnostic::new(&entry.key_span, message);
+                let meant = crate::diagnostic::did_you_mean(&entry.key, names());
+                misspelt.extend(meant);
+                errors.push(match meant {
+                    Some(_) => error.suggest(&entry.key, names()),
+                    None => error.help(format!("it takes {}", Vec::from_iter(names()).join(", "))),
+                });
+                valid = false;
+            }
+        }
+        let mut settings = Vec::new();
+        let mut done = misspelt;
+        done.retain(|&key| section.get(key).is_none());
+        for property in declared() {
+            if !done.contains(&property.name) {
+                done.push(property.name);
+                let setting = errors.check(read_setting(section, property));
+                valid &= setting.is_some();
+                settings.extend(setting.flatten());
+            }
+        }
+        valid.then(|| Self {
+            name: section.name.clone(),
+            span: section.span.clone(),
+            settings,
+        })
+    }
+
+    fn find(&self, key: &str) -> Option<&Setting> {
+        self.settings.iter().find(|setting| setting.key == key)
+    }
+
+    /// The value, as the Rust type that its `Kind` names. A key that may be unset, or that this
+    /// section's tables lack, is read as an `Option`. Any other type is a bug, and panics.
+    pub fn get<'a, T: FromValue<'a>>(&'a self, key: &str) -> T {
+        let value = match self.find(key) {
+            Some(setting) => T::from_value(&setting.value),
+            None => T::when_unset(),
+        };
+        value.unwrap_or_else(|| panic!("`{key}` is not declared with the type it is read as"))
+    }
+
+    /// Whether the user wrote this key.
+    pub fn is_set(&self, key: &str) -> bool {
+        self.find(key).is_some_and(|setting| setting.span.is_some())
+    }
+
+    /// Where the key's value is written, else the section's header.
+    pub fn span_of(&self, key: &str) -> &Span {
+        let written = self.find(key).and_then(|setting| setting.span.as_ref());
+        written.unwrap_or(&self.span)
+    }
+
+    /// An error at the key's line.
+    pub fn error(&self, key: &str, message: impl Into<String>) -> Diagnostic {
+        Diagnostic::new(self.span_of(key), message)
+    }
+
+    /// Every key that has a value, defaults included, in the order declared.
+    pub fn iter(&self) -> impl Iterator<Item = (&'static str, &Value)> {
+        self.settings.iter().map(|s| (s.key, &s.value))
+    }
+}
+
+fn read_setting(section: &Section, property: &Property) -> Result<Option<Setting>, Diagnostic> {
+    let key = property.name;
+    let (value, span) = match (section.get(key), property.unset) {
+        (Some(entry), _) if entry.value.is_empty() => {
+            let error = Diagnostic::new(&entry.key_span, format!("`{key}` has no value"));
+            return Err(error.help(format!("write {}, or remove the line", property.kind)));
+        }
+        (Some(entry), _) => {
+            let value = property.kind.parse(&entry.value, &entry.value_span)?;
+            (value, Some(entry.value_span.clone()))
+        }
+        (None, Unset::Default(text)) => (property.kind.parse(text, &section.span)?, None),
+        (None, Unset::Optional) => return Ok(None),
+        (None, Unset::Required) => {
+            let message = format!("[{}] needs the key `{key}`", section.name);
+            return Err(Diagnostic::new(&section.span, message).help(property.help));
+        }
+    };
+    Ok(Some(Setting { key, value, span }))
+}
