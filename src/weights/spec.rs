@@ -1,0 +1,141 @@
+//! What a layer declares about one of its weights.
+
+use super::{Initializer, TensorType};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct WeightSpec {
+    /// `layer/weight`, with NNTrainer's name for the weight.
+    pub name: String,
+    /// The shape that the ops see.
+    pub shape: Vec<usize>,
+    /// Files hold the values transposed so that their axis `i` is axis `file_axes[i]` of `shape`.
+    pub file_axes: Vec<usize>,
+    /// The shape that a checkpoint shows: any reshape of that transpose. It also gives the fans.
+    pub file_shape: Vec<usize>,
+    pub role: Role,
+    pub initializer: Initializer,
+    /// Whether the optimizer updates it. Never true for a statistic or a quantized weight.
+    pub trainable: bool,
+    pub dtype: TensorType,
+    /// Whether an integer type has a scale per channel, not one for the whole tensor.
+    pub per_channel: bool,
+    pub l2: f32,
+    pub decay: f32,
+    pub clip: Option<f32>,
+    pub rate_factor: f32,
+    /// A `.bin` holds the weights sorted by this; ties keep their order.
+    pub bin_position: usize,
+    /// Whether a `.bin` with Adam state has moments for it.
+    pub bin_moments: bool,
+    /// The `type` of its layer, which decides how PyTorch names and lays out the tensor.
+    pub layer_type: String,
+    /// The module that holds it in a PyTorch file, if that is not the layer's name.
+    pub prefix: Option<String>,
+    /// No other layer with weights reads its layer, so a pretrained file may have another size.
+    pub in_head: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// A dense matrix or a filter: the last axis counts outputs, and the others are summed over.
+    Kernel,
+    /// An embedding, which is read a row at a time.
+    Table,
+    Bias,
+    /// The gamma or beta of a normalization.
+    Norm,
+    /// One of LoRA's two matrices.
+    Adapter,
+    /// Changed by the forward pass and not by the optimizer.
+    Statistic,
+    Other,
+}
+
+impl WeightSpec {
+    /// A float weight that files hold in the order of `shape`, trainable unless it is a statistic.
+    pub fn new(
+        name: impl Into<String>,
+        shape: &[usize],
+        role: Role,
+        initializer: Initializer,
+    ) -> Self {
+        let trainable = role != Role::Statistic;
+        Self {
+            name: name.into(),
+            shape: shape.to_vec(),
+            file_axes: (0..shape.len()).collect(),
+            file_shape: shape.to_vec(),
+            role,
+            initializer,
+            trainable,
+            dtype: TensorType::Fp32,
+            per_channel: true,
+            l2: 0.0,
+            decay: 0.0,
+            clip: None,
+            rate_factor: 1.0,
+            bin_position: 0,
+            bin_moments: trainable,
+            layer_type: String::new(),
+            prefix: None,
+            in_head: false,
+        }
+    }
+
+    /// Sets `file_axes`, and `file_shape` to match.
+    pub fn with_file_axes(mut self, axes: &[usize]) -> Self {
+        self.file_shape = axes.iter().map(|&axis| self.shape[axis]).collect();
+        self.file_axes = axes.to_vec();
+        self
+    }
+
+    /// The layer's name and the weight's own.
+    pub fn name_parts(&self) -> (&str, &str) {
+        self.name.rsplit_once('/').unwrap_or(("", &self.name))
+    }
+
+    pub fn size(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// The weight as a matrix: the product of the leading axes, and the last axis.
+    pub fn matrix_shape(&self) -> [usize; 2] {
+        match self.shape.split_last() {
+            Some((&columns, leading)) => [leading.iter().product(), columns],
+            None => [1, 1],
+        }
+    }
+
+    /// Whether the store holds it as `Values::Packed`. Any other FP16 weight is held as its float
+    /// master copy.
+    pub fn is_packed(&self) -> bool {
+        self.dtype != TensorType::Fp32 && !self.trainable && self.is_matrix()
+    }
+
+    /// The memory that its values take in the store, without optimizer state.
+    pub fn stored_bytes(&self) -> u64 {
+        if self.is_packed() {
+            super::Packed::bytes_for(self)
+        } else {
+            4 * self.size() as u64
+        }
+    }
+
+    /// The types that this weight can take.
+    pub fn possible_types(&self) -> Vec<TensorType> {
+        let [rows, columns] = self.matrix_shape();
+        let blocked_length = if self.role == Role::Table {
+            columns
+        } else {
+            rows
+        };
+        let fits = |dtype: &TensorType| {
+            !dtype.is_quantized() || self.is_matrix() && blocked_length % dtype.block_length() == 0
+        };
+        TensorType::ALL.into_iter().filter(fits).collect()
+    }
+
+    fn is_matrix(&self) -> bool {
+        matches!(self.role, Role::Kernel | Role::Table)
+    }
+}

@@ -1,0 +1,89 @@
+//! The values of a model's weights, and their optimizer state.
+
+use std::borrow::Cow;
+
+use super::initializer::Sampler;
+use super::{Initializer, Packed, WeightSpec};
+
+/// Indexed by `ParamRef::weight`.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Store {
+    pub weights: Vec<Weight>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Weight {
+    pub spec: WeightSpec,
+    pub values: Values,
+    /// The optimizer's slots, in the order of `spec.shape`; `ParamRef::slot` 1 is the first.
+    pub state: Vec<Vec<f32>>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Values {
+    Float(Vec<f32>),
+    Packed(Packed),
+}
+
+impl Store {
+    /// Fresh weights, without optimizer state.
+    pub fn initialize(specs: &[WeightSpec], seed: u64) -> Self {
+        let weights = specs.iter().map(|spec| Weight::initialize(spec, seed));
+        Self {
+            weights: weights.collect(),
+        }
+    }
+
+    /// Gives each trainable weight that many slots of optimizer state. New ones are zero.
+    pub fn allocate_state(&mut self, slots: usize) {
+        for weight in self
+            .weights
+            .iter_mut()
+            .filter(|weight| weight.spec.trainable)
+        {
+            let size = weight.spec.size();
+            weight.state.resize_with(slots, || vec![0.0; size]);
+        }
+    }
+}
+
+impl Weight {
+    pub(super) fn new(spec: &WeightSpec, values: Values) -> Self {
+        Self {
+            spec: spec.clone(),
+            values,
+            state: Vec::new(),
+        }
+    }
+
+    pub(super) fn initialize(spec: &WeightSpec, seed: u64) -> Self {
+        if !spec.is_packed() {
+            let mut values = vec![0.0; spec.size()];
+            if spec.initializer != Initializer::Zeros {
+                Sampler::new(spec, seed).fill(&mut values);
+            }
+            return Self::new(spec, Values::Float(values));
+        }
+        let mut sampler = Sampler::new(spec, seed);
+        let packed = Packed::from_rows(spec, |rows, out| {
+            if rows.start == 0 {
+                sampler = Sampler::new(spec, seed);
+            }
+            sampler.fill(out);
+        });
+        Self::new(spec, Values::Packed(packed))
+    }
+
+    /// All values in the order of `spec.shape`. It expands a packed weight whole.
+    pub fn to_floats(&self) -> Cow<'_, [f32]> {
+        match &self.values {
+            Values::Float(values) => Cow::Borrowed(values),
+            Values::Packed(packed) => {
+                let [rows, columns] = self.spec.matrix_shape();
+                let mut values = vec![0.0; rows * columns];
+                packed.expand(0..rows, 0..columns, &mut values, columns);
+                Cow::Owned(values)
+            }
+        }
+    }
+}
