@@ -1,5 +1,7 @@
 //! What a layer declares about one of its weights.
 
+use std::collections::HashSet;
+
 use super::{Initializer, TensorType};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -27,6 +29,8 @@ pub struct WeightSpec {
     pub bin_position: usize,
     /// Whether a `.bin` with Adam state has moments for it.
     pub bin_moments: bool,
+    /// Whether a `.bin` interleaves its Q4_0 blocks for Arm, not for x86-64.
+    pub bin_for_arm: bool,
     /// The `type` of its layer, which decides how PyTorch names and lays out the tensor.
     pub layer_type: String,
     /// The module that holds it in a PyTorch file, if that is not the layer's name.
@@ -76,6 +80,7 @@ impl WeightSpec {
             rate_factor: 1.0,
             bin_position: 0,
             bin_moments: trainable,
+            bin_for_arm: false,
             layer_type: String::new(),
             prefix: None,
             in_head: false,
@@ -138,4 +143,19 @@ impl WeightSpec {
     fn is_matrix(&self) -> bool {
         matches!(self.role, Role::Kernel | Role::Table)
     }
+}
+
+/// The trainable weights, and the statistics of the layers that are not frozen.
+pub fn changing_weights<'a>(
+    specs: impl Iterator<Item = &'a WeightSpec> + Clone,
+) -> HashSet<&'a str> {
+    let frozen = specs
+        .clone()
+        .filter(|spec| !spec.trainable && spec.role != Role::Statistic);
+    let frozen_layers: HashSet<_> = frozen.map(|spec| spec.name_parts().0).collect();
+    let changes = |spec: &&WeightSpec| {
+        spec.trainable
+            || spec.role == Role::Statistic && !frozen_layers.contains(spec.name_parts().0)
+    };
+    specs.filter(changes).map(|spec| &*spec.name).collect()
 }

@@ -47,6 +47,19 @@ impl Store {
     }
 }
 
+impl Values {
+    /// Packs the values if `spec` says so.
+    pub(super) fn from_floats(spec: &WeightSpec, values: Vec<f32>) -> Self {
+        if !spec.is_packed() {
+            return Self::Float(values);
+        }
+        let [_, columns] = spec.matrix_shape();
+        Self::Packed(Packed::from_rows(spec, |rows, out| {
+            out.copy_from_slice(&values[rows.start * columns..rows.end * columns]);
+        }))
+    }
+}
+
 impl Weight {
     pub(super) fn new(spec: &WeightSpec, values: Values) -> Self {
         Self {

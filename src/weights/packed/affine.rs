@@ -66,15 +66,14 @@ impl Affine {
     }
 
     pub fn is_signed(&self) -> bool {
-        matches!(
-            self.dtype,
-            TensorType::Qint4 | TensorType::Qint8 | TensorType::Qint16
-        )
+        is_signed(self.dtype)
     }
 
-    pub(super) fn bytes_for(spec: &WeightSpec) -> usize {
-        let [rows, columns] = Channels::of(spec.dtype, spec.per_channel).shape(spec.matrix_shape());
-        (spec.size() * bits(spec.dtype)).div_ceil(8) + 8 * rows * columns
+    /// The size of the codes, the scales and, for an unsigned type, the zero points.
+    pub fn bytes_for(spec: &WeightSpec, channels: Channels) -> usize {
+        let [rows, columns] = channels.shape(spec.matrix_shape());
+        let per_channel = if is_signed(spec.dtype) { 4 } else { 8 };
+        (spec.size() * bits(spec.dtype)).div_ceil(8) + per_channel * rows * columns
     }
 
     pub(super) fn quantize<E>(
@@ -168,6 +167,13 @@ impl Affine {
             }
         }
     }
+}
+
+fn is_signed(dtype: TensorType) -> bool {
+    matches!(
+        dtype,
+        TensorType::Qint4 | TensorType::Qint8 | TensorType::Qint16
+    )
 }
 
 #[inline(always)]

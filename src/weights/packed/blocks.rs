@@ -38,12 +38,15 @@ impl Blocks {
         }
     }
 
-    /// Copies out a line as ggml stores it.
-    pub fn line(&self, line: usize, out: &mut [u8]) {
+    /// A line as ggml stores it.
+    pub fn line(&self, line: usize) -> Vec<u8> {
         let (start, step) = self.locate(line, 0);
-        for (byte, stored) in out.iter_mut().zip(self.bytes[start..].iter().step_by(step)) {
-            *byte = *stored;
-        }
+        self.bytes[start..]
+            .iter()
+            .step_by(step)
+            .take(self.line_bytes)
+            .copied()
+            .collect()
     }
 
     /// Replaces a line's bytes from `offset` on.

@@ -58,7 +58,7 @@ impl<'a> Tile<'a> {
 /// How many lines of that length to convert at once: about 256 KB of floats, and whole blocks.
 pub(super) fn band_length(line_length: usize, dtype: TensorType) -> usize {
     ((1 << 16) / line_length)
-        .max(16)
+        .max(4)
         .next_multiple_of(dtype.block_length().max(2))
 }
 
@@ -90,7 +90,7 @@ impl Packed {
             dtype if dtype.block_length() > 1 => {
                 spec.size() / dtype.block_length() * block_bytes(dtype)
             }
-            _ => Affine::bytes_for(spec),
+            _ => Affine::bytes_for(spec, Channels::of(spec.dtype, spec.per_channel)),
         };
         bytes as u64
     }

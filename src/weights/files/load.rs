@@ -1,0 +1,314 @@
+//! Matches a model's weights to a file's tensors, and decides what may be left out on either side.
+
+use std::collections::HashSet;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::Value;
+
+use super::checkpoint::Checkpoint;
+use super::floats::check_finite;
+use super::pytorch::{self, Modules, Source};
+use super::report::abridged;
+use super::{Progress, Report, bin};
+use crate::weights::{Initializer, Role, Store, Values, Weight, WeightSpec, changing_weights};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    Safetensors,
+    Bin,
+}
+
+impl Format {
+    pub fn of(path: &Path) -> Result<Self> {
+        let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
+        match extension.to_str() {
+            Some("safetensors") => Ok(Self::Safetensors),
+            Some("bin") => Ok(Self::Bin),
+            _ => bail!("the name of a weight file ends in .safetensors or .bin"),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct LoadOptions<'a> {
+    /// For the weights that the file lacks.
+    pub seed: u64,
+    /// Whether training follows, so that weights which it will change may be missing.
+    pub allow_new: bool,
+    /// The optimizer state to read.
+    pub state_names: &'a [&'a str],
+    /// A file whose weights replace those of the first.
+    pub adapter: Option<&'a Path>,
+}
+
+#[derive(Debug, Default)]
+pub struct Loaded {
+    pub store: Store,
+    /// What was saved with the checkpoint or the adapter.
+    pub metadata: Option<Value>,
+    /// The trailer of a `.bin`.
+    pub progress: Option<Progress>,
+    /// Whether the file had the optimizer state that was asked for.
+    pub has_state: bool,
+    /// `None` if the file is of exactly this model.
+    pub report: Option<Report>,
+}
+
+pub fn load(path: &Path, specs: &[WeightSpec], options: &LoadOptions) -> Result<Loaded> {
+    let failure = |path: &Path| format!("cannot load {}", path.display());
+    let adapter = options
+        .adapter
+        .map(|path| open_adapter(path, specs).with_context(|| failure(path)))
+        .transpose()?;
+    let load = || {
+        let mut loaded = match Format::of(path)? {
+            Format::Safetensors => load_by_name(path, adapter.as_ref(), specs, options)?,
+            Format::Bin => bin::load(path, specs, options.state_names)?,
+        };
+        if let Some(adapter) = &adapter {
+            apply_adapter(adapter, &mut loaded)?;
+        }
+        for weight in &loaded.store.weights {
+            check_packed(weight).with_context(|| {
+                format!("`{}` does not fit {}", weight.spec.name, weight.spec.dtype)
+            })?;
+        }
+        anyhow::Ok(loaded)
+    };
+    load().with_context(|| failure(path))
+}
+
+fn open_adapter(path: &Path, specs: &[WeightSpec]) -> Result<Checkpoint> {
+    let adapter = Checkpoint::open(path)?;
+    ensure!(
+        adapter.is_adapter(),
+        "it is not an adapter; `trainer export --adapter-only` writes one"
+    );
+    for spec in specs {
+        if let Some(found) = adapter.shape(&spec.name) {
+            check_shape(spec, &spec.name, found, &spec.file_shape)?;
+        }
+    }
+    let strangers = unused(&adapter, &specs.iter().map(|spec| &*spec.name).collect());
+    ensure!(
+        strangers.is_empty(),
+        "it is an adapter for another model: this one has no {}",
+        abridged(&strangers, 6)
+    );
+    Ok(adapter)
+}
+
+fn apply_adapter(adapter: &Checkpoint, loaded: &mut Loaded) -> Result<()> {
+    for weight in &mut loaded.store.weights {
+        if adapter.shape(&weight.spec.name).is_some() {
+            weight.values = adapter.read_values(&weight.spec)?;
+        }
+    }
+    loaded.metadata = adapter.metadata()?;
+    Ok(())
+}
+
+/// Where a weight comes from.
+enum Origin {
+    Adapter,
+    OwnName,
+    PyTorch(Source),
+    Initializer,
+}
+
+fn load_by_name(
+    path: &Path,
+    adapter: Option<&Checkpoint>,
+    specs: &[WeightSpec],
+    options: &LoadOptions,
+) -> Result<Loaded> {
+    let file = Checkpoint::open(path)?;
+    ensure!(
+        !file.is_adapter(),
+        "it is an adapter; pass it as --adapter, with its base model as --weights"
+    );
+    let modules = Modules::new(&file.archive);
+
+    // All names and shapes are settled before any value is read.
+    let mut report = Report::default();
+    let mut origins = Vec::new();
+    for spec in specs {
+        let in_adapter = adapter.is_some_and(|adapter| adapter.shape(&spec.name).is_some());
+        let origin = if in_adapter {
+            Origin::Adapter
+        } else {
+            locate(&file, &modules, spec, options, &mut report.notes)?
+        };
+        let names = if matches!(origin, Origin::Initializer) {
+            &mut report.new
+        } else {
+            &mut report.loaded
+        };
+        names.push(spec.name.clone());
+        origins.push(origin);
+    }
+    let used = specs
+        .iter()
+        .zip(&origins)
+        .flat_map(|(spec, origin)| match origin {
+            Origin::OwnName | Origin::Adapter => [Some(&*spec.name), None],
+            Origin::PyTorch(source) => [Some(&*source.tensor), source.addend.as_deref()],
+            Origin::Initializer => [None, None],
+        });
+    report.unused = unused(&file, &used.flatten().collect());
+    check_coverage(file.archive.is_ours(), specs, &report, options)?;
+
+    let mut loaded = Loaded {
+        metadata: file.metadata()?,
+        has_state: true,
+        ..Loaded::default()
+    };
+    for (spec, origin) in specs.iter().zip(origins) {
+        let values = match &origin {
+            Origin::OwnName => file.read_values(spec),
+            Origin::PyTorch(source) => modules.read_values(spec, source),
+            Origin::Adapter | Origin::Initializer => {
+                Ok(Weight::initialize(spec, options.seed).values)
+            }
+        };
+        let mut weight = Weight::new(spec, values.with_context(|| format!("in `{}`", spec.name))?);
+        if spec.trainable {
+            let state = file.read_state(spec, options.state_names)?;
+            loaded.has_state &= state.is_some();
+            weight.state = state.unwrap_or_default();
+        }
+        loaded.store.weights.push(weight);
+    }
+    let exact = file.archive.is_ours() && report.new.is_empty() && report.unused.is_empty();
+    loaded.report = (!exact).then_some(report);
+    Ok(loaded)
+}
+
+fn locate(
+    file: &Checkpoint,
+    modules: &Modules,
+    spec: &WeightSpec,
+    options: &LoadOptions,
+    notes: &mut Vec<String>,
+) -> Result<Origin> {
+    let mut fits = |tensor: &str, found: &[usize], expected: &[usize]| {
+        if options.allow_new && spec.in_head && has_other_outputs(spec, found, expected) {
+            notes.push(format!("`{tensor}` is {found:?} and the model's head needs {expected:?}, so it starts afresh"));
+            return Ok(false);
+        }
+        check_shape(spec, tensor, found, expected).map(|()| true)
+    };
+    if let Some(found) = file.shape(&spec.name) {
+        if fits(&spec.name, found, &spec.file_shape)? {
+            return Ok(Origin::OwnName);
+        }
+    } else if let Some(source) = modules.find(spec)
+        && fits(&source.tensor, &source.shape, &source.expected)?
+    {
+        if let Some(rows) = source.cut_from {
+            notes.push(format!(
+                "`{}` takes the first {} of the {rows} rows of `{}`",
+                spec.name, source.shape[0], source.tensor
+            ));
+        }
+        return Ok(Origin::PyTorch(source));
+    }
+    Ok(Origin::Initializer)
+}
+
+fn without_ones(shape: &[usize]) -> Vec<usize> {
+    shape.iter().copied().filter(|&size| size != 1).collect()
+}
+
+fn check_shape(spec: &WeightSpec, tensor: &str, found: &[usize], expected: &[usize]) -> Result<()> {
+    ensure!(
+        without_ones(found) == without_ones(expected),
+        "`{tensor}` has the shape {found:?}, but layer `{}` needs {expected:?}; these are the weights of another model",
+        spec.name_parts().0
+    );
+    Ok(())
+}
+
+/// Whether the shapes differ in the count of outputs, and in nothing else.
+fn has_other_outputs(spec: &WeightSpec, found: &[usize], expected: &[usize]) -> bool {
+    let [_, outputs] = spec.matrix_shape();
+    let (found, mut per_output) = (without_ones(found), without_ones(expected));
+    if found == per_output {
+        return false;
+    }
+    if let Some(axis) = per_output.iter().position(|&size| size == outputs) {
+        per_output.remove(axis);
+    }
+    let one_more_axis = found.len() == per_output.len() + 1;
+    found == per_output
+        || one_more_axis && (found.starts_with(&per_output) || found.ends_with(&per_output))
+}
+
+/// Leaves out optimizer state, scales, and the step counters of PyTorch's batch norms.
+fn unused(file: &Checkpoint, used: &HashSet<&str>) -> Vec<String> {
+    let mut names = file.archive.names();
+    names.retain(|name| {
+        !used.contains(&**name) && !name.contains(':') && !name.ends_with("num_batches_tracked")
+    });
+    names
+}
+
+/// Refuses a match that would leave the model with meaningless weights.
+fn check_coverage(
+    ours: bool,
+    specs: &[WeightSpec],
+    report: &Report,
+    options: &LoadOptions,
+) -> Result<()> {
+    let changing = changing_weights(specs.iter());
+    let new: HashSet<_> = report.new.iter().collect();
+    let is_needed = |spec: &&WeightSpec| {
+        // A fresh LoRA pair adds nothing, and a backbone brings its own values.
+        let harmless =
+            spec.role == Role::Adapter || matches!(spec.initializer, Initializer::Values(_));
+        let will_train =
+            options.allow_new && !report.loaded.is_empty() && changing.contains(&*spec.name);
+        new.contains(&spec.name) && !harmless && !will_train
+    };
+    let describe = |spec: &WeightSpec| match pytorch::usual_name(spec) {
+        Some(tensor) if !ours => format!("{} (looked for `{tensor}`)", spec.name),
+        _ => spec.name.clone(),
+    };
+    let missing: Vec<_> = specs.iter().filter(is_needed).map(describe).collect();
+    let unused = abridged(&report.unused, 6);
+    if missing.is_empty() {
+        let foreign = report.loaded.is_empty() || ours && !options.allow_new;
+        ensure!(
+            report.unused.is_empty() || !foreign,
+            "these are the weights of another model: this one has no {unused}"
+        );
+        return Ok(());
+    }
+    let cause = if options.allow_new && !report.loaded.is_empty() {
+        "frozen or quantized weights would stay untrained"
+    } else {
+        "these are the weights of another model"
+    };
+    let mut message = format!("{cause}: the file lacks {}", abridged(&missing, 4));
+    if !unused.is_empty() {
+        message += &format!("\nit has these, which the model does not use: {unused}");
+    }
+    if !ours {
+        message += "\na layer finds its tensors by its name or its `prefix`; one without a bias needs `disable_bias = true`";
+    }
+    bail!(message)
+}
+
+/// Damaged scales, or values too large for a 16-bit one, show only when a weight is expanded.
+fn check_packed(weight: &Weight) -> Result<()> {
+    let Values::Packed(packed) = &weight.values else {
+        return Ok(());
+    };
+    let [rows, columns] = weight.spec.matrix_shape();
+    let mut values = vec![0.0; columns];
+    (0..rows).try_for_each(|row| {
+        packed.expand(row..row + 1, 0..columns, &mut values, columns);
+        check_finite(&values)
+    })
+}

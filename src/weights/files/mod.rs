@@ -1,0 +1,22 @@
+//! Reads and writes weight files. All of it streams, so that no large tensor exists twice.
+
+mod archive;
+mod bin;
+mod checkpoint;
+mod floats;
+mod load;
+mod pytorch;
+mod repack;
+mod report;
+#[cfg(test)]
+mod tests;
+
+pub use bin::{Progress, check_bin, save_bin};
+pub use checkpoint::{read_metadata, save_adapter, save_checkpoint};
+pub use load::{Format, LoadOptions, Loaded, load};
+pub use report::Report;
+
+const _: () = assert!(
+    cfg!(target_endian = "little"),
+    "files hold values as memory does"
+);

@@ -1,0 +1,250 @@
+//! The names and layouts that PyTorch's modules give their tensors.
+
+use std::collections::HashMap;
+
+use anyhow::{Result, ensure};
+
+use super::archive::Archive;
+use super::floats::check_finite;
+use crate::weights::{Values, WeightSpec};
+
+/// The submodules that hold the query, key, value and output projections, in the usual libraries.
+const PROJECTIONS: [[&str; 4]; 6] = [
+    ["q_proj", "k_proj", "v_proj", "out_proj"],
+    ["self.query", "self.key", "self.value", "output.dense"],
+    [
+        "attention.query",
+        "attention.key",
+        "attention.value",
+        "o_proj",
+    ],
+    ["query", "key", "value", "proj"],
+    ["q_lin", "k_lin", "v_lin", "out_lin"],
+    ["q", "k", "v", "o"],
+];
+
+/// A file's tensors, found without regard to letter case, which layer names do not keep.
+pub struct Modules<'a> {
+    archive: &'a Archive,
+    names: HashMap<String, String>,
+}
+
+/// Where a file holds a weight.
+pub struct Source {
+    pub tensor: String,
+    /// A second bias, for a layer that has one where PyTorch has two.
+    pub addend: Option<String>,
+    /// The shape of the part that is read.
+    pub shape: Vec<usize>,
+    /// The shape that it must have, but for axes of size 1.
+    pub expected: Vec<usize>,
+    /// The table's length, if only its first rows are read.
+    pub cut_from: Option<usize>,
+    first_element: usize,
+    axes: Vec<usize>,
+}
+
+struct Candidate {
+    name: String,
+    /// Which third, of a tensor that packs query, key and value.
+    third: Option<usize>,
+}
+
+fn whole(name: String) -> Candidate {
+    Candidate { name, third: None }
+}
+
+impl<'a> Modules<'a> {
+    pub fn new(archive: &'a Archive) -> Self {
+        let names = archive
+            .names()
+            .into_iter()
+            .map(|name| (name.to_lowercase(), name));
+        Self {
+            archive,
+            names: names.collect(),
+        }
+    }
+
+    pub fn find(&self, spec: &WeightSpec) -> Option<Source> {
+        let spelt = |name: &str| self.names.get(&name.to_lowercase()).cloned();
+        let found = |candidate: Candidate| Some((spelt(&candidate.name)?, candidate.third));
+        let (tensor, third) = candidates(spec).into_iter().find_map(found)?;
+        let mut shape = self.archive.info(&tensor)?.shape.clone();
+        let (axes, expected) = layout(spec);
+        let (mut first_element, mut cut_from) = (0, None);
+        if let Some(third) = third
+            && shape.first().is_some_and(|rows| rows % 3 == 0)
+        {
+            shape[0] /= 3;
+            first_element = third * spec.size();
+        }
+        // A `weight` layer stands for an `nn.Embedding` that is read at the positions 0, 1, 2...
+        if let [rows, width] = shape[..]
+            && spec.layer_type == "weight"
+            && tensor.ends_with(".weight")
+            && expected.last() == Some(&width)
+            && rows * width > spec.size()
+        {
+            shape[0] = spec.size() / width;
+            cut_from = Some(rows);
+        }
+        let integrated = spec.name.ends_with("bias_h");
+        let addend = integrated
+            .then(|| spelt(&tensor.replace("bias_ih", "bias_hh")))
+            .flatten();
+        Some(Source {
+            tensor,
+            addend,
+            shape,
+            expected,
+            cut_from,
+            first_element,
+            axes,
+        })
+    }
+
+    /// The caller has checked the shape.
+    pub fn read_values(&self, spec: &WeightSpec, source: &Source) -> Result<Values> {
+        let floats = self
+            .archive
+            .floats(&source.tensor, source.first_element, &source.axes)?;
+        let is_gru = matches!(&*spec.layer_type, "gru" | "grucell");
+        if !is_gru && source.addend.is_none() {
+            return floats.read_values(spec);
+        }
+        let mut values = floats.read(&spec.shape)?;
+        if let Some(addend) = &source.addend {
+            ensure!(
+                !is_gru,
+                "a PyTorch GRU's two biases cannot be added up; set `integrate_bias = false`"
+            );
+            self.archive
+                .seek_to(addend, values.len() * floats.element.bytes())?;
+            let addend = self
+                .archive
+                .floats(addend, 0, &source.axes)?
+                .read(&spec.shape)?;
+            values
+                .iter_mut()
+                .zip(addend)
+                .for_each(|(value, addend)| *value += addend);
+        }
+        if is_gru {
+            // PyTorch's gates are r, z, n; ours are z, r, n.
+            let [_, width] = spec.matrix_shape();
+            for row in values.chunks_mut(width) {
+                row[..width / 3 * 2].rotate_left(width / 3);
+            }
+        }
+        check_finite(&values)?;
+        Ok(Values::from_floats(spec, values))
+    }
+}
+
+/// The name that a weight most likely has.
+pub fn usual_name(spec: &WeightSpec) -> Option<String> {
+    candidates(spec)
+        .into_iter()
+        .next()
+        .map(|candidate| candidate.name)
+}
+
+/// The file's axes in terms of the weight's, and the file's shape.
+fn layout(spec: &WeightSpec) -> (Vec<usize>, Vec<usize>) {
+    let (mut axes, mut shape) = (spec.file_axes.clone(), spec.file_shape.clone());
+    let (_, name) = spec.name_parts();
+    if spec.layer_type == "conv2dtranspose" && name == "filter" {
+        axes.swap(0, 1);
+        shape.swap(0, 1);
+    } else if spec.layer_type != "weight" && name.contains("weight") && axes.len() > 1 {
+        // A matrix has a row for each output.
+        axes.rotate_right(1);
+        let [inputs, outputs] = spec.matrix_shape();
+        shape = vec![outputs, inputs];
+    }
+    (axes, shape)
+}
+
+fn candidates(spec: &WeightSpec) -> Vec<Candidate> {
+    let (layer, name) = spec.name_parts();
+    let module = spec
+        .prefix
+        .clone()
+        .unwrap_or_else(|| layer.replace('/', "."));
+    let members = |names: &[&str]| {
+        names
+            .iter()
+            .map(|name| whole(format!("{module}.{name}")))
+            .collect()
+    };
+    match (&*spec.layer_type, name) {
+        ("weight", _) => [
+            format!("{module}.weight"),
+            format!("{module}.{name}"),
+            module,
+        ]
+        .map(whole)
+        .into(),
+        ("multi_head_attention", _) => attention_candidates(&module, name),
+        ("rnn" | "lstm" | "gru" | "rnncell" | "lstmcell" | "grucell" | "zoneout_lstmcell", _) => {
+            recurrent_candidates(&module, name)
+        }
+        (_, "filter" | "Embedding") => members(&["weight"]),
+        (_, "gamma") => members(&["weight", "gamma"]),
+        (_, "beta") => members(&["bias", "beta"]),
+        (_, "moving_mean") => members(&["running_mean"]),
+        (_, "moving_variance") => members(&["running_var"]),
+        _ => members(&[name]),
+    }
+}
+
+/// `module` may instead list the four projections: `block.attention.wq, wk, wv, wo`.
+fn attention_candidates(module: &str, name: &str) -> Vec<Candidate> {
+    let Some((input, member @ ("weight" | "bias"))) = name.split_once("fc_") else {
+        return Vec::new();
+    };
+    let index = ["query_", "key_", "value_"]
+        .iter()
+        .position(|name| *name == input)
+        .unwrap_or(3);
+    let listed: Vec<_> = module.split(',').map(str::trim).collect();
+    if listed.len() == 4 {
+        let parent = &listed[0][..listed[0].rfind('.').map_or(0, |dot| dot + 1)];
+        let path = format!("{}.{member}", listed[index]);
+        return vec![whole(path.clone()), whole(format!("{parent}{path}"))];
+    }
+    let mut candidates = Vec::new();
+    if index < 3 {
+        for packed in ["in_proj_", "qkv."] {
+            candidates.push(Candidate {
+                name: format!("{module}.{packed}{member}"),
+                third: Some(index),
+            });
+        }
+        candidates.push(whole(format!(
+            "{module}.{}_{member}",
+            PROJECTIONS[0][index]
+        )));
+    }
+    candidates
+        .extend(PROJECTIONS.map(|names| whole(format!("{module}.{}.{member}", names[index]))));
+    candidates
+}
+
+/// `rnn.l1` is the second layer of the stacked module `rnn`.
+fn recurrent_candidates(module: &str, name: &str) -> Vec<Candidate> {
+    let (name, direction) = name
+        .strip_prefix("reverse_")
+        .map_or((name, ""), |name| (name, "_reverse"));
+    let name = if name == "bias_h" { "bias_ih" } else { name };
+    let stacked = module
+        .rsplit_once(".l")
+        .filter(|(_, depth)| depth.parse::<u32>().is_ok());
+    let stacked = stacked.map(|(stack, depth)| format!("{stack}.{name}_l{depth}{direction}"));
+    let plain = [
+        format!("{module}.{name}_l0{direction}"),
+        format!("{module}.{name}{direction}"),
+    ];
+    stacked.into_iter().chain(plain).map(whole).collect()
+}
