@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use bytemuck::Pod;
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
-use ndarray::{ArrayD, ArrayView, ArrayViewMut, Axis};
+use ndarray::{ArrayD, ArrayView, ArrayViewD, ArrayViewMut, ArrayViewMutD, Axis, Ix4};
 
 use crate::weights::packed::{Tile, band_length};
 use crate::weights::{Packed, Role, TensorType, Values, WeightSpec};
@@ -70,11 +70,11 @@ impl Floats<'_> {
         let band = band_length(values.len() / shape[self.axes[0]], TensorType::Fp32);
         let mut view = ArrayViewMut::from_shape(shape, &mut values)?.permuted_axes(self.axes);
         let mut buffer = Vec::new();
-        for mut part in view.axis_chunks_iter_mut(Axis(0), band) {
+        for part in view.axis_chunks_iter_mut(Axis(0), band) {
             buffer.resize(part.len(), 0.0);
             self.element.read(self.file, &mut buffer)?;
             let source = ArrayView::from_shape(part.raw_dim(), &buffer)?;
-            part.assign(&source);
+            copy_band(source, part)?;
         }
         Ok(values)
     }
@@ -167,8 +167,22 @@ fn in_file_order<T: Pod>(
     let band = band_length(view.len() / view.shape()[0], TensorType::Fp32);
     for part in view.axis_chunks_iter(Axis(0), band) {
         let mut ordered = ArrayD::from_elem(part.raw_dim(), T::zeroed());
-        ordered.assign(&part);
+        copy_band(part, ordered.view_mut())?;
         visit(&ordered.into_raw_vec_and_offset().0)?;
+    }
+    Ok(())
+}
+
+/// Both are in file order. A filter's last axes are short and far apart in the store, so it is
+/// copied with the band innermost, and with a fixed rank, whose outer loops cost much less.
+fn copy_band<T: Copy>(from: ArrayViewD<T>, mut to: ArrayViewMutD<T>) -> Result<()> {
+    if from.ndim() == 4 {
+        let band_last = [2, 3, 1, 0];
+        let from = from.into_dimensionality::<Ix4>()?.permuted_axes(band_last);
+        let mut to = to.into_dimensionality::<Ix4>()?.permuted_axes(band_last);
+        to.assign(&from);
+    } else {
+        to.assign(&from);
     }
     Ok(())
 }

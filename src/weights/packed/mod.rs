@@ -55,9 +55,9 @@ impl<'a> Tile<'a> {
     }
 }
 
-/// How many lines of that length to convert at once: about 256 KB of floats, and whole blocks.
+/// How many lines of that length to convert at once: about 512 KB of floats, and whole blocks.
 pub(super) fn band_length(line_length: usize, dtype: TensorType) -> usize {
-    ((1 << 16) / line_length)
+    ((1 << 17) / line_length)
         .max(4)
         .next_multiple_of(dtype.block_length().max(2))
 }
