@@ -9,6 +9,8 @@ pub struct Property {
     pub kind: Kind,
     pub unset: Unset,
     pub help: &'static str,
+    /// NNTrainer lacks this key.
+    pub added: bool,
 }
 
 /// What leaving a key out means.
@@ -30,7 +32,13 @@ impl Property {
             kind,
             unset,
             help,
+            added: false,
         }
+    }
+
+    pub const fn added(mut self) -> Self {
+        self.added = true;
+        self
     }
 
     pub const fn required(mut self) -> Self {
@@ -46,7 +54,7 @@ impl Property {
 
 #[derive(Clone, Debug)]
 struct Setting {
-    key: &'static str,
+    property: &'static Property,
     value: Value,
     /// `None` for a default.
     span: Option<Span>,
@@ -102,7 +110,7 @@ impl Properties {
     }
 
     fn find(&self, key: &str) -> Option<&Setting> {
-        self.settings.iter().find(|setting| setting.key == key)
+        self.settings.iter().find(|setting| setting.property.name == key)
     }
 
     /// The value, as the Rust type that its `Kind` names. A key that may be unset, or that this
@@ -133,11 +141,36 @@ impl Properties {
 
     /// Every key that has a value, defaults included, in the order declared.
     pub fn iter(&self) -> impl Iterator<Item = (&'static str, &Value)> {
-        self.settings.iter().map(|s| (s.key, &s.value))
+        self.settings.iter().map(|s| (s.property.name, &s.value))
+    }
+
+    /// Whether this is the default of a key that NNTrainer lacks.
+    pub fn is_added_default(&self, key: &str) -> bool {
+        self.find(key).is_some_and(|s| s.property.added && s.span.is_none())
+    }
+
+    /// Gives a key a value as if it were written at `cause`.
+    pub fn set(&mut self, property: &'static Property, value: Value, cause: &Span) {
+        let span = Some(cause.clone());
+        let setting = Setting { property, value, span };
+        let mut settings = self.settings.iter_mut();
+        match settings.find(|old| old.property.name == property.name) {
+            Some(old) => *old = setting,
+            None => self.settings.push(setting),
+        }
+    }
+
+    /// Takes on the values of those of `keys` that are written in `other`.
+    pub fn inherit(&mut self, other: &Self, keys: &[&str]) {
+        for setting in keys.iter().filter_map(|key| other.find(key)) {
+            if let Some(span) = &setting.span {
+                self.set(setting.property, setting.value.clone(), span);
+            }
+        }
     }
 }
 
-fn read_setting(section: &Section, property: &Property) -> Result<Option<Setting>, Diagnostic> {
+fn read_setting(section: &Section, property: &'static Property) -> Result<Option<Setting>, Diagnostic> {
     let key = property.name;
     let (value, span) = match (section.get(key), property.unset) {
         (Some(entry), _) if entry.value.is_empty() => {
@@ -155,5 +188,5 @@ fn read_setting(section: &Section, property: &Property) -> Result<Option<Setting
             return Err(Diagnostic::new(&section.span, message).help(property.help));
         }
     };
-    Ok(Some(Setting { key, value, span }))
+    Ok(Some(Setting { property, value, span }))
 }

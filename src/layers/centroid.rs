@@ -1,0 +1,52 @@
+//! Classifies by the nearest class mean, with no optimizer.
+
+use anyhow::Result;
+
+use super::preprocess::length;
+use super::{Context, LayerType, Loss, Order, Tensor};
+use crate::config::{Kind, Property};
+use crate::ir::{Binary, Reduction};
+use crate::weights::{Initializer, Role, WeightSpec};
+
+/// The score of a class with no samples: below any distance, yet finite.
+const UNSEEN: f32 = -1e30;
+
+pub const TYPES: &[LayerType] = &[LayerType::new(
+    "centroid_knn",
+    "1:1:F to minus the distance to each class's mean. Training only averages the samples, by their one-hot labels.",
+    &[&[Property::new("num_class", Kind::Positive, "The number of classes.").required()]],
+    centroid_knn,
+)
+.with_loss(Loss::Centroid)];
+
+fn centroid_knn(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+    let (classes, features): (usize, usize) = (cx.keys.get("num_class"), inputs[0].shape[2]);
+    let x = cx.vector(&inputs[0], "input")?;
+    let statistic = |name, shape: &[usize]| WeightSpec::new(name, shape, Role::Statistic, Initializer::Zeros);
+    let (means_index, means) = cx.declare_indexed(statistic("map", &[classes, features]))?;
+    let (counts_index, counts) = cx.declare_indexed(statistic("num_samples", &[classes]))?;
+
+    if let Some(label) = cx.label([1, 1, classes])?
+        && cx.is_training()
+    {
+        let label = cx.planar(&label)?;
+        let members = cx.ops.transpose_matrix(label)?;
+        let before = cx.ops.reshape(counts, &[classes, 1])?;
+        let added = cx.ops.reduce(Reduction::Sum, members, &[1])?;
+        let after = cx.ops.add(before, added)?;
+        let (old_sums, new_sums) = (cx.ops.mul(means, before)?, cx.ops.matmul(members, x)?);
+        let sums = cx.ops.add(old_sums, new_sums)?;
+        let divisor = cx.with_scalar(Binary::Max, after, f32::MIN_POSITIVE)?;
+        cx.effects.updates.insert(means_index, cx.ops.div(sums, divisor)?);
+        cx.effects.updates.insert(counts_index, cx.ops.reshape(after, &[classes])?);
+    }
+
+    let x = cx.ops.reshape(x, &[cx.rows, 1, features])?;
+    let offsets = cx.ops.sub(x, means)?;
+    let distances = length(cx, offsets, &[2])?;
+    let distances = cx.ops.reshape(distances, &[cx.rows, classes])?;
+    let unseen = cx.with_scalar(Binary::Equal, counts, 0.0)?;
+    let best_possible = cx.ops.scale(unseen, UNSEEN)?;
+    let scores = cx.ops.sub(best_possible, distances)?;
+    cx.output(scores, Order::PLANAR)
+}

@@ -1,0 +1,77 @@
+//! Matrices applied along the width, with or without LoRA, and embeddings.
+
+use anyhow::Result;
+
+use super::keys::WEIGHT_KEYS;
+use super::{Context, LayerType, Order, Tensor};
+use crate::config::{Kind, Property, Table};
+use crate::ir::Id;
+use crate::weights::{Initializer, Role, WeightSpec};
+
+pub const UNIT: Table = &[Property::new("unit", Kind::Positive, "The output's width.").required()];
+
+pub const LORA: Table = &[
+    Property::new("lora_rank", Kind::Positive, "Freeze the layer's own weights, and train a pair of matrices of this rank beside them."),
+    Property::new("lora_alpha", Kind::Positive, "Scale that pair by lora_alpha / lora_rank."),
+];
+
+const EMBEDDING: Table = &[
+    Property::new("in_dim", Kind::Positive, "The number of ids.").required(),
+    Property::new("out_dim", Kind::Positive, "The width of each id's row.").required(),
+];
+
+pub const TYPES: &[LayerType] = &[
+    LayerType::new("fully_connected", "C:H:W to C:H:unit: x·weight + bias along the width. Nothing is flattened.", &[UNIT, LORA, WEIGHT_KEYS], fully_connected)
+        .following_model_type()
+        .quantizable(),
+    LayerType::new("embedding", "1:1:T ids, counted from 0, to their rows, 1:T:out_dim.", &[EMBEDDING, WEIGHT_KEYS], embedding)
+        .following_model_type()
+        .quantizable(),
+];
+
+fn fully_connected(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+    let x = cx.planar(&inputs[0])?;
+    let y = project(cx, x, "", cx.keys.get("unit"), true)?;
+    cx.output(y, Order::PLANAR)
+}
+
+/// `x·weight + bias` on the last axis, with weights whose names start with `stem`. Under `lora_rank`
+/// those are frozen, and an `adapted` projection gains the pair of matrices.
+pub fn project(cx: &mut Context, x: Id, stem: &str, units: usize, adapted: bool) -> Result<Id> {
+    let width = cx.ops.shape(x).last().copied().unwrap_or(1);
+    let rank: Option<usize> = cx.keys.get("lora_rank");
+    let base = |spec| WeightSpec { trainable: rank.is_none(), ..spec };
+    let weight = cx.declare(base(cx.weight_spec(&format!("{stem}weight"), &[width, units], Role::Kernel)))?;
+    let mut y = cx.ops.matmul(x, weight)?;
+    if !cx.keys.get::<bool>("disable_bias") {
+        let bias = cx.declare(base(cx.bias_spec(&format!("{stem}bias"), units)))?;
+        y = cx.ops.add(y, bias)?;
+    }
+    let Some(rank) = rank else {
+        cx.refuse(&["lora_alpha", "lora_targets"], "needs `lora_rank`")?;
+        return Ok(y);
+    };
+    if !adapted {
+        return Ok(y);
+    }
+    let mut change = x;
+    for (name, shape, initializer) in [
+        ("loraA", [width, rank], Initializer::Zeros),
+        ("loraB", [rank, units], Initializer::LecunNormal),
+    ] {
+        let spec = cx.weight_spec(&format!("{stem}{name}"), &shape, Role::Adapter);
+        let matrix = cx.declare(WeightSpec { initializer, ..spec })?;
+        change = cx.ops.matmul(change, matrix)?;
+    }
+    let alpha = cx.keys.get::<Option<usize>>("lora_alpha").unwrap_or(rank);
+    let change = cx.ops.scale(change, alpha as f32 / rank as f32)?;
+    cx.ops.add(y, change)
+}
+
+fn embedding(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+    let ids = cx.vector(&inputs[0], "input")?;
+    let shape = [cx.keys.get("in_dim"), cx.keys.get("out_dim")];
+    let table = cx.declare(cx.weight_spec("Embedding", &shape, Role::Table))?;
+    let rows = cx.ops.gather(table, ids, 0, 0)?;
+    cx.output(rows, Order::PLANAR)
+}

@@ -1,0 +1,181 @@
+//! Losses. Each gives its prediction as its output, and adds its value when there are labels.
+
+use anyhow::Result;
+
+use super::activation::{self, softplus};
+use super::{Context, LayerType, Order, Tensor};
+use crate::config::{Kind, Property, Table};
+use crate::ir::{Binary, Id, Reduction, Unary};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Loss {
+    Mse,
+    Mae,
+    Huber,
+    CrossSoftmax,
+    CrossSigmoid,
+    Kld,
+    ConstantDerivative,
+    /// `centroid_knn`, which takes a label but has a loss of 0.
+    Centroid,
+}
+
+/// How much each class of the first label counts in training.
+#[derive(Clone, Debug, PartialEq)]
+pub enum ClassWeights {
+    Equal,
+    /// To be replaced by `Given` once the classes have been counted.
+    Balanced,
+    /// One per class; for a single sigmoid output, the negative class and then the positive.
+    Given(Vec<f32>),
+}
+
+impl Loss {
+    pub const LABEL_SMOOTHING: Property =
+        Property::new("label_smoothing", Kind::Fraction, "The share of each label that is spread evenly over the classes.").default("0").added();
+
+    pub const HUBER_DELTA: Property =
+        Property::new("huber_delta", Kind::AboveZero, "The error at which the huber loss turns from square to linear.").default("1").added();
+
+    /// Whether its labels are classes.
+    pub fn takes_class_weights(self) -> bool {
+        matches!(self, Self::CrossSoftmax | Self::CrossSigmoid | Self::Kld)
+    }
+}
+
+const SMOOTHING: &[Table] = &[&[Loss::LABEL_SMOOTHING]];
+
+pub const TYPES: &[LayerType] = &[
+    LayerType::new("mse", "The mean squared error.", &[], |cx, x| regression(cx, x, |cx, error| cx.ops.mul(error, error))).with_loss(Loss::Mse),
+    LayerType::new("mae", "The mean absolute error.", &[], |cx, x| regression(cx, x, |cx, error| cx.ops.unary(Unary::Abs, error))).with_loss(Loss::Mae),
+    LayerType::new("huber", "Half the squared error up to huber_delta, and linear beyond.", &[&[Loss::HUBER_DELTA]], |cx, x| regression(cx, x, huber)).with_loss(Loss::Huber),
+    LayerType::new("cross_softmax", "Softmax along the width, with its cross entropy summed over each sample.", SMOOTHING, cross_softmax).with_loss(Loss::CrossSoftmax),
+    LayerType::new("cross_sigmoid", "A sigmoid, with the mean binary cross entropy.", SMOOTHING, cross_sigmoid).with_loss(Loss::CrossSigmoid),
+    LayerType::new("kld", "The Kullback-Leibler divergence of its input, which holds probabilities, from the label.", &[], kld).with_loss(Loss::Kld),
+    LayerType::new("constant_derivative", "For testing: reports 1, and passes back a derivative of 1.", &[], constant_derivative).with_loss(Loss::ConstantDerivative),
+];
+
+/// Adds the sum of `terms` over the batch's size times `per_sample`.
+fn add_loss(cx: &mut Context, terms: Id, per_sample: usize) -> Result<()> {
+    let sum = cx.ops.sum_all(terms)?;
+    let loss = cx.ops.scale(sum, 1.0 / (cx.batch() as f32 * per_sample as f32))?;
+    cx.effects.reported_losses.push(loss);
+    cx.effects.objectives.push(loss);
+    Ok(())
+}
+
+/// The prediction and, if the mode has one, the label, both in the file's order.
+fn with_label(cx: &mut Context, x: &Tensor) -> Result<(Id, Option<Id>)> {
+    let label = cx.label(x.shape)?.map(|label| cx.planar(&label)).transpose()?;
+    Ok((cx.planar(x)?, label))
+}
+
+fn regression(cx: &mut Context, inputs: &[Tensor], cost: fn(&mut Context, Id) -> Result<Id>) -> Result<Vec<Tensor>> {
+    let x = inputs[0];
+    if let (prediction, Some(label)) = with_label(cx, &x)? {
+        let error = cx.ops.sub(prediction, label)?;
+        let terms = cost(cx, error)?;
+        add_loss(cx, terms, x.size())?;
+    }
+    Ok(vec![x])
+}
+
+/// With `q` the error's size capped at delta: `q · (size − q / 2)`.
+fn huber(cx: &mut Context, error: Id) -> Result<Id> {
+    let size = cx.ops.unary(Unary::Abs, error)?;
+    let capped = cx.with_scalar(Binary::Min, size, cx.keys.get("huber_delta"))?;
+    let half = cx.ops.scale(capped, 0.5)?;
+    let rest = cx.ops.sub(size, half)?;
+    cx.ops.mul(capped, rest)
+}
+
+fn smoothed(cx: &mut Context, label: Id, classes: usize) -> Result<Id> {
+    let share: f32 = cx.keys.get("label_smoothing");
+    let kept = cx.ops.scale(label, 1.0 - share)?;
+    cx.ops.offset(kept, share / classes as f32)
+}
+
+/// The class weights, if they bear on this loss in this mode. Their number is checked in any mode.
+fn class_weights<'a>(cx: &Context<'a>, classes: usize) -> Result<Option<&'a [f32]>> {
+    let (ClassWeights::Given(weights), Some(0)) = (cx.model.class_weights, cx.label) else {
+        return Ok(None);
+    };
+    if weights.len() != classes {
+        let message = format!("there are {} weights, but [{}] has {classes} classes", weights.len(), cx.keys.name);
+        return Err(cx.model.keys.error("class_weights", message).into());
+    }
+    Ok(cx.is_training().then_some(weights))
+}
+
+/// Scales each row of `terms` by the weight of its label's class.
+fn weigh_rows(cx: &mut Context, terms: Id, label: Id, weights: Option<&[f32]>) -> Result<Id> {
+    let Some(weights) = weights else {
+        return Ok(terms);
+    };
+    let weights = cx.ops.constant(weights, &[weights.len()])?;
+    let weighted = cx.ops.mul(label, weights)?;
+    let last_axis = cx.ops.shape(label).len() - 1;
+    let factors = cx.ops.reduce(Reduction::Sum, weighted, &[last_axis])?;
+    cx.ops.mul(terms, factors)
+}
+
+fn cross_softmax(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+    let classes = inputs[0].shape[2];
+    let weights = class_weights(cx, classes)?;
+    let (logits, label) = with_label(cx, &inputs[0])?;
+    if let Some(label) = label {
+        let target = smoothed(cx, label, classes)?;
+        let terms = cx.ops.softmax_cross_entropy(logits, target)?;
+        let terms = weigh_rows(cx, terms, label, weights)?;
+        add_loss(cx, terms, 1)?;
+    }
+    let probabilities = cx.ops.softmax(logits)?;
+    cx.output(probabilities, Order::PLANAR)
+}
+
+fn cross_sigmoid(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+    let x = inputs[0];
+    let width = x.shape[2];
+    let weights = class_weights(cx, width.max(2))?;
+    if let (logits, Some(label)) = with_label(cx, &x)? {
+        let target = smoothed(cx, label, 2)?;
+        let (soft, matched) = (softplus(cx.ops, logits)?, cx.ops.mul(logits, target)?);
+        let mut terms = cx.ops.sub(soft, matched)?;
+        if let Some(weights) = weights {
+            // With several outputs, each weight is that of its own positive case.
+            let (negative, positive) = if width == 1 { (weights[0], &weights[1..]) } else { (1.0, weights) };
+            let (negative, positive) = (cx.ops.scalar(negative), cx.ops.constant(positive, &[width])?);
+            let factors = cx.blend(label, positive, negative)?;
+            terms = cx.ops.mul(terms, factors)?;
+        }
+        add_loss(cx, terms, x.size())?;
+    }
+    Ok(vec![x.with(activation::apply(cx.ops, "sigmoid", x.id)?)])
+}
+
+fn kld(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+    let x = inputs[0];
+    let weights = class_weights(cx, x.shape[2])?;
+    if let (prediction, Some(label)) = with_label(cx, &x)? {
+        // The offset keeps the logarithm finite, so that a label of 0 gives a term of 0.
+        let [expected, predicted] = [label, prediction].map(|probabilities| {
+            let above_zero = cx.ops.offset(probabilities, 1e-20)?;
+            cx.ops.unary(Unary::Log, above_zero)
+        });
+        let surprise = cx.ops.sub(expected?, predicted?)?;
+        let terms = cx.ops.mul(label, surprise)?;
+        let terms = weigh_rows(cx, terms, label, weights)?;
+        add_loss(cx, terms, 1)?;
+    }
+    Ok(vec![x])
+}
+
+fn constant_derivative(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+    let x = inputs[0];
+    if cx.label(x.shape)?.is_some() {
+        let share_of_batch = cx.ops.scalar(cx.rows as f32 / cx.batch() as f32);
+        cx.effects.reported_losses.push(share_of_batch);
+        cx.effects.objectives.push(cx.ops.sum_all(x.id)?);
+    }
+    Ok(vec![x])
+}

@@ -1,0 +1,123 @@
+//! Batch, layer and RMS normalization.
+
+use anyhow::Result;
+
+use super::keys::{AXIS, BIAS_DECAY, INITIALIZER, WEIGHT_DECAY};
+use super::{Context, LayerType, Order, Tensor};
+use crate::config::{Kind, Property, Table};
+use crate::ir::{Id, Reduction, Unary};
+use crate::weights::{Role, WeightSpec};
+
+const GAMMA: Table = &[
+    Property::new("epsilon", Kind::AboveZero, "Added to the variance.").default("0.001"),
+    Property::new("gamma_initializer", INITIALIZER, "The scale's first values.").default("ones"),
+];
+
+const BETA: Table = &[
+    Property::new("beta_initializer", INITIALIZER, "The shift's first values.").default("zeros"),
+    WEIGHT_DECAY,
+    BIAS_DECAY,
+];
+
+const BATCH: Table = &[
+    Property::new("axis", AXIS, "The axis that has statistics of its own. Left out, 1 if C > 1, else 3."),
+    Property::new("momentum", Kind::Fraction, "The share of the moving statistics that each step keeps.").default("0.99"),
+    Property::new("moving_mean_initializer", INITIALIZER, "The moving mean's first values.").default("zeros"),
+    Property::new("moving_variance_initializer", INITIALIZER, "The moving variance's first values.").default("ones"),
+];
+
+const LAYER: Table = &[Property::new("axis", Kind::List(&AXIS), "The axes to normalize over.").required()];
+
+pub const TYPES: &[LayerType] = &[
+    LayerType::new("batch_normalization", "Normalizes by the batch's statistics in training; by moving ones at inference and when frozen.", &[BATCH, GAMMA, BETA], batch_normalization)
+        .following_model_type(),
+    LayerType::new("layer_normalization", "Normalizes each sample over some of its axes.", &[LAYER, GAMMA, BETA], layer_normalization)
+        .following_model_type(),
+    LayerType::new("rms_norm", "Divides by the root mean square along the width, then scales.", &[GAMMA], rms_norm),
+];
+
+fn spec(cx: &Context, name: &str, shape: &[usize], role: Role) -> WeightSpec {
+    WeightSpec::new(name, shape, role, cx.initializer(&format!("{name}_initializer")))
+}
+
+fn gamma_and_beta(cx: &Context, shape: &[usize]) -> [WeightSpec; 2] {
+    [("gamma", "weight_decay"), ("beta", "bias_decay")].map(|(name, decay)| WeightSpec {
+        decay: cx.keys.get(decay),
+        ..spec(cx, name, shape, Role::Norm)
+    })
+}
+
+/// `1 / √(variance + epsilon)`.
+fn inverse_deviation(cx: &mut Context, variance: Id) -> Result<Id> {
+    let padded = cx.ops.offset(variance, cx.keys.get("epsilon"))?;
+    cx.ops.unary(Unary::Rsqrt, padded)
+}
+
+fn batch_normalization(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+    let shape = inputs[0].shape;
+    let momentum: f32 = cx.keys.get("momentum");
+    if momentum == 0.0 {
+        return Err(cx.error("momentum", "`momentum` must be above 0 and below 1"));
+    }
+    let default_axis = if shape[0] > 1 { 1 } else { 3 };
+    let axis = cx.keys.get::<Option<usize>>("axis").unwrap_or(default_axis) - 1;
+    let (order, size) = (Order::ending_with(axis), [shape[axis]]);
+    let x = inputs[0].arranged(cx.ops, order)?;
+
+    let mean = cx.declare_indexed(spec(cx, "moving_mean", &size, Role::Statistic))?;
+    let variance = cx.declare_indexed(spec(cx, "moving_variance", &size, Role::Statistic))?;
+    let [gamma, beta] = gamma_and_beta(cx, &size);
+    let learning = cx.is_training() && (cx.trains(&gamma) || cx.trains(&beta));
+    let (gamma, beta) = (cx.declare(gamma)?, cx.declare(beta)?);
+
+    if !learning {
+        let inverse = inverse_deviation(cx, variance.1)?;
+        let scale = cx.ops.mul(gamma, inverse)?;
+        let scaled_mean = cx.ops.mul(mean.1, scale)?;
+        let shift = cx.ops.sub(beta, scaled_mean)?;
+        let scaled = cx.ops.mul(x, scale)?;
+        let y = cx.ops.add(scaled, shift)?;
+        return cx.output(y, order);
+    }
+    let axes = Vec::from_iter(0..cx.ops.shape(x).len() - 1);
+    for ((index, stored), kind) in [(mean, Reduction::Mean), (variance, Reduction::Variance)] {
+        // A shared layer moves the statistics once per use.
+        let moving = cx.effects.updates.get(&index).copied().unwrap_or(stored);
+        let current = cx.ops.reduce(kind, x, &axes)?;
+        let current = cx.ops.reshape(current, &size)?;
+        let (kept, taken) = (cx.ops.scale(moving, momentum)?, cx.ops.scale(current, 1.0 - momentum)?);
+        cx.effects.updates.insert(index, cx.ops.add(kept, taken)?);
+    }
+    let y = cx.ops.norm(x, gamma, beta, &axes, cx.keys.get("epsilon"))?;
+    cx.output(y, order)
+}
+
+fn layer_normalization(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+    let mut axes: Vec<usize> = cx.keys.get("axis");
+    axes.sort_unstable();
+    axes.dedup();
+    let axes: Vec<_> = axes.iter().map(|axis| axis - 1).collect();
+    let order = match axes[..] {
+        [only] => Order::ending_with(only),
+        _ => Order::PLANAR,
+    };
+    let (x, first) = inputs[0].along(cx.ops, order, axes[0])?;
+    let positions: Vec<_> = axes.iter().map(|axis| first + axis - axes[0]).collect();
+    let sizes = cx.ops.shape(x).iter().enumerate().skip(first);
+    let shape: Vec<_> = sizes.map(|(at, &size)| if positions.contains(&at) { size } else { 1 }).collect();
+    let [gamma, beta] = gamma_and_beta(cx, &shape);
+    let (gamma, beta) = (cx.declare(gamma)?, cx.declare(beta)?);
+    let y = cx.ops.norm(x, gamma, beta, &positions, cx.keys.get("epsilon"))?;
+    cx.output(y, order)
+}
+
+fn rms_norm(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+    let (x, width) = inputs[0].along(cx.ops, Order::PLANAR, 2)?;
+    let gamma = cx.declare(spec(cx, "gamma", &[inputs[0].shape[2]], Role::Norm))?;
+    let square = cx.ops.mul(x, x)?;
+    let mean_square = cx.ops.reduce(Reduction::Mean, square, &[width])?;
+    let inverse = inverse_deviation(cx, mean_square)?;
+    let normalized = cx.ops.mul(x, inverse)?;
+    let y = cx.ops.mul(normalized, gamma)?;
+    cx.output(y, Order::PLANAR)
+}

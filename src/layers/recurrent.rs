@@ -1,0 +1,190 @@
+//! Recurrent layers over a whole sequence, and their single-step cells.
+
+use anyhow::{Result, bail, ensure};
+
+use super::dense::UNIT;
+use super::keys::{DROPOUT, WEIGHT_KEYS};
+use super::recurrent_cell::{Cell, Family};
+use super::{Context, LayerType, Mode, Order, Tensor, activation, spell};
+use crate::config::{Kind, Property, Table};
+use crate::ir::Id;
+use crate::weights::{Initializer, Role, WeightSpec};
+
+const MOST_STEPS: usize = 20_000;
+
+const STATE: Table = &[
+    UNIT[0],
+    Property::new("hidden_state_activation", activation::KIND, "Squashes the new state.").default("tanh"),
+    Property::new("integrate_bias", Kind::Bool, "One bias in place of two.").default("false"),
+];
+
+const GATES: Table = &[Property::new("recurrent_activation", activation::KIND, "Squashes the gates.").default("sigmoid")];
+
+const RESET: Table = &[Property::new("reset_after", Kind::Bool, "Apply the reset gate after the state's matrix, not before.").default("true")];
+
+const SEQUENCE: Table = &[Property::new("return_sequences", Kind::Bool, "Give every step, 1:T:unit, not only the last.").default("false")];
+
+const LSTM: Table = &[
+    Property::new("bidirectional", Kind::Bool, "Also run backwards, doubling the width. Without return_sequences, both halves come from the last position.").default("false"),
+    Property::new("max_timestep", Kind::Positive, "No effect."),
+];
+
+pub const MAX_TIMESTEP: Property = Property::new("max_timestep", Kind::Positive, "The number of steps; unrolling sets it.");
+pub const TIMESTEP: Property = Property::new("timestep", Kind::Count, "This cell's step, from 0; unrolling sets it.");
+
+const ZONEOUT: Table = &[
+    Property::new("hidden_state_zoneout_rate", Kind::Probability, "The chance that an element of h keeps its old value.").default("0"),
+    Property::new("cell_state_zoneout_rate", Kind::Probability, "The same for c.").default("0"),
+    Property::new("test", Kind::Bool, "Take the masks from two more frozen weights, where 1 means the new value.").default("false"),
+    MAX_TIMESTEP,
+    TIMESTEP,
+];
+
+pub const TYPES: &[LayerType] = &[
+    LayerType::new("rnn", "A plain recurrent layer: 1:T:F to 1:1:unit. Time is the height.", &[STATE, SEQUENCE, DROPOUT, WEIGHT_KEYS], |cx, x| over_time(cx, x, Family::Rnn)),
+    LayerType::new("gru", "A GRU, with gates z, r, g: 1:T:F to 1:1:unit.", &[STATE, GATES, RESET, SEQUENCE, DROPOUT, WEIGHT_KEYS], |cx, x| over_time(cx, x, Family::Gru)),
+    LayerType::new("lstm", "An LSTM, with gates i, f, g, o: 1:T:F to 1:1:unit.", &[STATE, GATES, SEQUENCE, LSTM, DROPOUT, WEIGHT_KEYS], |cx, x| over_time(cx, x, Family::Lstm))
+        .following_model_type(),
+    LayerType::new("rnncell", "One rnn step: x and h to the next h.", &[STATE, DROPOUT, WEIGHT_KEYS], |cx, x| cell(cx, x, Family::Rnn)).inputs(2, 2),
+    LayerType::new("grucell", "One gru step: x and h to the next h.", &[STATE, GATES, RESET, DROPOUT, WEIGHT_KEYS], |cx, x| cell(cx, x, Family::Gru)).inputs(2, 2),
+    LayerType::new("lstmcell", "One lstm step: x, h and c to the next h and c.", &[STATE, GATES, DROPOUT, WEIGHT_KEYS], |cx, x| cell(cx, x, Family::Lstm))
+        .inputs(3, 3)
+        .following_model_type(),
+    LayerType::new("zoneout_lstmcell", "An lstmcell whose state elements may keep their old values in training; at inference, old and new are mixed by the rate.", &[STATE, GATES, ZONEOUT, WEIGHT_KEYS], zoneout_cell)
+        .inputs(3, 3),
+];
+
+fn over_time(cx: &mut Context, inputs: &[Tensor], family: Family) -> Result<Vec<Tensor>> {
+    let [_, steps, features] = inputs[0].shape;
+    let x = cx.sequence(&inputs[0], "input")?;
+    ensure!(steps <= MOST_STEPS, "it has {steps} time steps, and the limit is {MOST_STEPS}");
+    let whole: bool = cx.keys.get("return_sequences");
+
+    let forward = Cell::declare(cx, family, "", features)?;
+    let outputs = run(cx, &forward, x, 0..steps)?;
+    let mut y = join(cx, if whole { &outputs } else { &outputs[steps - 1..] })?;
+    if cx.keys.get::<Option<bool>>("bidirectional") == Some(true) {
+        if cx.mode == Mode::Step {
+            return Err(cx.error("bidirectional", "a bidirectional layer needs the whole sequence, so it cannot be streamed"));
+        }
+        let reverse = Cell::declare(cx, family, "reverse_", features)?;
+        let first = if whole { 0 } else { steps - 1 };
+        let mut outputs = run(cx, &reverse, x, (first..steps).rev())?;
+        outputs.reverse();
+        let backwards = join(cx, &outputs)?;
+        let last_axis = cx.ops.shape(y).len() - 1;
+        y = cx.ops.concat(&[y, backwards], last_axis)?;
+    }
+    cx.output(y, Order::PLANAR)
+}
+
+/// The output after each of the positions in `order`.
+fn run(cx: &mut Context, cell: &Cell, x: Id, order: impl Iterator<Item = usize>) -> Result<Vec<Id>> {
+    let projected = cell.project(cx, x)?;
+    let step_shape = [cx.rows, cx.ops.shape(projected)[2]];
+    let names = cell.family.state_names();
+    let mut state = Vec::new();
+    for index in 0..names.len() {
+        let shape = [cx.rows, cell.units];
+        state.push(if cx.mode == Mode::Step {
+            let slot = cx.effects.first_extra_slot + cx.effects.states.len() + index;
+            let given = cx.ops.input(slot, &[cx.rows, 1, 1, cell.units])?;
+            cx.ops.reshape(given, &shape)?
+        } else {
+            cx.ops.filled(0.0, &shape)?
+        });
+    }
+    let mut outputs = Vec::new();
+    for position in order {
+        let step = cx.ops.slice(projected, 1, position, 1)?;
+        let step = cx.ops.reshape(step, &step_shape)?;
+        state = cell.step(cx, step, &state)?;
+        state[0] = cx.dropout(state[0])?;
+        outputs.push(state[0]);
+    }
+    if cx.mode == Mode::Step {
+        let named = names.iter().map(|name| format!("{}/{name}", cx.layer.name));
+        cx.effects.states.extend(named.zip(state));
+    }
+    Ok(outputs)
+}
+
+/// Steps of `[rows, units]` as a sequence.
+fn join(cx: &mut Context, steps: &[Id]) -> Result<Id> {
+    if let [only] = steps {
+        return Ok(*only);
+    }
+    let units = cx.ops.shape(steps[0])[1];
+    let side_by_side = cx.ops.concat(steps, 1)?;
+    cx.ops.reshape(side_by_side, &[cx.rows, steps.len(), units])
+}
+
+/// The state before and after one step.
+fn one_step(cx: &mut Context, inputs: &[Tensor], family: Family) -> Result<(Vec<Id>, Vec<Id>)> {
+    let x = cx.vector(&inputs[0], "first input")?;
+    let cell = Cell::declare(cx, family, "", inputs[0].shape[2])?;
+    let mut old = Vec::new();
+    for (state, name) in inputs[1..].iter().zip(family.state_names()) {
+        if state.shape != [1, 1, cell.units] {
+            let message = format!("the state {name} is {}, but this unit needs 1:1:{}", spell(state.shape), cell.units);
+            return Err(cx.error("unit", message));
+        }
+        old.push(cx.planar(state)?);
+    }
+    let projected = cell.project(cx, x)?;
+    let new = cell.step(cx, projected, &old)?;
+    Ok((old, new))
+}
+
+fn as_outputs(cx: &Context, state: Vec<Id>) -> Result<Vec<Tensor>> {
+    Ok(state.into_iter().map(|id| Tensor::new(cx.ops, id, Order::PLANAR)).collect())
+}
+
+fn cell(cx: &mut Context, inputs: &[Tensor], family: Family) -> Result<Vec<Tensor>> {
+    let (_, mut state) = one_step(cx, inputs, family)?;
+    state[0] = cx.dropout(state[0])?;
+    as_outputs(cx, state)
+}
+
+fn zoneout_cell(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+    let (Some(steps), Some(step)) = (cx.keys.get::<Option<usize>>("max_timestep"), cx.keys.get::<Option<usize>>("timestep")) else {
+        bail!("it needs `max_timestep` and `timestep`, unless it is in an unrolled cell");
+    };
+    if step >= steps {
+        return Err(cx.error("timestep", format!("`timestep` counts from 0, so it must be below {steps}")));
+    }
+    let (old, mut state) = one_step(cx, inputs, Family::Lstm)?;
+    let shape = cx.ops.shape(state[0]).to_vec();
+    for (index, name) in ["hidden_state", "cell_state"].into_iter().enumerate() {
+        let rate: f32 = cx.keys.get(&format!("{name}_zoneout_rate"));
+        let (old, new) = (old[index], state[index]);
+        let recorded = cx.keys.get::<bool>("test").then(|| recorded_mask(cx, name, step, steps)).transpose()?;
+        state[index] = match recorded {
+            Some(mask) if cx.is_training() => cx.blend(mask, new, old)?,
+            _ if rate == 0.0 => new,
+            _ if cx.is_training() => {
+                let reverted = cx.chance(rate, &shape)?;
+                cx.ops.select(reverted, old, new)?
+            }
+            _ => {
+                let share = cx.ops.scalar(rate);
+                cx.blend(share, old, new)?
+            }
+        };
+    }
+    as_outputs(cx, state)
+}
+
+/// This step's rows of a mask that holds a whole batch for each step.
+fn recorded_mask(cx: &mut Context, state: &str, step: usize, steps: usize) -> Result<Id> {
+    let batch: usize = cx.model.keys.get("batch_size");
+    let shape = [steps * batch, cx.keys.get("unit")];
+    let mask = cx.declare(WeightSpec::new(format!("{state}_zoneout_mask"), &shape, Role::Statistic, Initializer::Ones))?;
+    if !cx.is_training() {
+        return Ok(mask);
+    }
+    if cx.rows != cx.batch() {
+        return Err(cx.error("test", "recorded masks cover whole batches, so the batch cannot be split"));
+    }
+    cx.ops.slice(mask, 0, step * batch, cx.rows)
+}
