@@ -109,8 +109,26 @@ impl Properties {
         })
     }
 
+    /// Leaves out every key that `parse` would refuse, so that checking can go on past a mistake.
+    pub fn parse_what_is_right(section: &Section, tables: &[Table]) -> Self {
+        let bare = Section::new(&section.name, section.span.clone());
+        let read =
+            |property| read_setting(section, property).or_else(|_| read_setting(&bare, property));
+        let declared = tables.iter().flat_map(|table| table.iter());
+        let settings = declared
+            .filter_map(|property| read(property).ok()?)
+            .collect();
+        Self {
+            name: bare.name,
+            span: bare.span,
+            settings,
+        }
+    }
+
     fn find(&self, key: &str) -> Option<&Setting> {
-        self.settings.iter().find(|setting| setting.property.name == key)
+        self.settings
+            .iter()
+            .find(|setting| setting.property.name == key)
     }
 
     /// The value, as the Rust type that its `Kind` names. A key that may be unset, or that this
@@ -146,13 +164,18 @@ impl Properties {
 
     /// Whether this is the default of a key that NNTrainer lacks.
     pub fn is_added_default(&self, key: &str) -> bool {
-        self.find(key).is_some_and(|s| s.property.added && s.span.is_none())
+        self.find(key)
+            .is_some_and(|s| s.property.added && s.span.is_none())
     }
 
     /// Gives a key a value as if it were written at `cause`.
     pub fn set(&mut self, property: &'static Property, value: Value, cause: &Span) {
         let span = Some(cause.clone());
-        let setting = Setting { property, value, span };
+        let setting = Setting {
+            property,
+            value,
+            span,
+        };
         let mut settings = self.settings.iter_mut();
         match settings.find(|old| old.property.name == property.name) {
             Some(old) => *old = setting,
@@ -170,7 +193,10 @@ impl Properties {
     }
 }
 
-fn read_setting(section: &Section, property: &'static Property) -> Result<Option<Setting>, Diagnostic> {
+fn read_setting(
+    section: &Section,
+    property: &'static Property,
+) -> Result<Option<Setting>, Diagnostic> {
     let key = property.name;
     let (value, span) = match (section.get(key), property.unset) {
         (Some(entry), _) if entry.value.is_empty() => {
@@ -188,5 +214,9 @@ fn read_setting(section: &Section, property: &'static Property) -> Result<Option
             return Err(Diagnostic::new(&section.span, message).help(property.help));
         }
     };
-    Ok(Some(Setting { property, value, span }))
+    Ok(Some(Setting {
+        property,
+        value,
+        span,
+    }))
 }

@@ -6,6 +6,9 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
+/// Starts the name of a file that is still being written, or whose writer was killed.
+pub const TEMPORARY_PREFIX: &str = ".partial-";
+
 /// Writes beside `path`, syncs, then renames. The folder must exist.
 pub fn write_atomically(
     path: &Path,
@@ -23,7 +26,7 @@ fn replace(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Res
     let parent = path.parent().filter(|folder| *folder != Path::new(""));
     let folder = parent.unwrap_or(Path::new("."));
     let temporary = tempfile::Builder::new()
-        .prefix(".partial-")
+        .prefix(TEMPORARY_PREFIX)
         .make_in(folder, |name| File::create_new(name))?;
     write_buffered(temporary.as_file(), write)?;
     temporary.as_file().sync_all()?;

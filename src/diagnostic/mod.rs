@@ -4,7 +4,7 @@ mod atomic;
 mod report;
 mod span;
 
-pub use atomic::write_atomically;
+pub use atomic::{TEMPORARY_PREFIX, write_atomically};
 pub use report::{Diagnostic, Diagnostics};
 pub use span::Span;
 

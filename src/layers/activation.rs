@@ -9,8 +9,23 @@ use crate::config::{Kind, Property};
 use crate::ir::{Binary, Builder, Id, Scalar, Unary};
 
 pub const KIND: Kind = Kind::Choice(&[
-    "none", "relu", "relu6", "leaky_relu", "sigmoid", "hard_sigmoid", "tanh", "softmax", "swish",
-    "hard_swish", "gelu", "tanh_gelu", "sigmoid_gelu", "softplus", "elu", "selu", "mish",
+    "none",
+    "relu",
+    "relu6",
+    "leaky_relu",
+    "sigmoid",
+    "hard_sigmoid",
+    "tanh",
+    "softmax",
+    "swish",
+    "hard_swish",
+    "gelu",
+    "tanh_gelu",
+    "sigmoid_gelu",
+    "softplus",
+    "elu",
+    "selu",
+    "mish",
 ]);
 
 pub const TYPES: &[LayerType] = &[LayerType::new(

@@ -8,30 +8,84 @@ use super::{Context, LayerType, Order, Tensor, activation, spell};
 use crate::config::{Kind, Property, Table};
 use crate::ir::{Binary, Reduction, Unary};
 
-const HINTS: Table = &[Property::new("inplace", Kind::Bool, "No effect: memory is always reused."), PRINT[0]];
+const HINTS: Table = &[
+    Property::new("inplace", Kind::Bool, "No effect: memory is always reused."),
+    PRINT[0],
+];
 
-const PAIR: &[Table] = &[HINTS, &[Property::new("inplace_direction", Kind::Choice(&["left", "right", "none"]), "No effect.")]];
+const PAIR: &[Table] = &[
+    HINTS,
+    &[Property::new(
+        "inplace_direction",
+        Kind::Choice(&["left", "right", "none"]),
+        "No effect.",
+    )],
+];
 
 const POW: Table = &[Property::new("exponent", Kind::Number, "The power.").default("1")];
 
-const MEAN: Table = &[Property::new("axis", super::keys::AXIS, "The axis to average. Left out, the whole sample.")];
+const MEAN: Table = &[Property::new(
+    "axis",
+    super::keys::AXIS,
+    "The axis to average. Left out, the whole sample.",
+)];
 
 pub const TYPES: &[LayerType] = &[
-    LayerType::new("addition", "The sum, in the first input's shape. Later inputs broadcast on their axes of size 1.", &[PRINT], |cx, x| combine(cx, x, Binary::Add)).any_inputs(),
-    LayerType::new("add", "a + b, where b may broadcast.", PAIR, |cx, x| combine(cx, x, Binary::Add)).inputs(2, 2),
-    LayerType::new("subtract", "a − b, where b may broadcast.", PAIR, |cx, x| combine(cx, x, Binary::Sub)).inputs(2, 2),
-    LayerType::new("multiply", "a · b, where b may broadcast.", PAIR, |cx, x| combine(cx, x, Binary::Mul)).inputs(2, 2),
-    LayerType::new("divide", "a / b, where b may broadcast.", PAIR, |cx, x| combine(cx, x, Binary::Div)).inputs(2, 2),
+    LayerType::new(
+        "addition",
+        "The sum, in the first input's shape. Later inputs broadcast on their axes of size 1.",
+        &[PRINT],
+        |cx, x| combine(cx, x, Binary::Add),
+    )
+    .any_inputs(),
+    LayerType::new("add", "a + b, where b may broadcast.", PAIR, |cx, x| {
+        combine(cx, x, Binary::Add)
+    })
+    .inputs(2, 2),
+    LayerType::new(
+        "subtract",
+        "a − b, where b may broadcast.",
+        PAIR,
+        |cx, x| combine(cx, x, Binary::Sub),
+    )
+    .inputs(2, 2),
+    LayerType::new(
+        "multiply",
+        "a · b, where b may broadcast.",
+        PAIR,
+        |cx, x| combine(cx, x, Binary::Mul),
+    )
+    .inputs(2, 2),
+    LayerType::new("divide", "a / b, where b may broadcast.", PAIR, |cx, x| {
+        combine(cx, x, Binary::Div)
+    })
+    .inputs(2, 2),
     LayerType::new("swiglu", "swish(a) · b.", &[], swiglu).inputs(2, 2),
     LayerType::new("matmul", "C:M:K times C:K:N gives C:M:N.", &[HINTS], matmul).inputs(2, 2),
     LayerType::new("pow", "x to a fixed power.", &[POW, HINTS], pow),
-    LayerType::new("sqrt", "The square root.", &[HINTS], |cx, x| map(cx, x, Unary::Sqrt)),
-    LayerType::new("negative", "−x.", &[HINTS], |cx, x| map(cx, x, Unary::Neg)),
+    LayerType::new("sqrt", "The square root.", &[HINTS], |cx, x| {
+        map(cx, x, Unary::Sqrt)
+    }),
+    LayerType::new("negative", "−x.", &[HINTS], |cx, x| {
+        map(cx, x, Unary::Neg)
+    }),
     LayerType::new("sin", "The sine.", &[HINTS], |cx, x| map(cx, x, Unary::Sin)),
-    LayerType::new("cos", "The cosine.", &[HINTS], |cx, x| map(cx, x, Unary::Cos)),
+    LayerType::new("cos", "The cosine.", &[HINTS], |cx, x| {
+        map(cx, x, Unary::Cos)
+    }),
     LayerType::new("tan", "The tangent.", &[HINTS], tan),
-    LayerType::new("reduce_sum", "Sums an axis down to size 1.", &[REQUIRED_AXIS], |cx, x| reduce(cx, x, Reduction::Sum)),
-    LayerType::new("reduce_mean", "Averages an axis down to size 1.", &[MEAN], |cx, x| reduce(cx, x, Reduction::Mean)),
+    LayerType::new(
+        "reduce_sum",
+        "Sums an axis down to size 1.",
+        &[REQUIRED_AXIS],
+        |cx, x| reduce(cx, x, Reduction::Sum),
+    ),
+    LayerType::new(
+        "reduce_mean",
+        "Averages an axis down to size 1.",
+        &[MEAN],
+        |cx, x| reduce(cx, x, Reduction::Mean),
+    ),
 ];
 
 fn combine(cx: &mut Context, inputs: &[Tensor], kind: Binary) -> Result<Vec<Tensor>> {
@@ -56,16 +110,25 @@ fn map(cx: &mut Context, inputs: &[Tensor], kind: Unary) -> Result<Vec<Tensor>> 
 }
 
 fn swiglu(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-    ensure!(inputs[0].shape == inputs[1].shape, "its two inputs must have one shape");
+    ensure!(
+        inputs[0].shape == inputs[1].shape,
+        "its two inputs must have one shape"
+    );
     let gate = inputs[0].with(activation::apply(cx.ops, "swish", inputs[0].id)?);
     combine(cx, &[gate, inputs[1]], Binary::Mul)
 }
 
 fn matmul(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     let (a, b) = (&inputs[0], &inputs[1]);
-    ensure!(a.shape[0] == b.shape[0] && a.shape[2] == b.shape[1], "its inputs must be C:M:K and C:K:N");
+    ensure!(
+        a.shape[0] == b.shape[0] && a.shape[2] == b.shape[1],
+        "its inputs must be C:M:K and C:K:N"
+    );
     let rank = a.rank(Order::PLANAR).max(2);
-    let (a, b) = (a.view(cx.ops, Order::PLANAR, rank)?, b.view(cx.ops, Order::PLANAR, rank)?);
+    let (a, b) = (
+        a.view(cx.ops, Order::PLANAR, rank)?,
+        b.view(cx.ops, Order::PLANAR, rank)?,
+    );
     let y = cx.ops.matmul(a, b)?;
     cx.output(y, Order::PLANAR)
 }
@@ -83,14 +146,19 @@ fn pow(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
 
 fn tan(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     let x = inputs[0];
-    let (sine, cosine) = (cx.ops.unary(Unary::Sin, x.id)?, cx.ops.unary(Unary::Cos, x.id)?);
+    let (sine, cosine) = (
+        cx.ops.unary(Unary::Sin, x.id)?,
+        cx.ops.unary(Unary::Cos, x.id)?,
+    );
     Ok(vec![x.with(cx.ops.div(sine, cosine)?)])
 }
 
 fn reduce(cx: &mut Context, inputs: &[Tensor], kind: Reduction) -> Result<Vec<Tensor>> {
     let x = &inputs[0];
     let (id, axes) = match cx.keys.get::<Option<usize>>("axis") {
-        Some(axis) => x.along(cx.ops, x.order, axis - 1).map(|(id, at)| (id, vec![at]))?,
+        Some(axis) => x
+            .along(cx.ops, x.order, axis - 1)
+            .map(|(id, at)| (id, vec![at]))?,
         None => (x.id, Vec::from_iter(1..cx.ops.shape(x.id).len())),
     };
     let y = cx.ops.reduce(kind, id, &axes)?;

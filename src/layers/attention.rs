@@ -8,27 +8,65 @@ use super::{Context, LayerType, Order, Tensor, mol_attention, spell};
 use crate::config::{Kind, Property, Table};
 use crate::ir::{Id, Reduction};
 
-const CAUSAL: Property = Property::new("causal_mask", Kind::Bool, "Hide each query's later keys.").default("false");
+const CAUSAL: Property =
+    Property::new("causal_mask", Kind::Bool, "Hide each query's later keys.").default("false");
 
 const PLAIN: Table = &[
-    Property::new("scaled_dot_product", Kind::Bool, "Divide the scores by the root of the width.").default("false"),
+    Property::new(
+        "scaled_dot_product",
+        Kind::Bool,
+        "Divide the scores by the root of the width.",
+    )
+    .default("false"),
     CAUSAL,
 ];
 
 const MULTI_HEAD: Table = &[
     Property::new("num_heads", Kind::Positive, "The number of heads.").default("1"),
-    Property::new("projected_key_dim", Kind::Positive, "A head's query and key width. Left out, the query's width over num_heads."),
-    Property::new("projected_value_dim", Kind::Positive, "A head's value width. Left out, projected_key_dim."),
-    Property::new("output_shape", Kind::Positive, "The output's width. Left out, the query's."),
-    Property::new("return_attention_weight", Kind::Choice(&["none", "before", "after"]), "Give the attention weights, before or after dropout, as output 1.").default("none"),
-    Property::new("average_attention_weight", Kind::Bool, "Average that output over the heads.").default("true"),
+    Property::new(
+        "projected_key_dim",
+        Kind::Positive,
+        "A head's query and key width. Left out, the query's width over num_heads.",
+    ),
+    Property::new(
+        "projected_value_dim",
+        Kind::Positive,
+        "A head's value width. Left out, projected_key_dim.",
+    ),
+    Property::new(
+        "output_shape",
+        Kind::Positive,
+        "The output's width. Left out, the query's.",
+    ),
+    Property::new(
+        "return_attention_weight",
+        Kind::Choice(&["none", "before", "after"]),
+        "Give the attention weights, before or after dropout, as output 1.",
+    )
+    .default("none"),
+    Property::new(
+        "average_attention_weight",
+        Kind::Bool,
+        "Average that output over the heads.",
+    )
+    .default("true"),
     CAUSAL.added(),
     LORA[0].added(),
     LORA[1].added(),
-    Property::new("lora_targets", Kind::List(&Kind::Choice(&["query", "key", "value", "output"])), "The projections that get a LoRA pair. Left out, all four.").added(),
+    Property::new(
+        "lora_targets",
+        Kind::List(&Kind::Choice(&["query", "key", "value", "output"])),
+        "The projections that get a LoRA pair. Left out, all four.",
+    )
+    .added(),
 ];
 
-const POSITIONS: Table = &[Property::new("max_timestep", Kind::Positive, "At least the input's height.").required()];
+const POSITIONS: Table = &[Property::new(
+    "max_timestep",
+    Kind::Positive,
+    "At least the input's height.",
+)
+.required()];
 
 pub const TYPES: &[LayerType] = &[
     LayerType::new("attention", "softmax(q·kᵀ)·v, with no weights. Inputs: query, value and, if it differs from the value, key.", &[PLAIN], attention).inputs(2, 3),
@@ -46,17 +84,24 @@ fn scores(cx: &mut Context, query: Id, key: Id, scaled: bool) -> Result<Id> {
     let mut scores = cx.ops.matmul(query, key)?;
     let last = cx.ops.shape(scores).len() - 1;
     if scaled {
-        scores = cx.ops.scale(scores, 1.0 / (cx.ops.shape(query)[last] as f32).sqrt())?;
+        scores = cx
+            .ops
+            .scale(scores, 1.0 / (cx.ops.shape(query)[last] as f32).sqrt())?;
     }
     if !cx.keys.get::<bool>("causal_mask") {
         return Ok(scores);
     }
     let (queries, keys) = (cx.ops.shape(scores)[last - 1], cx.ops.shape(scores)[last]);
     if queries != keys {
-        let message = format!("a causal mask needs as many queries as keys, but there are {queries} and {keys}");
+        let message = format!(
+            "a causal mask needs as many queries as keys, but there are {queries} and {keys}"
+        );
         return Err(cx.error("causal_mask", message));
     }
-    let mask = cx.table([queries, keys], |query, key| if key > query { -1e10 } else { 0.0 })?;
+    let mask = cx.table(
+        [queries, keys],
+        |query, key| if key > query { -1e10 } else { 0.0 },
+    )?;
     cx.ops.add(scores, mask)
 }
 
@@ -67,7 +112,11 @@ fn attention(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         key.shape == value.shape && query.shape[2] == key.shape[2],
         "the key and the value must have one shape, with the query's width"
     );
-    let (query, key, value) = (cx.sequence(query, "query")?, cx.sequence(key, "key")?, cx.sequence(value, "value")?);
+    let (query, key, value) = (
+        cx.sequence(query, "query")?,
+        cx.sequence(key, "key")?,
+        cx.sequence(value, "value")?,
+    );
     let scores = scores(cx, query, key, cx.keys.get("scaled_dot_product"))?;
     let weights = cx.ops.softmax(scores)?;
     let y = cx.ops.matmul(weights, value)?;
@@ -83,24 +132,43 @@ fn is_adapted(cx: &Context, projection: &str) -> bool {
 fn split_heads(cx: &mut Context, x: &Tensor, role: &str, width: usize) -> Result<Id> {
     let heads: usize = cx.keys.get("num_heads");
     let sequence = cx.sequence(x, role)?;
-    let projected = project(cx, sequence, &format!("{role}_fc_"), heads * width, is_adapted(cx, role))?;
-    let by_head = cx.ops.reshape(projected, &[cx.rows, x.shape[1], heads, width])?;
+    let projected = project(
+        cx,
+        sequence,
+        &format!("{role}_fc_"),
+        heads * width,
+        is_adapted(cx, role),
+    )?;
+    let by_head = cx
+        .ops
+        .reshape(projected, &[cx.rows, x.shape[1], heads, width])?;
     cx.ops.transpose(by_head, &[0, 2, 1, 3])
 }
 
 fn multi_head(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     let heads: usize = cx.keys.get("num_heads");
     let ([_, queries, width], [_, keys, _]) = (inputs[0].shape, inputs[1].shape);
-    ensure!(inputs[2].shape[1] == keys, "the key and the value must have the same height");
+    ensure!(
+        inputs[2].shape[1] == keys,
+        "the key and the value must have the same height"
+    );
     let key_width = match cx.keys.get::<Option<usize>>("projected_key_dim") {
         Some(given) => given,
         None if width.is_multiple_of(heads) => width / heads,
         None => {
-            let error = cx.keys.error("num_heads", format!("{heads} heads do not divide the query's width, {width}"));
-            return Err(error.help("choose a number that does, or set `projected_key_dim`").into());
+            let error = cx.keys.error(
+                "num_heads",
+                format!("{heads} heads do not divide the query's width, {width}"),
+            );
+            return Err(error
+                .help("choose a number that does, or set `projected_key_dim`")
+                .into());
         }
     };
-    let value_width = cx.keys.get::<Option<usize>>("projected_value_dim").unwrap_or(key_width);
+    let value_width = cx
+        .keys
+        .get::<Option<usize>>("projected_value_dim")
+        .unwrap_or(key_width);
     let query = split_heads(cx, &inputs[0], "query", key_width)?;
     let key = split_heads(cx, &inputs[1], "key", key_width)?;
     let value = split_heads(cx, &inputs[2], "value", value_width)?;
@@ -108,7 +176,12 @@ fn multi_head(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     let mut scores = scores(cx, query, key, true)?;
     if let Some(mask) = inputs.get(3) {
         let full = [heads, queries, keys];
-        ensure!(mask.broadcasts_to(full), "its mask must be {}, but is {}", spell(full), spell(mask.shape));
+        ensure!(
+            mask.broadcasts_to(full),
+            "its mask must be {}, but is {}",
+            spell(full),
+            spell(mask.shape)
+        );
         let mask = mask.view(cx.ops, Order::PLANAR, 3)?;
         scores = cx.ops.add(scores, mask)?;
     }
@@ -116,8 +189,13 @@ fn multi_head(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     let after = cx.dropout(before)?;
     let by_head = cx.ops.matmul(after, value)?;
     let by_position = cx.ops.transpose(by_head, &[0, 2, 1, 3])?;
-    let joined = cx.ops.reshape(by_position, &[cx.rows, queries, heads * value_width])?;
-    let output_width = cx.keys.get::<Option<usize>>("output_shape").unwrap_or(width);
+    let joined = cx
+        .ops
+        .reshape(by_position, &[cx.rows, queries, heads * value_width])?;
+    let output_width = cx
+        .keys
+        .get::<Option<usize>>("output_shape")
+        .unwrap_or(width);
     let y = project(cx, joined, "fc_", output_width, is_adapted(cx, "output"))?;
 
     let mut outputs = cx.output(y, Order::PLANAR)?;
@@ -136,11 +214,18 @@ fn multi_head(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
 fn positional_encoding(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     let [_, height, width] = inputs[0].shape;
     if cx.keys.get::<usize>("max_timestep") < height {
-        return Err(cx.error("max_timestep", format!("the input has {height} rows, more than `max_timestep`")));
+        return Err(cx.error(
+            "max_timestep",
+            format!("the input has {height} rows, more than `max_timestep`"),
+        ));
     }
     let table = cx.table([height, width], |row, column| {
         let angle = row as f64 / 10_000f64.powf((column / 2 * 2) as f64 / width as f64);
-        (if column % 2 == 0 { angle.sin() } else { angle.cos() }) as f32
+        (if column % 2 == 0 {
+            angle.sin()
+        } else {
+            angle.cos()
+        }) as f32
     })?;
     let x = cx.planar(&inputs[0])?;
     let y = cx.ops.add(x, table)?;

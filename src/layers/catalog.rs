@@ -26,7 +26,12 @@ pub struct LayerType {
 
 impl LayerType {
     /// A type with one input.
-    pub const fn new(name: &'static str, help: &'static str, keys: &'static [Table], formula: Formula) -> Self {
+    pub const fn new(
+        name: &'static str,
+        help: &'static str,
+        keys: &'static [Table],
+        formula: Formula,
+    ) -> Self {
         Self {
             name,
             help,

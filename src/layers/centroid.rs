@@ -22,7 +22,8 @@ pub const TYPES: &[LayerType] = &[LayerType::new(
 fn centroid_knn(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     let (classes, features): (usize, usize) = (cx.keys.get("num_class"), inputs[0].shape[2]);
     let x = cx.vector(&inputs[0], "input")?;
-    let statistic = |name, shape: &[usize]| WeightSpec::new(name, shape, Role::Statistic, Initializer::Zeros);
+    let statistic =
+        |name, shape: &[usize]| WeightSpec::new(name, shape, Role::Statistic, Initializer::Zeros);
     let (means_index, means) = cx.declare_indexed(statistic("map", &[classes, features]))?;
     let (counts_index, counts) = cx.declare_indexed(statistic("num_samples", &[classes]))?;
 
@@ -37,8 +38,12 @@ fn centroid_knn(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         let (old_sums, new_sums) = (cx.ops.mul(means, before)?, cx.ops.matmul(members, x)?);
         let sums = cx.ops.add(old_sums, new_sums)?;
         let divisor = cx.with_scalar(Binary::Max, after, f32::MIN_POSITIVE)?;
-        cx.effects.updates.insert(means_index, cx.ops.div(sums, divisor)?);
-        cx.effects.updates.insert(counts_index, cx.ops.reshape(after, &[classes])?);
+        cx.effects
+            .updates
+            .insert(means_index, cx.ops.div(sums, divisor)?);
+        cx.effects
+            .updates
+            .insert(counts_index, cx.ops.reshape(after, &[classes])?);
     }
 
     let x = cx.ops.reshape(x, &[cx.rows, 1, features])?;

@@ -127,14 +127,20 @@ impl Context<'_> {
     /// `[rows, W]`. `role` names the input in the error for any other shape.
     pub fn vector(&mut self, x: &Tensor, role: &str) -> Result<Id> {
         let found = spell(x.shape);
-        ensure!(x.shape[..2] == [1, 1], "its {role} must be a vector, 1:1:N, but is {found}");
+        ensure!(
+            x.shape[..2] == [1, 1],
+            "its {role} must be a vector, 1:1:N, but is {found}"
+        );
         x.view(self.ops, Order::PLANAR, 1)
     }
 
     /// `[rows, H, W]`, where the height is time.
     pub fn sequence(&mut self, x: &Tensor, role: &str) -> Result<Id> {
         let found = spell(x.shape);
-        ensure!(x.shape[0] == 1, "its {role} must be a sequence, 1:steps:features, but is {found}");
+        ensure!(
+            x.shape[0] == 1,
+            "its {role} must be a sequence, 1:steps:features, but is {found}"
+        );
         x.view(self.ops, Order::PLANAR, 2)
     }
 
@@ -150,12 +156,18 @@ impl Context<'_> {
         };
         let [channels, height, width] = shape;
         let slot = self.effects.first_extra_slot + index;
-        let id = self.ops.input(slot, &[self.rows, channels, height, width])?;
+        let id = self
+            .ops
+            .input(slot, &[self.rows, channels, height, width])?;
         Ok(Some(Tensor::new(self.ops, id, Order::PLANAR)))
     }
 
     /// A constant matrix.
-    pub fn table(&mut self, [rows, columns]: [usize; 2], value: impl Fn(usize, usize) -> f32) -> Result<Id> {
+    pub fn table(
+        &mut self,
+        [rows, columns]: [usize; 2],
+        value: impl Fn(usize, usize) -> f32,
+    ) -> Result<Id> {
         ensure!(
             rows.saturating_mul(columns) <= LARGEST_TABLE,
             "it needs a table of {rows} by {columns} values, and the limit is 2^26"

@@ -9,15 +9,27 @@ use crate::config::{Kind, Property, Table};
 use crate::ir::{Id, Window};
 use crate::weights::Role;
 
-const FILTERS: Property = Property::new("filters", Kind::Positive, "The output's channels.").required();
+const FILTERS: Property =
+    Property::new("filters", Kind::Positive, "The output's channels.").required();
 
-const GROUPS: Table = &[Property::new("groups", Kind::Positive, "Split the channels and the filters into this many separate blocks.").default("1").added()];
+const GROUPS: Table = &[Property::new(
+    "groups",
+    Kind::Positive,
+    "Split the channels and the filters into this many separate blocks.",
+)
+.default("1")
+.added()];
 
 const CONV_2D: Table = &[
     FILTERS,
     Property::new("kernel_size", Kind::Pair, "The filter's height and width.").required(),
     Property::new("stride", Kind::Pair, "The step between outputs.").default("1,1"),
-    Property::new("dilation", Kind::Pair, "The step between the filter's taps.").default("1,1"),
+    Property::new(
+        "dilation",
+        Kind::Pair,
+        "The step between the filter's taps.",
+    )
+    .default("1,1"),
     PADDING_2D,
 ];
 
@@ -25,26 +37,55 @@ const CONV_1D: Table = &[
     FILTERS,
     Property::new("kernel_size", Kind::Positive, "The filter's width.").required(),
     Property::new("stride", Kind::Positive, "The step between outputs.").default("1"),
-    Property::new("dilation", Kind::Positive, "The step between the filter's taps.").default("1"),
+    Property::new(
+        "dilation",
+        Kind::Positive,
+        "The step between the filter's taps.",
+    )
+    .default("1"),
     PADDING_1D,
 ];
 
 pub const TYPES: &[LayerType] = &[
-    LayerType::new("conv2d", "C:H:W to filters:H':W', by cross-correlation.", &[CONV_2D, GROUPS, WEIGHT_KEYS], conv2d)
-        .following_model_type()
-        .quantizable(),
-    LayerType::new("depthwiseconv2d", "A conv2d with a group for each channel; filters is a multiple of C.", &[CONV_2D, WEIGHT_KEYS], conv2d)
-        .following_model_type()
-        .quantizable(),
-    LayerType::new("conv1d", "C:1:W to filters:1:W'. It has a bias even under disable_bias.", &[CONV_1D, GROUPS, WEIGHT_KEYS], conv1d)
-        .following_model_type()
-        .quantizable(),
-    LayerType::new("conv2dtranspose", "The transpose of a conv2d. With padding = same, the size grows by the stride.", &[CONV_2D, GROUPS, WEIGHT_KEYS], conv2d_transpose)
-        .quantizable(),
+    LayerType::new(
+        "conv2d",
+        "C:H:W to filters:H':W', by cross-correlation.",
+        &[CONV_2D, GROUPS, WEIGHT_KEYS],
+        conv2d,
+    )
+    .following_model_type()
+    .quantizable(),
+    LayerType::new(
+        "depthwiseconv2d",
+        "A conv2d with a group for each channel; filters is a multiple of C.",
+        &[CONV_2D, WEIGHT_KEYS],
+        conv2d,
+    )
+    .following_model_type()
+    .quantizable(),
+    LayerType::new(
+        "conv1d",
+        "C:1:W to filters:1:W'. It has a bias even under disable_bias.",
+        &[CONV_1D, GROUPS, WEIGHT_KEYS],
+        conv1d,
+    )
+    .following_model_type()
+    .quantizable(),
+    LayerType::new(
+        "conv2dtranspose",
+        "The transpose of a conv2d. With padding = same, the size grows by the stride.",
+        &[CONV_2D, GROUPS, WEIGHT_KEYS],
+        conv2d_transpose,
+    )
+    .quantizable(),
 ];
 
 fn window_2d(cx: &Context) -> Window {
-    window(cx.keys.get("kernel_size"), cx.keys.get("stride"), cx.keys.get("dilation"))
+    window(
+        cx.keys.get("kernel_size"),
+        cx.keys.get("stride"),
+        cx.keys.get("dilation"),
+    )
 }
 
 /// The number of groups, which is the number of channels for a type that has no such key.
@@ -56,18 +97,34 @@ fn groups(cx: &Context, channels: usize) -> Result<usize> {
         return Ok(groups);
     }
     Err(match written {
-        Some(_) => cx.error("groups", format!("{groups} groups do not divide both {channels} channels and {filters} filters")),
-        None => cx.error("filters", format!("{filters} filters are not a multiple of the input's {channels} channels")),
+        Some(_) => cx.error(
+            "groups",
+            format!("{groups} groups do not divide both {channels} channels and {filters} filters"),
+        ),
+        None => cx.error(
+            "filters",
+            format!("{filters} filters are not a multiple of the input's {channels} channels"),
+        ),
     })
 }
 
 /// Without the bias.
 fn convolve(cx: &mut Context, x: &Tensor, window: Window) -> Result<Id> {
     let channels = x.shape[0];
-    let window = pad(cx, window, |axis| window.same_padding(axis, x.shape[1 + axis]))?;
+    let window = pad(cx, window, |axis| {
+        window.same_padding(axis, x.shape[1 + axis])
+    })?;
     let groups = groups(cx, channels)?;
-    let shape = [window.size[0], window.size[1], channels / groups, cx.keys.get("filters")];
-    let filter = cx.declare(cx.weight_spec("filter", &shape, Role::Kernel).with_file_axes(&[3, 2, 0, 1]))?;
+    let shape = [
+        window.size[0],
+        window.size[1],
+        channels / groups,
+        cx.keys.get("filters"),
+    ];
+    let filter = cx.declare(
+        cx.weight_spec("filter", &shape, Role::Kernel)
+            .with_file_axes(&[3, 2, 0, 1]),
+    )?;
     let image = cx.image(x)?;
     cx.ops.conv(image, filter, window, groups)
 }
@@ -90,7 +147,8 @@ fn conv1d(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         "its input must be channels:1:length, but is {}; a `permute` layer with `direction = 3,1,2` turns a 1:T:F sequence into that",
         spell(x.shape)
     );
-    let [size, stride, dilation] = ["kernel_size", "stride", "dilation"].map(|key| [1, cx.keys.get(key)]);
+    let [size, stride, dilation] =
+        ["kernel_size", "stride", "dilation"].map(|key| [1, cx.keys.get(key)]);
     let y = convolve(cx, x, window(size, stride, dilation))?;
     let bias = cx.fixed_bias("bias", cx.keys.get("filters"))?;
     let y = cx.ops.add(y, bias)?;
@@ -108,8 +166,16 @@ fn conv2d_transpose(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> 
     let same = cx.keys.get::<&str>("padding").eq_ignore_ascii_case("same");
     let [height, width] = [0, 1].map(|axis| {
         let steps = (x.shape[1 + axis] - 1).saturating_mul(window.stride[axis]);
-        let last = if same { window.stride[axis] } else { window.span(axis) };
-        let trimmed = if same { 0 } else { window.pad_before[axis] + window.pad_after[axis] };
+        let last = if same {
+            window.stride[axis]
+        } else {
+            window.span(axis)
+        };
+        let trimmed = if same {
+            0
+        } else {
+            window.pad_before[axis] + window.pad_after[axis]
+        };
         steps.saturating_add(last).saturating_sub(trimmed)
     });
     if height == 0 || width == 0 {
@@ -120,13 +186,24 @@ fn conv2d_transpose(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> 
 
     let groups = groups(cx, channels)?;
     let [kh, kw] = window.size;
-    let spec = cx.weight_spec("filter", &[kh, kw, filters, channels / groups], Role::Kernel);
+    let spec = cx.weight_spec(
+        "filter",
+        &[kh, kw, filters, channels / groups],
+        Role::Kernel,
+    );
     let filter = cx.declare(spec.with_file_axes(&[2, 3, 0, 1]))?;
     // The op's filter is that of the convolution in the other direction, whose groups split the last axis.
-    let filter = cx.ops.reshape(filter, &[kh * kw, groups, filters / groups, channels / groups])?;
+    let filter = cx.ops.reshape(
+        filter,
+        &[kh * kw, groups, filters / groups, channels / groups],
+    )?;
     let filter = cx.ops.transpose(filter, &[0, 2, 1, 3])?;
-    let filter = cx.ops.reshape(filter, &[kh, kw, filters / groups, channels])?;
+    let filter = cx
+        .ops
+        .reshape(filter, &[kh, kw, filters / groups, channels])?;
     let image = cx.image(x)?;
-    let y = cx.ops.conv_transpose(image, filter, window, groups, &output)?;
+    let y = cx
+        .ops
+        .conv_transpose(image, filter, window, groups, &output)?;
     with_bias(cx, y)
 }

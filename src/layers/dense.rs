@@ -11,8 +11,16 @@ use crate::weights::{Initializer, Role, WeightSpec};
 pub const UNIT: Table = &[Property::new("unit", Kind::Positive, "The output's width.").required()];
 
 pub const LORA: Table = &[
-    Property::new("lora_rank", Kind::Positive, "Freeze the layer's own weights, and train a pair of matrices of this rank beside them."),
-    Property::new("lora_alpha", Kind::Positive, "Scale that pair by lora_alpha / lora_rank."),
+    Property::new(
+        "lora_rank",
+        Kind::Positive,
+        "Freeze the layer's own weights, and train a pair of matrices of this rank beside them.",
+    ),
+    Property::new(
+        "lora_alpha",
+        Kind::Positive,
+        "Scale that pair by lora_alpha / lora_rank.",
+    ),
 ];
 
 const EMBEDDING: Table = &[
@@ -21,12 +29,22 @@ const EMBEDDING: Table = &[
 ];
 
 pub const TYPES: &[LayerType] = &[
-    LayerType::new("fully_connected", "C:H:W to C:H:unit: x·weight + bias along the width. Nothing is flattened.", &[UNIT, LORA, WEIGHT_KEYS], fully_connected)
-        .following_model_type()
-        .quantizable(),
-    LayerType::new("embedding", "1:1:T ids, counted from 0, to their rows, 1:T:out_dim.", &[EMBEDDING, WEIGHT_KEYS], embedding)
-        .following_model_type()
-        .quantizable(),
+    LayerType::new(
+        "fully_connected",
+        "C:H:W to C:H:unit: x·weight + bias along the width. Nothing is flattened.",
+        &[UNIT, LORA, WEIGHT_KEYS],
+        fully_connected,
+    )
+    .following_model_type()
+    .quantizable(),
+    LayerType::new(
+        "embedding",
+        "1:1:T ids, counted from 0, to their rows, 1:T:out_dim.",
+        &[EMBEDDING, WEIGHT_KEYS],
+        embedding,
+    )
+    .following_model_type()
+    .quantizable(),
 ];
 
 fn fully_connected(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
@@ -40,8 +58,15 @@ fn fully_connected(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
 pub fn project(cx: &mut Context, x: Id, stem: &str, units: usize, adapted: bool) -> Result<Id> {
     let width = cx.ops.shape(x).last().copied().unwrap_or(1);
     let rank: Option<usize> = cx.keys.get("lora_rank");
-    let base = |spec| WeightSpec { trainable: rank.is_none(), ..spec };
-    let weight = cx.declare(base(cx.weight_spec(&format!("{stem}weight"), &[width, units], Role::Kernel)))?;
+    let base = |spec| WeightSpec {
+        trainable: rank.is_none(),
+        ..spec
+    };
+    let weight = cx.declare(base(cx.weight_spec(
+        &format!("{stem}weight"),
+        &[width, units],
+        Role::Kernel,
+    )))?;
     let mut y = cx.ops.matmul(x, weight)?;
     if !cx.keys.get::<bool>("disable_bias") {
         let bias = cx.declare(base(cx.bias_spec(&format!("{stem}bias"), units)))?;
@@ -60,7 +85,10 @@ pub fn project(cx: &mut Context, x: Id, stem: &str, units: usize, adapted: bool)
         ("loraB", [rank, units], Initializer::LecunNormal),
     ] {
         let spec = cx.weight_spec(&format!("{stem}{name}"), &shape, Role::Adapter);
-        let matrix = cx.declare(WeightSpec { initializer, ..spec })?;
+        let matrix = cx.declare(WeightSpec {
+            initializer,
+            ..spec
+        })?;
         change = cx.ops.matmul(change, matrix)?;
     }
     let alpha = cx.keys.get::<Option<usize>>("lora_alpha").unwrap_or(rank);

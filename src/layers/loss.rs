@@ -31,11 +31,21 @@ pub enum ClassWeights {
 }
 
 impl Loss {
-    pub const LABEL_SMOOTHING: Property =
-        Property::new("label_smoothing", Kind::Fraction, "The share of each label that is spread evenly over the classes.").default("0").added();
+    pub const LABEL_SMOOTHING: Property = Property::new(
+        "label_smoothing",
+        Kind::Fraction,
+        "The share of each label that is spread evenly over the classes.",
+    )
+    .default("0")
+    .added();
 
-    pub const HUBER_DELTA: Property =
-        Property::new("huber_delta", Kind::AboveZero, "The error at which the huber loss turns from square to linear.").default("1").added();
+    pub const HUBER_DELTA: Property = Property::new(
+        "huber_delta",
+        Kind::AboveZero,
+        "The error at which the huber loss turns from square to linear.",
+    )
+    .default("1")
+    .added();
 
     /// Whether its labels are classes.
     pub fn takes_class_weights(self) -> bool {
@@ -46,19 +56,57 @@ impl Loss {
 const SMOOTHING: &[Table] = &[&[Loss::LABEL_SMOOTHING]];
 
 pub const TYPES: &[LayerType] = &[
-    LayerType::new("mse", "The mean squared error.", &[], |cx, x| regression(cx, x, |cx, error| cx.ops.mul(error, error))).with_loss(Loss::Mse),
-    LayerType::new("mae", "The mean absolute error.", &[], |cx, x| regression(cx, x, |cx, error| cx.ops.unary(Unary::Abs, error))).with_loss(Loss::Mae),
-    LayerType::new("huber", "Half the squared error up to huber_delta, and linear beyond.", &[&[Loss::HUBER_DELTA]], |cx, x| regression(cx, x, huber)).with_loss(Loss::Huber),
-    LayerType::new("cross_softmax", "Softmax along the width, with its cross entropy summed over each sample.", SMOOTHING, cross_softmax).with_loss(Loss::CrossSoftmax),
-    LayerType::new("cross_sigmoid", "A sigmoid, with the mean binary cross entropy.", SMOOTHING, cross_sigmoid).with_loss(Loss::CrossSigmoid),
-    LayerType::new("kld", "The Kullback-Leibler divergence of its input, which holds probabilities, from the label.", &[], kld).with_loss(Loss::Kld),
-    LayerType::new("constant_derivative", "For testing: reports 1, and passes back a derivative of 1.", &[], constant_derivative).with_loss(Loss::ConstantDerivative),
+    LayerType::new("mse", "The mean squared error.", &[], |cx, x| {
+        regression(cx, x, |cx, error| cx.ops.mul(error, error))
+    })
+    .with_loss(Loss::Mse),
+    LayerType::new("mae", "The mean absolute error.", &[], |cx, x| {
+        regression(cx, x, |cx, error| cx.ops.unary(Unary::Abs, error))
+    })
+    .with_loss(Loss::Mae),
+    LayerType::new(
+        "huber",
+        "Half the squared error up to huber_delta, and linear beyond.",
+        &[&[Loss::HUBER_DELTA]],
+        |cx, x| regression(cx, x, huber),
+    )
+    .with_loss(Loss::Huber),
+    LayerType::new(
+        "cross_softmax",
+        "Softmax along the width, with its cross entropy summed over each sample.",
+        SMOOTHING,
+        cross_softmax,
+    )
+    .with_loss(Loss::CrossSoftmax),
+    LayerType::new(
+        "cross_sigmoid",
+        "A sigmoid, with the mean binary cross entropy.",
+        SMOOTHING,
+        cross_sigmoid,
+    )
+    .with_loss(Loss::CrossSigmoid),
+    LayerType::new(
+        "kld",
+        "The Kullback-Leibler divergence of its input, which holds probabilities, from the label.",
+        &[],
+        kld,
+    )
+    .with_loss(Loss::Kld),
+    LayerType::new(
+        "constant_derivative",
+        "For testing: reports 1, and passes back a derivative of 1.",
+        &[],
+        constant_derivative,
+    )
+    .with_loss(Loss::ConstantDerivative),
 ];
 
 /// Adds the sum of `terms` over the batch's size times `per_sample`.
 fn add_loss(cx: &mut Context, terms: Id, per_sample: usize) -> Result<()> {
     let sum = cx.ops.sum_all(terms)?;
-    let loss = cx.ops.scale(sum, 1.0 / (cx.batch() as f32 * per_sample as f32))?;
+    let loss = cx
+        .ops
+        .scale(sum, 1.0 / (cx.batch() as f32 * per_sample as f32))?;
     cx.effects.reported_losses.push(loss);
     cx.effects.objectives.push(loss);
     Ok(())
@@ -66,11 +114,18 @@ fn add_loss(cx: &mut Context, terms: Id, per_sample: usize) -> Result<()> {
 
 /// The prediction and, if the mode has one, the label, both in the file's order.
 fn with_label(cx: &mut Context, x: &Tensor) -> Result<(Id, Option<Id>)> {
-    let label = cx.label(x.shape)?.map(|label| cx.planar(&label)).transpose()?;
+    let label = cx
+        .label(x.shape)?
+        .map(|label| cx.planar(&label))
+        .transpose()?;
     Ok((cx.planar(x)?, label))
 }
 
-fn regression(cx: &mut Context, inputs: &[Tensor], cost: fn(&mut Context, Id) -> Result<Id>) -> Result<Vec<Tensor>> {
+fn regression(
+    cx: &mut Context,
+    inputs: &[Tensor],
+    cost: fn(&mut Context, Id) -> Result<Id>,
+) -> Result<Vec<Tensor>> {
     let x = inputs[0];
     if let (prediction, Some(label)) = with_label(cx, &x)? {
         let error = cx.ops.sub(prediction, label)?;
@@ -101,7 +156,11 @@ fn class_weights<'a>(cx: &Context<'a>, classes: usize) -> Result<Option<&'a [f32
         return Ok(None);
     };
     if weights.len() != classes {
-        let message = format!("there are {} weights, but [{}] has {classes} classes", weights.len(), cx.keys.name);
+        let message = format!(
+            "there are {} weights, but [{}] has {classes} classes",
+            weights.len(),
+            cx.keys.name
+        );
         return Err(cx.model.keys.error("class_weights", message).into());
     }
     Ok(cx.is_training().then_some(weights))
@@ -136,6 +195,15 @@ fn cross_softmax(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
 fn cross_sigmoid(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     let x = inputs[0];
     let width = x.shape[2];
+    if width > 1 && cx.label == Some(0) && *cx.model.class_weights == ClassWeights::Balanced {
+        let error = cx.model.keys.error(
+            "class_weights",
+            "several sigmoid outputs have no classes to balance",
+        );
+        return Err(error
+            .help("give each output a weight for its positive case")
+            .into());
+    }
     let weights = class_weights(cx, width.max(2))?;
     if let (logits, Some(label)) = with_label(cx, &x)? {
         let target = smoothed(cx, label, 2)?;
@@ -143,8 +211,15 @@ fn cross_sigmoid(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         let mut terms = cx.ops.sub(soft, matched)?;
         if let Some(weights) = weights {
             // With several outputs, each weight is that of its own positive case.
-            let (negative, positive) = if width == 1 { (weights[0], &weights[1..]) } else { (1.0, weights) };
-            let (negative, positive) = (cx.ops.scalar(negative), cx.ops.constant(positive, &[width])?);
+            let (negative, positive) = if width == 1 {
+                (weights[0], &weights[1..])
+            } else {
+                (1.0, weights)
+            };
+            let (negative, positive) = (
+                cx.ops.scalar(negative),
+                cx.ops.constant(positive, &[width])?,
+            );
             let factors = cx.blend(label, positive, negative)?;
             terms = cx.ops.mul(terms, factors)?;
         }

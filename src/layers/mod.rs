@@ -18,21 +18,24 @@ mod pooling;
 mod preprocess;
 mod recurrent;
 mod recurrent_cell;
-mod variant;
 mod routing;
 mod schedule;
 mod shape;
 mod source;
 mod tensor;
+mod variant;
 mod weight;
 
 pub use catalog::{LayerType, TYPES, find_type};
 pub use context::{Context, Effects, Layer, Mode, ModelOptions};
-pub use keys::{COMMON_KEYS, PREFIX, TRAIN_ONLY, TRAINABLE, WEIGHT_KEYS};
+pub use dense::LORA;
+pub use keys::{
+    COMMON_KEYS, INPUT_LAYERS, INPUT_SHAPE, PREFIX, RATE_FACTOR, TRAIN_ONLY, TRAINABLE, WEIGHT_KEYS,
+};
 pub use loss::{ClassWeights, Loss};
 pub use optimizer::{OPTIMIZERS, Optimizer};
 pub use recurrent::{MAX_TIMESTEP, TIMESTEP};
-pub use variant::Variant;
 pub use schedule::SCHEDULES;
 pub use tensor::{Order, Shape, Tensor, spell};
+pub use variant::Variant;
 pub use weight::Declared;

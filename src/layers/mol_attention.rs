@@ -26,8 +26,14 @@ fn mol_attention(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     let value = cx.sequence(&inputs[1], "value")?;
     let state = cx.vector(&inputs[2], "state")?;
     let [_, steps, width] = inputs[1].shape;
-    ensure!(inputs[0].shape[2] == width, "the query and the value must have the same width");
-    ensure!(inputs[2].shape[2] == count, "its state must be 1:1:{count}, as `mol_k` says");
+    ensure!(
+        inputs[0].shape[2] == width,
+        "the query and the value must have the same width"
+    );
+    ensure!(
+        inputs[2].shape[2] == count,
+        "its state must be 1:1:{count}, as `mol_k` says"
+    );
 
     let weight = cx.kernel("fc_w", &[width, units])?;
     let bias = cx.fixed_bias("fc_bias", units)?;
@@ -37,7 +43,8 @@ fn mol_attention(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     let hidden = cx.ops.unary(Unary::Tanh, hidden)?;
     let parts = cx.ops.matmul(hidden, projection)?;
 
-    let [advance, spread, mixture] = [0, 1, 2].map(|part| cx.ops.slice(parts, 1, part * count, count));
+    let [advance, spread, mixture] =
+        [0, 1, 2].map(|part| cx.ops.slice(parts, 1, part * count, count));
     let advance = cx.ops.unary(Unary::Exp, advance?)?;
     let centre = cx.ops.add(state, advance)?;
     let spread = cx.ops.unary(Unary::Exp, spread?)?;
@@ -58,13 +65,18 @@ fn mol_attention(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     }
     let y = cx.ops.matmul(scores, value)?;
     let outputs = [y, centre].into_iter().take(cx.layer.outputs_read.max(1));
-    Ok(outputs.map(|id| Tensor::new(cx.ops, id, Order::PLANAR)).collect())
+    Ok(outputs
+        .map(|id| Tensor::new(cx.ops, id, Order::PLANAR))
+        .collect())
 }
 
 /// Each distribution's share below each position `1..=steps`, moved by `edge`: `[rows, K, steps]`.
 fn cumulative(cx: &mut Context, centre: Id, spread: Id, steps: usize, edge: f32) -> Result<Id> {
     let column = [cx.rows, cx.keys.get("mol_k"), 1];
-    let (centre, spread) = (cx.ops.reshape(centre, &column)?, cx.ops.reshape(spread, &column)?);
+    let (centre, spread) = (
+        cx.ops.reshape(centre, &column)?,
+        cx.ops.reshape(spread, &column)?,
+    );
     let positions = cx.table([1, steps], |_, step| (step + 1) as f32 + edge)?;
     let distance = cx.ops.sub(positions, centre)?;
     let scaled = cx.ops.div(distance, spread)?;

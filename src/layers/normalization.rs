@@ -10,7 +10,12 @@ use crate::weights::{Role, WeightSpec};
 
 const GAMMA: Table = &[
     Property::new("epsilon", Kind::AboveZero, "Added to the variance.").default("0.001"),
-    Property::new("gamma_initializer", INITIALIZER, "The scale's first values.").default("ones"),
+    Property::new(
+        "gamma_initializer",
+        INITIALIZER,
+        "The scale's first values.",
+    )
+    .default("ones"),
 ];
 
 const BETA: Table = &[
@@ -20,13 +25,33 @@ const BETA: Table = &[
 ];
 
 const BATCH: Table = &[
-    Property::new("axis", AXIS, "The axis that has statistics of its own. Left out, 1 if C > 1, else 3."),
-    Property::new("momentum", Kind::Fraction, "The share of the moving statistics that each step keeps.").default("0.99"),
-    Property::new("moving_mean_initializer", INITIALIZER, "The moving mean's first values.").default("zeros"),
-    Property::new("moving_variance_initializer", INITIALIZER, "The moving variance's first values.").default("ones"),
+    Property::new(
+        "axis",
+        AXIS,
+        "The axis that has statistics of its own. Left out, 1 if C > 1, else 3.",
+    ),
+    Property::new(
+        "momentum",
+        Kind::Fraction,
+        "The share of the moving statistics that each step keeps.",
+    )
+    .default("0.99"),
+    Property::new(
+        "moving_mean_initializer",
+        INITIALIZER,
+        "The moving mean's first values.",
+    )
+    .default("zeros"),
+    Property::new(
+        "moving_variance_initializer",
+        INITIALIZER,
+        "The moving variance's first values.",
+    )
+    .default("ones"),
 ];
 
-const LAYER: Table = &[Property::new("axis", Kind::List(&AXIS), "The axes to normalize over.").required()];
+const LAYER: Table =
+    &[Property::new("axis", Kind::List(&AXIS), "The axes to normalize over.").required()];
 
 pub const TYPES: &[LayerType] = &[
     LayerType::new("batch_normalization", "Normalizes by the batch's statistics in training; by moving ones at inference and when frozen.", &[BATCH, GAMMA, BETA], batch_normalization)
@@ -37,7 +62,12 @@ pub const TYPES: &[LayerType] = &[
 ];
 
 fn spec(cx: &Context, name: &str, shape: &[usize], role: Role) -> WeightSpec {
-    WeightSpec::new(name, shape, role, cx.initializer(&format!("{name}_initializer")))
+    WeightSpec::new(
+        name,
+        shape,
+        role,
+        cx.initializer(&format!("{name}_initializer")),
+    )
 }
 
 fn gamma_and_beta(cx: &Context, shape: &[usize]) -> [WeightSpec; 2] {
@@ -85,7 +115,10 @@ fn batch_normalization(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor
         let moving = cx.effects.updates.get(&index).copied().unwrap_or(stored);
         let current = cx.ops.reduce(kind, x, &axes)?;
         let current = cx.ops.reshape(current, &size)?;
-        let (kept, taken) = (cx.ops.scale(moving, momentum)?, cx.ops.scale(current, 1.0 - momentum)?);
+        let (kept, taken) = (
+            cx.ops.scale(moving, momentum)?,
+            cx.ops.scale(current, 1.0 - momentum)?,
+        );
         cx.effects.updates.insert(index, cx.ops.add(kept, taken)?);
     }
     let y = cx.ops.norm(x, gamma, beta, &axes, cx.keys.get("epsilon"))?;
@@ -104,10 +137,14 @@ fn layer_normalization(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor
     let (x, first) = inputs[0].along(cx.ops, order, axes[0])?;
     let positions: Vec<_> = axes.iter().map(|axis| first + axis - axes[0]).collect();
     let sizes = cx.ops.shape(x).iter().enumerate().skip(first);
-    let shape: Vec<_> = sizes.map(|(at, &size)| if positions.contains(&at) { size } else { 1 }).collect();
+    let shape: Vec<_> = sizes
+        .map(|(at, &size)| if positions.contains(&at) { size } else { 1 })
+        .collect();
     let [gamma, beta] = gamma_and_beta(cx, &shape);
     let (gamma, beta) = (cx.declare(gamma)?, cx.declare(beta)?);
-    let y = cx.ops.norm(x, gamma, beta, &positions, cx.keys.get("epsilon"))?;
+    let y = cx
+        .ops
+        .norm(x, gamma, beta, &positions, cx.keys.get("epsilon"))?;
     cx.output(y, order)
 }
 

@@ -5,35 +5,78 @@ use anyhow::Result;
 use super::schedule::{DECAY_RATE, DECAY_STEPS, Schedule, WARMUP};
 use super::variant::{self, Variant};
 use crate::config::{Kind, Properties, Property, Section, Table};
-use crate::diagnostic::{Diagnostic, Diagnostics};
+use crate::diagnostic::{Diagnostic, Diagnostics, Span};
 use crate::ir::{Builder, Id, Unary};
 
-const RATE: Property = Property::new("learning_rate", Kind::NonNegative, "The rate, unless there is a [LearningRateScheduler].");
-const EPSILON: Property = Property::new("epsilon", Kind::AboveZero, "Added to the root of the second moment.");
+const RATE: Property = Property::new(
+    "learning_rate",
+    Kind::NonNegative,
+    "The rate, unless there is a [LearningRateScheduler].",
+);
+const EPSILON: Property = Property::new(
+    "epsilon",
+    Kind::AboveZero,
+    "Added to the root of the second moment.",
+);
 const DECAY: Table = &[DECAY_RATE, DECAY_STEPS, WARMUP[0]];
 
 const SGD: Table = &[
     RATE.default("0.0001"),
-    Property::new("momentum", Kind::Fraction, "The share of the velocity that each step keeps.").default("0").added(),
-    Property::new("nesterov", Kind::Bool, "Look ahead along the velocity.").default("false").added(),
+    Property::new(
+        "momentum",
+        Kind::Fraction,
+        "The share of the velocity that each step keeps.",
+    )
+    .default("0")
+    .added(),
+    Property::new("nesterov", Kind::Bool, "Look ahead along the velocity.")
+        .default("false")
+        .added(),
 ];
 
 const ADAM: Table = &[
     RATE.default("0.001"),
-    Property::new("beta1", Kind::Fraction, "The share of the first moment that each step keeps.").default("0.9"),
+    Property::new(
+        "beta1",
+        Kind::Fraction,
+        "The share of the first moment that each step keeps.",
+    )
+    .default("0.9"),
     Property::new("beta2", Kind::Fraction, "The same for the second moment.").default("0.999"),
-    Property::new("torch_ref", Kind::Bool, "Add epsilon after the bias correction, as PyTorch does.").default("false"),
+    Property::new(
+        "torch_ref",
+        Kind::Bool,
+        "Add epsilon after the bias correction, as PyTorch does.",
+    )
+    .default("false"),
 ];
 
 const ADAMW: Table = &[
     EPSILON.default("1e-8"),
-    Property::new("weight_decay", Kind::NonNegative, "Each step shrinks every trained weight by this times the rate.").default("0"),
+    Property::new(
+        "weight_decay",
+        Kind::NonNegative,
+        "Each step shrinks every trained weight by this times the rate.",
+    )
+    .default("0"),
 ];
 
 pub static OPTIMIZERS: &[Variant] = &[
-    Variant { name: "adam", help: "Adam, the default.", keys: &[ADAM, &[EPSILON.default("1e-7")], DECAY] },
-    Variant { name: "adamw", help: "Adam with decoupled weight decay.", keys: &[ADAM, ADAMW, DECAY] },
-    Variant { name: "sgd", help: "Gradient descent.", keys: &[SGD, DECAY] },
+    Variant {
+        name: "adam",
+        help: "Adam, the default.",
+        keys: &[ADAM, &[EPSILON.default("1e-7")], DECAY],
+    },
+    Variant {
+        name: "adamw",
+        help: "Adam with decoupled weight decay.",
+        keys: &[ADAM, ADAMW, DECAY],
+    },
+    Variant {
+        name: "sgd",
+        help: "Gradient descent.",
+        keys: &[SGD, DECAY],
+    },
 ];
 
 #[derive(Clone, Debug)]
@@ -44,30 +87,57 @@ pub struct Optimizer {
     has_scheduler_section: bool,
 }
 
+/// Plain gradient descent, for a model that names no optimizer.
+impl Default for Optimizer {
+    fn default() -> Self {
+        let mut section = Section::new("optimizer", Span::on_command_line(""));
+        section.set_implied("type", "sgd", &section.span.clone());
+        Self::parse(Some(&section), None, &mut Diagnostics::default())
+            .expect("the defaults are valid")
+    }
+}
+
 impl Optimizer {
     /// Checks both sections. There is no optimizer without the first.
-    pub fn parse(section: Option<&Section>, scheduler: Option<&Section>, errors: &mut Diagnostics) -> Option<Self> {
+    pub fn parse(
+        section: Option<&Section>,
+        scheduler: Option<&Section>,
+        errors: &mut Diagnostics,
+    ) -> Option<Self> {
         let schedule = scheduler.map(|section| Schedule::parse(section, errors));
         let (name, keys) = variant::parse(section?, OPTIMIZERS, Some("adam"), errors)?;
-        if keys.get::<Option<bool>>("nesterov") == Some(true) && keys.get::<f32>("momentum") == 0.0 {
+        if keys.get::<Option<bool>>("nesterov") == Some(true) && keys.get::<f32>("momentum") == 0.0
+        {
             errors.push(keys.error("nesterov", "`nesterov` needs a `momentum` above 0"));
         }
         let schedule = match schedule {
             Some(schedule) => errors.check(Self::defer_to(schedule?, &keys))?,
             None => errors.check(Schedule::of_optimizer(&keys))?,
         };
-        Some(Self { name, keys, schedule, has_scheduler_section: scheduler.is_some() })
+        Some(Self {
+            name,
+            keys,
+            schedule,
+            has_scheduler_section: scheduler.is_some(),
+        })
     }
 
     /// Refuses the optimizer's own schedule beside a scheduler section.
     fn defer_to(mut schedule: Schedule, keys: &Properties) -> Result<Schedule, Diagnostic> {
-        let clashes = |key: &&str| keys.is_set(key) && (*key != "warmup_steps" || schedule.keys.is_set(key));
+        let clashes =
+            |key: &&str| keys.is_set(key) && (*key != "warmup_steps" || schedule.keys.is_set(key));
         if let Some(key) = DECAY.iter().map(|property| property.name).find(clashes) {
-            let error = keys.error(key, format!("`{key}` cannot be used beside a scheduler section"));
+            let error = keys.error(
+                key,
+                format!("`{key}` cannot be used beside a scheduler section"),
+            );
             return Err(error.related(&schedule.keys.span, "this sets the schedule"));
         }
         if keys.is_set("learning_rate") {
-            tracing::warn!("{}: [LearningRateScheduler] overrides this learning_rate", keys.span_of("learning_rate"));
+            tracing::warn!(
+                "{}: [LearningRateScheduler] overrides this learning_rate",
+                keys.span_of("learning_rate")
+            );
         }
         schedule.keys.inherit(keys, &["warmup_steps"]);
         Ok(schedule)
@@ -80,7 +150,10 @@ impl Optimizer {
     /// The type and keys of `[Optimizer]`, then those of `[LearningRateScheduler]` if there is one.
     pub fn sections(&self) -> Vec<(&'static str, &Properties)> {
         let mut sections = vec![(self.name, &self.keys)];
-        sections.extend(self.has_scheduler_section.then_some((self.schedule.name, &self.schedule.keys)));
+        sections.extend(
+            self.has_scheduler_section
+                .then_some((self.schedule.name, &self.schedule.keys)),
+        );
         sections
     }
 
@@ -107,19 +180,38 @@ impl Optimizer {
         let correction = |key| 1.0 - self.keys.get::<f64>(key).powf(step as f64 + 1.0);
         let root = correction("beta2").sqrt();
         // Both forms of Adam are `size · m / (√v + epsilon)`; they differ only in that epsilon.
-        let epsilon = self.keys.get::<f64>("epsilon") * if self.keys.get("torch_ref") { root } else { 1.0 };
-        [rate * root / correction("beta1"), epsilon, rate].map(|value| value as f32).into()
+        let epsilon = self.keys.get::<f64>("epsilon")
+            * if self.keys.get("torch_ref") {
+                root
+            } else {
+                1.0
+            };
+        [rate * root / correction("beta1"), epsilon, rate]
+            .map(|value| value as f32)
+            .into()
     }
 
     /// The next weight and state.
-    pub fn update(&self, ops: &mut Builder, weight: Id, gradient: Id, state: &[Id], scalars: &[Id], rate_factor: f32) -> Result<(Id, Vec<Id>)> {
+    pub fn update(
+        &self,
+        ops: &mut Builder,
+        weight: Id,
+        gradient: Id,
+        state: &[Id],
+        scalars: &[Id],
+        rate_factor: f32,
+    ) -> Result<(Id, Vec<Id>)> {
         let (direction, state) = match *state {
             [velocity] => self.momentum(ops, gradient, velocity)?,
             [m, v] => self.adam(ops, gradient, [m, v], scalars[1])?,
             _ => (gradient, Vec::new()),
         };
         let mut kept = weight;
-        if let Some(decay) = self.keys.get::<Option<f32>>("weight_decay").filter(|&decay| decay > 0.0) {
+        if let Some(decay) = self
+            .keys
+            .get::<Option<f32>>("weight_decay")
+            .filter(|&decay| decay > 0.0)
+        {
             let shrink = ops.scale(scalars[2], -decay * rate_factor)?;
             let factor = ops.offset(shrink, 1.0)?;
             kept = ops.mul(weight, factor)?;
@@ -135,15 +227,28 @@ impl Optimizer {
             ops.add(kept, gradient)
         };
         let velocity = push(velocity)?;
-        let direction = if self.keys.get("nesterov") { push(velocity)? } else { velocity };
+        let direction = if self.keys.get("nesterov") {
+            push(velocity)?
+        } else {
+            velocity
+        };
         Ok((direction, vec![velocity]))
     }
 
-    fn adam(&self, ops: &mut Builder, gradient: Id, [m, v]: [Id; 2], epsilon: Id) -> Result<(Id, Vec<Id>)> {
+    fn adam(
+        &self,
+        ops: &mut Builder,
+        gradient: Id,
+        [m, v]: [Id; 2],
+        epsilon: Id,
+    ) -> Result<(Id, Vec<Id>)> {
         let square = ops.mul(gradient, gradient)?;
         let mut average = |old, new, key| {
             let beta: f64 = self.keys.get(key);
-            let (kept, taken) = (ops.scale(old, beta as f32)?, ops.scale(new, (1.0 - beta) as f32)?);
+            let (kept, taken) = (
+                ops.scale(old, beta as f32)?,
+                ops.scale(new, (1.0 - beta) as f32)?,
+            );
             ops.add(kept, taken)
         };
         let (m, v) = (average(m, gradient, "beta1")?, average(v, square, "beta2")?);

@@ -13,12 +13,22 @@ pub const PADDING_2D: Property = Property::new(
 )
 .default("valid");
 
-pub const PADDING_1D: Property =
-    Property::new("padding", Kind::Text, "valid, same, causal, one number or left,right.").default("valid");
+pub const PADDING_1D: Property = Property::new(
+    "padding",
+    Kind::Text,
+    "valid, same, causal, one number or left,right.",
+)
+.default("valid");
 
 /// A window with no padding yet.
 pub fn window(size: [usize; 2], stride: [usize; 2], dilation: [usize; 2]) -> Window {
-    Window { size, stride, dilation, pad_before: [0; 2], pad_after: [0; 2] }
+    Window {
+        size,
+        stride,
+        dilation,
+        pad_before: [0; 2],
+        pad_after: [0; 2],
+    }
 }
 
 /// Pads `window` as the key says. `same` gives the `[before, after]` of that word for an axis.
@@ -29,7 +39,8 @@ pub fn pad(cx: &Context, window: Window, same: impl Fn(usize) -> [usize; 2]) -> 
         Ok(list) => Vec::<usize>::from_value(&list).unwrap_or_default(),
         Err(_) => Vec::new(),
     };
-    let [[top, bottom], [left, right]] = match (&*text.to_lowercase(), one_dimension, &numbers[..]) {
+    let [[top, bottom], [left, right]] = match (&*text.to_lowercase(), one_dimension, &numbers[..])
+    {
         ("valid", ..) => [[0; 2]; 2],
         ("same", ..) => [same(0), same(1)],
         ("causal", true, _) => [[0; 2], [same(1).iter().sum(), 0]],
@@ -39,10 +50,25 @@ pub fn pad(cx: &Context, window: Window, same: impl Fn(usize) -> [usize; 2]) -> 
         (_, false, &[height, width]) => [[height; 2], [width; 2]],
         (_, false, &[top, bottom, left, right]) => [[top, bottom], [left, right]],
         _ => {
-            let forms = if one_dimension { PADDING_1D } else { PADDING_2D }.help;
-            let error = cx.keys.error("padding", format!("{} takes no padding `{text}`", cx.layer.kind.name));
-            return Err(error.suggest(text, ["valid", "same"]).help(format!("write {forms}")).into());
+            let forms = if one_dimension {
+                PADDING_1D
+            } else {
+                PADDING_2D
+            }
+            .help;
+            let error = cx.keys.error(
+                "padding",
+                format!("{} takes no padding `{text}`", cx.layer.kind.name),
+            );
+            return Err(error
+                .suggest(text, ["valid", "same"])
+                .help(format!("write {forms}"))
+                .into());
         }
     };
-    Ok(Window { pad_before: [top, left], pad_after: [bottom, right], ..window })
+    Ok(Window {
+        pad_before: [top, left],
+        pad_after: [bottom, right],
+        ..window
+    })
 }

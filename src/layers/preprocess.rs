@@ -6,16 +6,42 @@ use super::{Context, LayerType, Order, Tensor};
 use crate::config::{Kind, Property, Table};
 use crate::ir::{Binary, Id, Reduction, Unary};
 
-const FLIP: Table = &[Property::new("flip_direction", Kind::Choice(&["horizontal", "vertical", "horizontal_and_vertical"]), "The flips allowed; horizontal reverses the width.").default("horizontal_and_vertical")];
+const FLIP: Table = &[Property::new(
+    "flip_direction",
+    Kind::Choice(&["horizontal", "vertical", "horizontal_and_vertical"]),
+    "The flips allowed; horizontal reverses the width.",
+)
+.default("horizontal_and_vertical")];
 
-const TRANSLATE: Table = &[Property::new("random_translate", Kind::Number, "The largest shift, as a share of the height and of the width.").required()];
+const TRANSLATE: Table = &[Property::new(
+    "random_translate",
+    Kind::Number,
+    "The largest shift, as a share of the height and of the width.",
+)
+.required()];
 
-const L2NORM: Table = &[Property::new("epsilon", Kind::NonNegative, "Added to the norm.").default("0.001")];
+const L2NORM: Table =
+    &[Property::new("epsilon", Kind::NonNegative, "Added to the norm.").default("0.001")];
 
 pub const TYPES: &[LayerType] = &[
-    LayerType::new("preprocess_flip", "In training, flips each sample each allowed way with probability ½.", &[FLIP], flip),
-    LayerType::new("preprocess_translate", "In training, shifts each sample at random, mirroring at the borders.", &[TRANSLATE], translate),
-    LayerType::new("preprocess_l2norm", "Divides a 1:1:W sample by its norm.", &[L2NORM], l2norm),
+    LayerType::new(
+        "preprocess_flip",
+        "In training, flips each sample each allowed way with probability ½.",
+        &[FLIP],
+        flip,
+    ),
+    LayerType::new(
+        "preprocess_translate",
+        "In training, shifts each sample at random, mirroring at the borders.",
+        &[TRANSLATE],
+        translate,
+    ),
+    LayerType::new(
+        "preprocess_l2norm",
+        "Divides a 1:1:W sample by its norm.",
+        &[L2NORM],
+        l2norm,
+    ),
 ];
 
 /// Each sample's own choice of positions, `[rows, size]`, along an axis.
@@ -44,7 +70,10 @@ fn translate(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     let mut x = inputs[0];
     let share = cx.keys.get::<f32>("random_translate").abs();
     if share > 1000.0 {
-        return Err(cx.error("random_translate", "this is a share of the image, such as 0.1"));
+        return Err(cx.error(
+            "random_translate",
+            "this is a share of the image, such as 0.1",
+        ));
     }
     if !cx.is_training() || share <= 1e-5 {
         return Ok(vec![x]);

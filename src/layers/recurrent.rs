@@ -14,28 +14,71 @@ const MOST_STEPS: usize = 20_000;
 
 const STATE: Table = &[
     UNIT[0],
-    Property::new("hidden_state_activation", activation::KIND, "Squashes the new state.").default("tanh"),
+    Property::new(
+        "hidden_state_activation",
+        activation::KIND,
+        "Squashes the new state.",
+    )
+    .default("tanh"),
     Property::new("integrate_bias", Kind::Bool, "One bias in place of two.").default("false"),
 ];
 
-const GATES: Table = &[Property::new("recurrent_activation", activation::KIND, "Squashes the gates.").default("sigmoid")];
+const GATES: Table = &[Property::new(
+    "recurrent_activation",
+    activation::KIND,
+    "Squashes the gates.",
+)
+.default("sigmoid")];
 
-const RESET: Table = &[Property::new("reset_after", Kind::Bool, "Apply the reset gate after the state's matrix, not before.").default("true")];
+const RESET: Table = &[Property::new(
+    "reset_after",
+    Kind::Bool,
+    "Apply the reset gate after the state's matrix, not before.",
+)
+.default("true")];
 
-const SEQUENCE: Table = &[Property::new("return_sequences", Kind::Bool, "Give every step, 1:T:unit, not only the last.").default("false")];
+const SEQUENCE: Table = &[Property::new(
+    "return_sequences",
+    Kind::Bool,
+    "Give every step, 1:T:unit, not only the last.",
+)
+.default("false")];
 
 const LSTM: Table = &[
     Property::new("bidirectional", Kind::Bool, "Also run backwards, doubling the width. Without return_sequences, both halves come from the last position.").default("false"),
     Property::new("max_timestep", Kind::Positive, "No effect."),
 ];
 
-pub const MAX_TIMESTEP: Property = Property::new("max_timestep", Kind::Positive, "The number of steps; unrolling sets it.");
-pub const TIMESTEP: Property = Property::new("timestep", Kind::Count, "This cell's step, from 0; unrolling sets it.");
+pub const MAX_TIMESTEP: Property = Property::new(
+    "max_timestep",
+    Kind::Positive,
+    "The number of steps; unrolling sets it.",
+);
+pub const TIMESTEP: Property = Property::new(
+    "timestep",
+    Kind::Count,
+    "This cell's step, from 0; unrolling sets it.",
+);
 
 const ZONEOUT: Table = &[
-    Property::new("hidden_state_zoneout_rate", Kind::Probability, "The chance that an element of h keeps its old value.").default("0"),
-    Property::new("cell_state_zoneout_rate", Kind::Probability, "The same for c.").default("0"),
-    Property::new("test", Kind::Bool, "Take the masks from two more frozen weights, where 1 means the new value.").default("false"),
+    Property::new(
+        "hidden_state_zoneout_rate",
+        Kind::Probability,
+        "The chance that an element of h keeps its old value.",
+    )
+    .default("0"),
+    Property::new(
+        "cell_state_zoneout_rate",
+        Kind::Probability,
+        "The same for c.",
+    )
+    .default("0"),
+    Property::new(
+        "test",
+        Kind::Bool,
+        "Take the masks from two more frozen weights, where 1 means the new value.",
+    )
+    .default("false"),
     MAX_TIMESTEP,
     TIMESTEP,
 ];
@@ -57,15 +100,30 @@ pub const TYPES: &[LayerType] = &[
 fn over_time(cx: &mut Context, inputs: &[Tensor], family: Family) -> Result<Vec<Tensor>> {
     let [_, steps, features] = inputs[0].shape;
     let x = cx.sequence(&inputs[0], "input")?;
-    ensure!(steps <= MOST_STEPS, "it has {steps} time steps, and the limit is {MOST_STEPS}");
+    ensure!(
+        steps <= MOST_STEPS,
+        "it has {steps} time steps, and the limit is {MOST_STEPS}"
+    );
+    // With time outermost, each step's rows lie together.
+    let x = cx.ops.transpose(x, &[1, 0, 2])?;
     let whole: bool = cx.keys.get("return_sequences");
 
     let forward = Cell::declare(cx, family, "", features)?;
     let outputs = run(cx, &forward, x, 0..steps)?;
-    let mut y = join(cx, if whole { &outputs } else { &outputs[steps - 1..] })?;
+    let mut y = join(
+        cx,
+        if whole {
+            &outputs
+        } else {
+            &outputs[steps - 1..]
+        },
+    )?;
     if cx.keys.get::<Option<bool>>("bidirectional") == Some(true) {
         if cx.mode == Mode::Step {
-            return Err(cx.error("bidirectional", "a bidirectional layer needs the whole sequence, so it cannot be streamed"));
+            return Err(cx.error(
+                "bidirectional",
+                "a bidirectional layer needs the whole sequence, so it cannot be streamed",
+            ));
         }
         let reverse = Cell::declare(cx, family, "reverse_", features)?;
         let first = if whole { 0 } else { steps - 1 };
@@ -78,8 +136,13 @@ fn over_time(cx: &mut Context, inputs: &[Tensor], family: Family) -> Result<Vec<
     cx.output(y, Order::PLANAR)
 }
 
-/// The output after each of the positions in `order`.
-fn run(cx: &mut Context, cell: &Cell, x: Id, order: impl Iterator<Item = usize>) -> Result<Vec<Id>> {
+/// The output after each of the positions in `order`. `x` is `[T, rows, F]`.
+fn run(
+    cx: &mut Context,
+    cell: &Cell,
+    x: Id,
+    order: impl Iterator<Item = usize>,
+) -> Result<Vec<Id>> {
     let projected = cell.project(cx, x)?;
     let step_shape = [cx.rows, cx.ops.shape(projected)[2]];
     let names = cell.family.state_names();
@@ -96,7 +159,7 @@ fn run(cx: &mut Context, cell: &Cell, x: Id, order: impl Iterator<Item = usize>)
     }
     let mut outputs = Vec::new();
     for position in order {
-        let step = cx.ops.slice(projected, 1, position, 1)?;
+        let step = cx.ops.slice(projected, 0, position, 1)?;
         let step = cx.ops.reshape(step, &step_shape)?;
         state = cell.step(cx, step, &state)?;
         state[0] = cx.dropout(state[0])?;
@@ -115,8 +178,9 @@ fn join(cx: &mut Context, steps: &[Id]) -> Result<Id> {
         return Ok(*only);
     }
     let units = cx.ops.shape(steps[0])[1];
-    let side_by_side = cx.ops.concat(steps, 1)?;
-    cx.ops.reshape(side_by_side, &[cx.rows, steps.len(), units])
+    let stacked = cx.ops.concat(steps, 0)?;
+    let by_time = cx.ops.reshape(stacked, &[steps.len(), cx.rows, units])?;
+    cx.ops.transpose(by_time, &[1, 0, 2])
 }
 
 /// The state before and after one step.
@@ -126,7 +190,11 @@ fn one_step(cx: &mut Context, inputs: &[Tensor], family: Family) -> Result<(Vec<
     let mut old = Vec::new();
     for (state, name) in inputs[1..].iter().zip(family.state_names()) {
         if state.shape != [1, 1, cell.units] {
-            let message = format!("the state {name} is {}, but this unit needs 1:1:{}", spell(state.shape), cell.units);
+            let message = format!(
+                "the state {name} is {}, but this unit needs 1:1:{}",
+                spell(state.shape),
+                cell.units
+            );
             return Err(cx.error("unit", message));
         }
         old.push(cx.planar(state)?);
@@ -137,7 +205,10 @@ fn one_step(cx: &mut Context, inputs: &[Tensor], family: Family) -> Result<(Vec<
 }
 
 fn as_outputs(cx: &Context, state: Vec<Id>) -> Result<Vec<Tensor>> {
-    Ok(state.into_iter().map(|id| Tensor::new(cx.ops, id, Order::PLANAR)).collect())
+    Ok(state
+        .into_iter()
+        .map(|id| Tensor::new(cx.ops, id, Order::PLANAR))
+        .collect())
 }
 
 fn cell(cx: &mut Context, inputs: &[Tensor], family: Family) -> Result<Vec<Tensor>> {
@@ -147,18 +218,28 @@ fn cell(cx: &mut Context, inputs: &[Tensor], family: Family) -> Result<Vec<Tenso
 }
 
 fn zoneout_cell(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-    let (Some(steps), Some(step)) = (cx.keys.get::<Option<usize>>("max_timestep"), cx.keys.get::<Option<usize>>("timestep")) else {
+    let (Some(steps), Some(step)) = (
+        cx.keys.get::<Option<usize>>("max_timestep"),
+        cx.keys.get::<Option<usize>>("timestep"),
+    ) else {
         bail!("it needs `max_timestep` and `timestep`, unless it is in an unrolled cell");
     };
     if step >= steps {
-        return Err(cx.error("timestep", format!("`timestep` counts from 0, so it must be below {steps}")));
+        return Err(cx.error(
+            "timestep",
+            format!("`timestep` counts from 0, so it must be below {steps}"),
+        ));
     }
     let (old, mut state) = one_step(cx, inputs, Family::Lstm)?;
     let shape = cx.ops.shape(state[0]).to_vec();
     for (index, name) in ["hidden_state", "cell_state"].into_iter().enumerate() {
         let rate: f32 = cx.keys.get(&format!("{name}_zoneout_rate"));
         let (old, new) = (old[index], state[index]);
-        let recorded = cx.keys.get::<bool>("test").then(|| recorded_mask(cx, name, step, steps)).transpose()?;
+        let recorded = cx
+            .keys
+            .get::<bool>("test")
+            .then(|| recorded_mask(cx, name, step, steps))
+            .transpose()?;
         state[index] = match recorded {
             Some(mask) if cx.is_training() => cx.blend(mask, new, old)?,
             _ if rate == 0.0 => new,
@@ -179,12 +260,20 @@ fn zoneout_cell(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
 fn recorded_mask(cx: &mut Context, state: &str, step: usize, steps: usize) -> Result<Id> {
     let batch: usize = cx.model.keys.get("batch_size");
     let shape = [steps * batch, cx.keys.get("unit")];
-    let mask = cx.declare(WeightSpec::new(format!("{state}_zoneout_mask"), &shape, Role::Statistic, Initializer::Ones))?;
+    let mask = cx.declare(WeightSpec::new(
+        format!("{state}_zoneout_mask"),
+        &shape,
+        Role::Statistic,
+        Initializer::Ones,
+    ))?;
     if !cx.is_training() {
         return Ok(mask);
     }
     if cx.rows != cx.batch() {
-        return Err(cx.error("test", "recorded masks cover whole batches, so the batch cannot be split"));
+        return Err(cx.error(
+            "test",
+            "recorded masks cover whole batches, so the batch cannot be split",
+        ));
     }
     cx.ops.slice(mask, 0, step * batch, cx.rows)
 }

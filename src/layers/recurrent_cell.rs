@@ -62,7 +62,14 @@ impl Cell {
         {
             input_bias = Some(cx.add_some(bias, state_bias.take())?);
         }
-        Ok(Self { family, units, input_weight, input_bias, state_weight, state_bias })
+        Ok(Self {
+            family,
+            units,
+            input_weight,
+            input_bias,
+            state_weight,
+            state_bias,
+        })
     }
 
     /// The input's part of every gate, for any number of steps at once.
@@ -111,11 +118,17 @@ impl Cell {
     }
 
     fn gru(&self, cx: &mut Context, projected: Id, h: Id) -> Result<Id> {
-        let (for_gates, for_candidate) = (self.block(cx, projected, 0, 2)?, self.block(cx, projected, 2, 1)?);
+        let (for_gates, for_candidate) = (
+            self.block(cx, projected, 0, 2)?,
+            self.block(cx, projected, 2, 1)?,
+        );
         let (sums, candidate) = if cx.keys.get("reset_after") {
             let product = cx.ops.matmul(h, self.state_weight)?;
             let from_state = cx.add_some(product, self.state_bias)?;
-            let (gates, candidate) = (self.block(cx, from_state, 0, 2)?, self.block(cx, from_state, 2, 1)?);
+            let (gates, candidate) = (
+                self.block(cx, from_state, 0, 2)?,
+                self.block(cx, from_state, 2, 1)?,
+            );
             let sums = cx.ops.add(for_gates, gates)?;
             let reset = self.gate(cx, sums, 1)?;
             let candidate = cx.ops.mul(reset, candidate)?;
@@ -126,7 +139,10 @@ impl Cell {
             let sums = self.add_state(cx, for_gates, h, gates_weight)?;
             let reset = self.gate(cx, sums, 1)?;
             let remembered = cx.ops.mul(reset, h)?;
-            (sums, self.add_state(cx, for_candidate, remembered, candidate_weight)?)
+            (
+                sums,
+                self.add_state(cx, for_candidate, remembered, candidate_weight)?,
+            )
         };
         let (candidate, update) = (squash(cx, candidate)?, self.gate(cx, sums, 0)?);
         cx.blend(update, h, candidate)

@@ -7,10 +7,29 @@ use super::{Context, LayerType, Tensor};
 use crate::ir::Unary;
 
 pub const TYPES: &[LayerType] = &[
-    LayerType::new("identity", "Output i is input i.", &[], |_, inputs| Ok(inputs.to_vec())).any_inputs(),
-    LayerType::new("multiout", "Copies its input to as many outputs as are read. `output` is another name for it.", &[], multiout),
-    LayerType::new("dropout", "Zeroes values at random, in training only. One output per input.", &[DROPOUT], dropout).any_inputs(),
-    LayerType::new("cast", "Rounds to an element type.", &[TENSOR_DTYPE, PRINT], cast),
+    LayerType::new("identity", "Output i is input i.", &[], |_, inputs| {
+        Ok(inputs.to_vec())
+    })
+    .any_inputs(),
+    LayerType::new(
+        "multiout",
+        "Copies its input to as many outputs as are read. `output` is another name for it.",
+        &[],
+        multiout,
+    ),
+    LayerType::new(
+        "dropout",
+        "Zeroes values at random, in training only. One output per input.",
+        &[DROPOUT],
+        dropout,
+    )
+    .any_inputs(),
+    LayerType::new(
+        "cast",
+        "Rounds to an element type.",
+        &[TENSOR_DTYPE, PRINT],
+        cast,
+    ),
 ];
 
 fn multiout(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
@@ -18,7 +37,10 @@ fn multiout(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
 }
 
 fn dropout(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-    inputs.iter().map(|x| Ok(x.with(cx.dropout(x.id)?))).collect()
+    inputs
+        .iter()
+        .map(|x| Ok(x.with(cx.dropout(x.id)?)))
+        .collect()
 }
 
 fn cast(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {

@@ -8,27 +8,61 @@ use crate::config::{FromValue, Kind, Property, Table};
 
 const MOST_PARTS: usize = 100_000;
 
-pub const REQUIRED_AXIS: Table = &[Property::new("axis", AXIS, "1 is the channels, 2 the height, 3 the width.").required()];
+pub const REQUIRED_AXIS: Table = &[Property::new(
+    "axis",
+    AXIS,
+    "1 is the channels, 2 the height, 3 the width.",
+)
+.required()];
 
 const FLATTEN: Table = &[
     Property::new("start_dimension", AXIS, "The first axis to merge.").default("1"),
-    Property::new("end_dimension", AXIS, "The last, which takes their product.").default("3"),
+    Property::new(
+        "end_dimension",
+        AXIS,
+        "The last, which takes their product.",
+    )
+    .default("3"),
 ];
 
-const RESHAPE: Table = &[Property::new("target_shape", Kind::Text, "A shape with as many values, or -1 to flatten.").required()];
+const RESHAPE: Table = &[Property::new(
+    "target_shape",
+    Kind::Text,
+    "A shape with as many values, or -1 to flatten.",
+)
+.required()];
 
-const PERMUTE: Table = &[Property::new("direction", Kind::List(&AXIS), "The input's axes in their new order: 2,3,1 gives H:W:C.").required()];
+const PERMUTE: Table = &[Property::new(
+    "direction",
+    Kind::List(&AXIS),
+    "The input's axes in their new order: 2,3,1 gives H:W:C.",
+)
+.required()];
 
-const CONCAT: Table = &[Property::new("axis", AXIS, "Left out, 3 if the first input has C > 1, else 1.")];
+const CONCAT: Table = &[Property::new(
+    "axis",
+    AXIS,
+    "Left out, 3 if the first input has C > 1, else 1.",
+)];
 
-const SPLIT: Table = &[Property::new("split_number", Kind::Positive, "The number of parts. Left out, the axis's size.")];
+const SPLIT: Table = &[Property::new(
+    "split_number",
+    Kind::Positive,
+    "The number of parts. Left out, the axis's size.",
+)];
 
 const SLICE: Table = &[
-    Property::new("start_index", Kind::Positive, "The first index kept, counted from 1.").required(),
+    Property::new(
+        "start_index",
+        Kind::Positive,
+        "The first index kept, counted from 1.",
+    )
+    .required(),
     Property::new("end_index", Kind::Positive, "One past the last index kept.").required(),
 ];
 
-const SHUFFLE: Table = &[Property::new("split_number", Kind::Positive, "The number of groups.").required()];
+const SHUFFLE: Table =
+    &[Property::new("split_number", Kind::Positive, "The number of groups.").required()];
 
 pub const TYPES: &[LayerType] = &[
     LayerType::new("flatten", "Merges axes, by default to 1:1:C·H·W.", &[FLATTEN], flatten),
@@ -46,14 +80,21 @@ fn reshaped(cx: &mut Context, x: &Tensor, shape: Shape) -> Result<Vec<Tensor>> {
         return Ok(vec![*x]);
     }
     let id = cx.planar(x)?;
-    let y = Tensor { id, shape, order: Order::PLANAR };
+    let y = Tensor {
+        id,
+        shape,
+        order: Order::PLANAR,
+    };
     Ok(vec![y.with(cx.planar(&y)?)])
 }
 
 fn flatten(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     let (first, last) = (cx.axis("start_dimension"), cx.axis("end_dimension"));
     if first > last {
-        return Err(cx.error("start_dimension", "`start_dimension` cannot come after `end_dimension`"));
+        return Err(cx.error(
+            "start_dimension",
+            "`start_dimension` cannot come after `end_dimension`",
+        ));
     }
     let mut shape = inputs[0].shape;
     shape[last] = shape[first..=last].iter().product();
@@ -65,11 +106,17 @@ fn reshape(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     let x = &inputs[0];
     let shape = match cx.keys.get("target_shape") {
         "-1" => [1, 1, x.size()],
-        text => Shape::from_value(&Kind::Shape.parse(text, cx.keys.span_of("target_shape"))?).unwrap_or_default(),
+        text => Shape::from_value(&Kind::Shape.parse(text, cx.keys.span_of("target_shape"))?)
+            .unwrap_or_default(),
     };
     let size = crate::ir::element_count(&shape)?;
     if size != x.size() {
-        let message = format!("the input, {}, has {} values, but {} has {size}", spell(x.shape), x.size(), spell(shape));
+        let message = format!(
+            "the input, {}, has {} values, but {} has {size}",
+            spell(x.shape),
+            x.size(),
+            spell(shape)
+        );
         return Err(cx.error("target_shape", message));
     }
     reshaped(cx, x, shape)
@@ -84,7 +131,11 @@ fn permute(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     };
     let shape = direction.0.map(|axis| x.shape[axis]);
     let order = Order(x.order.0.map(|axis| direction.position(axis)));
-    Ok(vec![Tensor { id: x.id, shape, order }])
+    Ok(vec![Tensor {
+        id: x.id,
+        shape,
+        order,
+    }])
 }
 
 fn concat(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
@@ -95,8 +146,17 @@ fn concat(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     let (mut parts, mut position) = (Vec::new(), 0);
     for input in inputs {
         if (0..3).any(|other| other != axis && input.shape[other] != first[other]) {
-            let message = format!("{} and {} cannot be joined on axis {}", spell(first), spell(input.shape), axis + 1);
-            return Err(cx.keys.error("axis", message).help("the other two axes must match; `axis` picks 1, 2 or 3").into());
+            let message = format!(
+                "{} and {} cannot be joined on axis {}",
+                spell(first),
+                spell(input.shape),
+                axis + 1
+            );
+            return Err(cx
+                .keys
+                .error("axis", message)
+                .help("the other two axes must match; `axis` picks 1, 2 or 3")
+                .into());
         }
         let (part, at) = input.along(cx.ops, order, axis)?;
         parts.push(part);
@@ -117,19 +177,35 @@ fn split(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     let size = inputs[0].shape[cx.axis("axis")];
     let parts = cx.keys.get::<Option<usize>>("split_number").unwrap_or(size);
     if !size.is_multiple_of(parts) {
-        return Err(cx.error("split_number", format!("an axis of size {size} does not split into {parts} equal parts")));
+        return Err(cx.error(
+            "split_number",
+            format!("an axis of size {size} does not split into {parts} equal parts"),
+        ));
     }
-    ensure!(parts <= MOST_PARTS, "it would have {parts} outputs, and the limit is {MOST_PARTS}");
+    ensure!(
+        parts <= MOST_PARTS,
+        "it would have {parts} outputs, and the limit is {MOST_PARTS}"
+    );
     let length = size / parts;
-    (0..parts).map(|part| range(cx, &inputs[0], part * length, length)).collect()
+    (0..parts)
+        .map(|part| range(cx, &inputs[0], part * length, length))
+        .collect()
 }
 
 fn slice(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     let size = inputs[0].shape[cx.axis("axis")];
     let (start, end): (usize, usize) = (cx.keys.get("start_index"), cx.keys.get("end_index"));
     if start >= end || end > size + 1 {
-        let error = cx.keys.error("end_index", format!("the range from {start} to {end} is empty or leaves an axis of size {size}"));
-        return Err(error.help(format!("indices count from 1 and the end is left out, so 1 to {} is the whole axis", size + 1)).into());
+        let error = cx.keys.error(
+            "end_index",
+            format!("the range from {start} to {end} is empty or leaves an axis of size {size}"),
+        );
+        return Err(error
+            .help(format!(
+                "indices count from 1 and the end is left out, so 1 to {} is the whole axis",
+                size + 1
+            ))
+            .into());
     }
     Ok(vec![range(cx, &inputs[0], start - 1, end - start)?])
 }
@@ -138,7 +214,11 @@ fn gather(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     let (data, indices, axis) = (&inputs[0], &inputs[1], cx.axis("axis"));
     let mut shape = data.shape;
     shape[axis] = indices.shape[axis];
-    ensure!(indices.broadcasts_to(shape), "off axis {}, the indices must have the data's sizes or 1", axis + 1);
+    ensure!(
+        indices.broadcasts_to(shape),
+        "off axis {}, the indices must have the data's sizes or 1",
+        axis + 1
+    );
     if indices.size() == shape[axis] {
         // One list for the whole sample.
         let (id, position) = data.along(cx.ops, data.order, axis)?;
@@ -147,7 +227,10 @@ fn gather(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         return cx.output(y, data.order);
     }
     let order = Order::ending_with(axis);
-    let (data, indices) = (data.view(cx.ops, order, 3)?, indices.view(cx.ops, order, 3)?);
+    let (data, indices) = (
+        data.view(cx.ops, order, 3)?,
+        indices.view(cx.ops, order, 3)?,
+    );
     let [a, b, c] = order.0.map(|axis| shape[axis]);
     let indices = cx.ops.broadcast(indices, &[cx.rows, a, b, c])?;
     let y = cx.ops.gather(data, indices, 3, 3)?;
@@ -158,12 +241,18 @@ fn channel_shuffle(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     let [channels, height, width] = inputs[0].shape;
     let groups: usize = cx.keys.get("split_number");
     if !channels.is_multiple_of(groups) || groups == 1 || groups == channels {
-        let message = format!("`split_number` must divide the {channels} channels, and be neither 1 nor {channels}");
+        let message = format!(
+            "`split_number` must divide the {channels} channels, and be neither 1 nor {channels}"
+        );
         return Err(cx.error("split_number", message));
     }
     let image = cx.image(&inputs[0])?;
-    let grouped = cx.ops.reshape(image, &[cx.rows, height * width, groups, channels / groups])?;
+    let grouped = cx
+        .ops
+        .reshape(image, &[cx.rows, height * width, groups, channels / groups])?;
     let shuffled = cx.ops.transpose_matrix(grouped)?;
-    let y = cx.ops.reshape(shuffled, &[cx.rows, height, width, channels])?;
+    let y = cx
+        .ops
+        .reshape(shuffled, &[cx.rows, height, width, channels])?;
     cx.output(y, Order::CHANNELS_LAST)
 }

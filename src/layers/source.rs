@@ -9,8 +9,18 @@ use crate::ir::{Binary, Id, Reduction, Unary};
 use crate::weights::{Role, TensorType};
 
 const INPUT: Table = &[
-    Property::new("normalization", Kind::Bool, "Stretch each sample to run from 0 to 1.").default("false"),
-    Property::new("standardization", Kind::Bool, "Then centre each sample of N values, and scale it to a norm of N.").default("false"),
+    Property::new(
+        "normalization",
+        Kind::Bool,
+        "Stretch each sample to run from 0 to 1.",
+    )
+    .default("false"),
+    Property::new(
+        "standardization",
+        Kind::Bool,
+        "Then centre each sample of N values, and scale it to a norm of N.",
+    )
+    .default("false"),
 ];
 
 const WEIGHT: Table = &[
@@ -19,18 +29,34 @@ const WEIGHT: Table = &[
 ];
 
 pub const TYPES: &[LayerType] = &[
-    LayerType::new("input", "An input of the model, of the shape input_shape.", &[INPUT], input),
-    LayerType::new("weight", "Gives one learnt tensor, the same for every sample.", &[WEIGHT, TENSOR_DTYPE, WEIGHT_KEYS], weight).inputs(0, 1),
+    LayerType::new(
+        "input",
+        "An input of the model, of the shape input_shape.",
+        &[INPUT],
+        input,
+    ),
+    LayerType::new(
+        "weight",
+        "Gives one learnt tensor, the same for every sample.",
+        &[WEIGHT, TENSOR_DTYPE, WEIGHT_KEYS],
+        weight,
+    )
+    .inputs(0, 1),
 ];
 
 fn input(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     let x = inputs[0];
-    let (stretch, centre): (bool, bool) = (cx.keys.get("normalization"), cx.keys.get("standardization"));
+    let (stretch, centre): (bool, bool) =
+        (cx.keys.get("normalization"), cx.keys.get("standardization"));
     if !stretch && !centre {
         return Ok(vec![x]);
     }
     // An image is on its way to a convolution, and an export takes it channels last.
-    let order = if x.rank(Order::PLANAR) > 1 && x.shape[0] > 1 { Order::CHANNELS_LAST } else { Order::PLANAR };
+    let order = if x.rank(Order::PLANAR) > 1 && x.shape[0] > 1 {
+        Order::CHANNELS_LAST
+    } else {
+        Order::PLANAR
+    };
     let mut id = x.arranged(cx.ops, order)?;
     let axes = Vec::from_iter(1..cx.ops.shape(id).len());
     if stretch {
@@ -67,6 +93,8 @@ fn weight(cx: &mut Context, _ignored: &[Tensor]) -> Result<Vec<Tensor>> {
         spec.dtype = TensorType::Fp16;
     }
     let value = cx.declare(spec)?;
-    let for_all = cx.ops.broadcast(value, &[cx.rows, channels, height, width])?;
+    let for_all = cx
+        .ops
+        .broadcast(value, &[cx.rows, channels, height, width])?;
     cx.output(for_all, Order::PLANAR)
 }

@@ -29,7 +29,9 @@ impl Order {
     /// The first order among `tensors` that is not planar: once a net has left that, it stays away.
     pub fn shared_by(tensors: &[Tensor]) -> Self {
         let mut orders = tensors.iter().map(|tensor| tensor.order);
-        orders.find(|&order| order != Self::PLANAR).unwrap_or(Self::PLANAR)
+        orders
+            .find(|&order| order != Self::PLANAR)
+            .unwrap_or(Self::PLANAR)
     }
 
     /// Where `axis` lies, from 0.

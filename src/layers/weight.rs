@@ -41,13 +41,19 @@ impl Declared {
         let first = &mut self.specs[index];
         let origin = self.origins.get(index);
         let difference = if first.shape != spec.shape {
-            format!("is {:?} in one layer and {:?} in another", first.file_shape, spec.file_shape)
+            format!(
+                "is {:?} in one layer and {:?} in another",
+                first.file_shape, spec.file_shape
+            )
         } else if origin.is_none() {
             return Ok(index);
         } else if first.initializer != spec.initializer {
             "has two different initializers".to_owned()
         } else if first.dtype != spec.dtype {
-            format!("is {} in one layer and {} in another", first.dtype, spec.dtype)
+            format!(
+                "is {} in one layer and {} in another",
+                first.dtype, spec.dtype
+            )
         } else if first.trainable != spec.trainable {
             "is trained by one layer and frozen by another".to_owned()
         } else {
@@ -60,7 +66,10 @@ impl Declared {
             }
             return Ok(index);
         };
-        let error = Diagnostic::new(cause, format!("the shared weight `{}` {difference}", spec.name));
+        let error = Diagnostic::new(
+            cause,
+            format!("the shared weight `{}` {difference}", spec.name),
+        );
         Err(match origin {
             Some(origin) if origin != cause => error.related(origin, "also used here"),
             _ => error,
@@ -84,7 +93,12 @@ impl Context<'_> {
     }
 
     pub fn bias_spec(&self, name: &str, size: usize) -> WeightSpec {
-        let mut spec = WeightSpec::new(name, &[size], Role::Bias, self.initializer("bias_initializer"));
+        let mut spec = WeightSpec::new(
+            name,
+            &[size],
+            Role::Bias,
+            self.initializer("bias_initializer"),
+        );
         spec.decay = self.keys.get("bias_decay");
         spec
     }
@@ -96,7 +110,9 @@ impl Context<'_> {
     /// `None` under `disable_bias`.
     pub fn bias(&mut self, name: &str, size: usize) -> Result<Option<Id>> {
         let wanted = !self.keys.get::<bool>("disable_bias");
-        wanted.then(|| self.declare(self.bias_spec(name, size))).transpose()
+        wanted
+            .then(|| self.declare(self.bias_spec(name, size)))
+            .transpose()
     }
 
     /// A bias that NNTrainer's weight files hold even under `disable_bias`.
@@ -124,15 +140,24 @@ impl Context<'_> {
         spec.bin_moments &= self.keys.get::<bool>("trainable") && !spec.dtype.is_quantized();
         spec.trainable &= self.trains(&spec) && !spec.dtype.is_quantized();
         let clip = self.model.keys.get::<Option<f32>>("clip_grad_by_norm");
-        spec.clip = clip.or(self.keys.get("clip_grad_by_norm")).filter(|&norm| norm > 1e-6);
+        spec.clip = clip
+            .or(self.keys.get("clip_grad_by_norm"))
+            .filter(|&norm| norm > 1e-6);
         spec.rate_factor = self.keys.get("learning_rate_factor");
         spec.per_channel = self.keys.get::<&str>("weight_scales") == "per_channel";
+        spec.bin_for_arm = self.model.keys.get::<&str>("bin_cpu") == "arm";
         spec.prefix = self.keys.get("prefix");
         spec.layer_type = self.layer.kind.name.to_owned();
         spec.name = format!("{}/{}", self.layer.owner(), spec.name);
 
-        let (shape, l2) = (spec.shape.clone(), if spec.trainable { spec.l2 } else { 0.0 });
-        let index = self.effects.weights.add(spec, self.keys.span_of("shared_from"))?;
+        let (shape, l2) = (
+            spec.shape.clone(),
+            if spec.trainable { spec.l2 } else { 0.0 },
+        );
+        let index = self
+            .effects
+            .weights
+            .add(spec, self.keys.span_of("shared_from"))?;
         self.effects.weights.uses.push(index);
         let id = self.ops.param(index, &shape)?;
         if l2 > 0.0 {
@@ -158,7 +183,10 @@ impl Context<'_> {
     fn stored_type(&self, spec: &WeightSpec) -> Result<Option<TensorType>> {
         let kind = self.layer.kind;
         let float = self.model.activation_type;
-        let written = self.keys.get::<Option<&str>>("weight_dtype").and_then(TensorType::from_name);
+        let written = self
+            .keys
+            .get::<Option<&str>>("weight_dtype")
+            .and_then(TensorType::from_name);
         let wanted = match written {
             _ if kind.name == "fully_connected" && spec.role == Role::Bias => float,
             Some(dtype) => dtype,
@@ -175,11 +203,17 @@ impl Context<'_> {
             return Ok(Some(float));
         }
         let reason = match kind.quantizable {
-            true => format!("does not divide into the blocks of {} that {wanted} needs", wanted.block_length()),
+            true => format!(
+                "does not divide into the blocks of {} that {wanted} needs",
+                wanted.block_length()
+            ),
             false => format!("cannot be {wanted}"),
         };
         let names: Vec<_> = possible.iter().map(|dtype| dtype.name()).collect();
-        let message = format!("`{}` of this {} layer, {:?}, {reason}", spec.name, kind.name, spec.file_shape);
+        let message = format!(
+            "`{}` of this {} layer, {:?}, {reason}",
+            spec.name, kind.name, spec.file_shape
+        );
         let error = self.keys.error("weight_dtype", message);
         Err(error.help(format!("it can be {}", names.join(", "))).into())
     }
@@ -188,14 +222,26 @@ impl Context<'_> {
     pub fn check_weight_type(&self, first_use: usize) -> Result<()> {
         let Declared { specs, uses, .. } = &self.effects.weights;
         let used = &uses[first_use..];
-        let written = self.keys.get::<Option<&str>>("weight_dtype").unwrap_or("FP32");
-        if written == "FP32" || used.iter().any(|&index| specs[index].dtype.name() == written) {
+        let written = self
+            .keys
+            .get::<Option<&str>>("weight_dtype")
+            .unwrap_or("FP32");
+        if written == "FP32"
+            || used
+                .iter()
+                .any(|&index| specs[index].dtype.name() == written)
+        {
             return Ok(());
         }
         let kind = self.layer.kind.name;
-        Err(self.error("weight_dtype", match used {
-            [] => format!("a {kind} layer has no weights to store as {written}"),
-            _ => format!("the weights of a {kind} layer cannot be {written}; they can be FP32 or FP16"),
-        }))
+        Err(self.error(
+            "weight_dtype",
+            match used {
+                [] => format!("a {kind} layer has no weights to store as {written}"),
+                _ => format!(
+                    "the weights of a {kind} layer cannot be {written}; they can be FP32 or FP16"
+                ),
+            },
+        ))
     }
 }

@@ -1,0 +1,82 @@
+//! A model file as a graph of layers: reading it, the passes over it, and lowering it to ops.
+
+mod backbone;
+mod load;
+mod lower;
+mod net;
+mod passes;
+mod settings;
+mod spelling;
+mod streaming;
+mod survey;
+
+use std::path::PathBuf;
+
+pub use crate::layers::ClassWeights;
+pub use backbone::{BACKBONE_KEYS, UNROLL_KEYS};
+pub use load::Extensions;
+pub use passes::pass_names;
+pub use settings::{MODEL_KEYS, Settings};
+pub use streaming::Step;
+pub use survey::LayerSummary;
+
+use crate::config::Properties;
+use crate::layers::{Loss, Optimizer, Shape};
+use crate::weights::WeightSpec;
+use net::Net;
+
+/// An input, label or output of the model.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Port {
+    pub name: String,
+    pub shape: Shape,
+}
+
+impl Port {
+    /// Values per sample.
+    pub fn size(&self) -> usize {
+        self.shape.iter().product()
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Label {
+    /// Named and shaped like its output.
+    pub port: Port,
+    pub loss: Loss,
+    /// An index into `Model::outputs`.
+    pub output: usize,
+}
+
+pub struct Model {
+    pub path: PathBuf,
+    pub settings: Settings,
+    pub optimizer: Option<Optimizer>,
+    /// The sections `train_set`, `valid_set` and `test_set` that it has.
+    pub data: Vec<Properties>,
+    /// In the order of a `.bin` file. `Op::Param` counts in this list in every lowering.
+    pub weights: Vec<WeightSpec>,
+    pub inputs: Vec<Port>,
+    pub labels: Vec<Label>,
+    pub outputs: Vec<Port>,
+    /// In execution order, with the layers that the passes add.
+    pub layers: Vec<LayerSummary>,
+    /// After the last pass.
+    net: Net,
+    /// With backbones spliced and cells unrolled, but no layer added.
+    written: Net,
+}
+
+impl Model {
+    /// Every stored value: statistics too, and shared weights once.
+    pub fn parameters(&self) -> u64 {
+        self.layers.iter().map(|layer| layer.parameters).sum()
+    }
+
+    pub fn trainable_parameters(&self) -> u64 {
+        self.layers
+            .iter()
+            .map(|layer| layer.trainable_parameters)
+            .sum()
+    }
+}
