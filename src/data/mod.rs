@@ -1,0 +1,52 @@
+//! Users' files as batches of floats.
+//!
+//! A `Source` gives any sample by its index, with the values that the file holds. What cannot be
+//! read in place (text, gzip, images) is decoded once into a temporary file, so memory does not
+//! grow with the data. A `Set` is a source, or a part of one, with its scaling; a `Loader` walks it.
+
+mod arrays;
+mod augment;
+mod csv;
+mod fitted;
+mod keys;
+mod loader;
+mod media;
+mod open;
+mod permutation;
+mod ports;
+mod random;
+mod scaling;
+mod set;
+mod source;
+mod split;
+mod storage;
+
+pub use fitted::Fitted;
+pub use keys::parse_section;
+pub use loader::{Epoch, Loader};
+pub use open::{Sets, Split, memory_bytes};
+pub use scaling::Affine;
+pub use set::Set;
+
+/// Names for a message: all of a few, or the first of many.
+fn listed<T: AsRef<str>>(names: &[T]) -> String {
+    const SHOWN: usize = 12;
+    let shown: Vec<_> = names
+        .iter()
+        .take(SHOWN)
+        .map(|name| quoted(name.as_ref()))
+        .collect();
+    match names.len().saturating_sub(SHOWN) {
+        0 => shown.join(", "),
+        more => format!("{} and {more} more", shown.join(", ")),
+    }
+}
+
+/// A user's text for a message: in backticks, on one line and not too long.
+fn quoted(text: &str) -> String {
+    const LONGEST: usize = 60;
+    let visible = |letter: char| if letter.is_control() { ' ' } else { letter };
+    let start: String = text.chars().take(LONGEST).map(visible).collect();
+    let cut = text.chars().nth(LONGEST).map_or("", |_| "...");
+    format!("`{start}{cut}`")
+}

@@ -1,0 +1,340 @@
+//! Writes a file's rows to a spool as floats, and cuts them into samples.
+
+use std::collections::{HashMap, HashSet};
+
+use anyhow::{Result, bail, ensure};
+
+use super::cell::{Decimal, category_key, is_missing};
+use super::schema::{Column, Encoding, Missing, Samples, Schema, UNKNOWN};
+use super::sheet::Sheet;
+use crate::data::storage::{Spool, Storage};
+use crate::data::{listed, quoted};
+
+const MOST_GROUPS: usize = 1_000_000;
+
+/// Where the schema's columns are in this file.
+pub struct Positions {
+    /// The features', then the labels'.
+    pub cells: Vec<usize>,
+    pub recording: Vec<usize>,
+    pub group: Option<usize>,
+}
+
+/// The words that end each spooled row, after its cells: its line and its group, as `u32`.
+pub const TRAILER: usize = 2;
+
+pub struct Encoded {
+    pub rows: Storage,
+    /// Each sample's first row and number of rows, unless a sample is a row.
+    pub spans: Option<Storage>,
+    pub len: usize,
+    pub groups: Vec<String>,
+}
+
+pub fn encode(mut sheet: Sheet, schema: &Schema, positions: &Positions) -> Result<Encoded> {
+    let columns = schema
+        .features
+        .iter()
+        .chain(&schema.labels)
+        .zip(&positions.cells);
+    let coder =
+        |(index, (column, &position))| Coder::new(column, position, index >= schema.features.len());
+    let mut coders: Vec<_> = columns.enumerate().map(coder).collect();
+    let mut row = vec![0.0; coders.len()];
+    let (mut rows, mut cutter, mut groups) = (Spool::new(), Cutter::new(schema), Groups::default());
+    let mut recordings = Recordings::new(positions.recording.iter().chain(&positions.group));
+    let (mut dropped, mut filled) = (0_u64, 0_u64);
+    while sheet.advance()? {
+        let gaps = code_row(&sheet, &mut coders, schema.missing, &mut row)?;
+        let starts_recording = schema.samples != Samples::Rows && recordings.changed(&sheet)?;
+        let breaks_window = gaps.is_none() && matches!(schema.samples, Samples::Windows { .. });
+        if starts_recording || breaks_window {
+            cutter.end_recording()?;
+        }
+        let Some(gaps) = gaps else {
+            dropped += 1;
+            continue;
+        };
+        filled += gaps;
+        let group = positions
+            .group
+            .map_or(Ok(0), |column| groups.index(&sheet, column))?;
+        rows.push(&row)?;
+        rows.push(&[u32::try_from(sheet.line()).unwrap_or(u32::MAX), group])?;
+        cutter.add_row()?;
+    }
+    cutter.end_recording()?;
+
+    let (name, steps) = (sheet.path().display(), schema.steps);
+    ensure!(cutter.rows + dropped > 0, "{name} has no rows of data");
+    ensure!(cutter.rows > 0, "every row of {name} has a missing cell");
+    ensure!(
+        cutter.len > 0,
+        "no recording in {name} has the {steps} rows of a window; the longest has {}",
+        cutter.longest
+    );
+    for (count, what) in [
+        (dropped, "rows dropped for a missing cell".to_owned()),
+        (filled, "missing cells filled in".to_owned()),
+        (
+            cutter.too_short,
+            format!("recordings skipped as shorter than {steps} rows"),
+        ),
+        (
+            cutter.too_long,
+            format!("recordings cut to their first {steps} rows"),
+        ),
+    ] {
+        if count > 0 {
+            tracing::info!("{name}: {what}: {count}");
+        }
+    }
+    Ok(Encoded {
+        rows: rows.finish()?,
+        spans: (schema.samples != Samples::Rows)
+            .then(|| cutter.spans.finish())
+            .transpose()?,
+        len: cutter.len,
+        groups: groups.names,
+    })
+}
+
+/// The number of cells that were filled in, or `None` if the row is dropped.
+fn code_row(
+    sheet: &Sheet,
+    coders: &mut [Coder],
+    missing: Missing,
+    row: &mut [f32],
+) -> Result<Option<u64>> {
+    let is_dropped = |coder: &Coder| {
+        (missing == Missing::Drop || coder.is_label) && is_missing(sheet.cell(coder.position))
+    };
+    if missing != Missing::Error && coders.iter().any(is_dropped) {
+        return Ok(None);
+    }
+    let mut filled = 0;
+    for (coder, value) in coders.iter_mut().zip(row) {
+        let cell = sheet.cell(coder.position);
+        *value = if !is_missing(cell) {
+            coder.code(sheet, cell)?
+        } else if missing == Missing::Fill {
+            filled += 1;
+            coder.column.fill
+        } else {
+            let found = if cell.is_empty() {
+                "empty".to_owned()
+            } else {
+                quoted(cell)
+            };
+            let fix = "`missing = drop` in [train_set] skips such rows, and `missing = fill` fills them in";
+            bail!(sheet.error(
+                coder.position,
+                format!("the cell is missing ({found}); {fix}")
+            ));
+        };
+    }
+    Ok(Some(filled))
+}
+
+/// Turns one column's cells into numbers.
+struct Coder<'a> {
+    column: &'a Column,
+    position: usize,
+    is_label: bool,
+    indices: HashMap<String, f32>,
+    has_warned: bool,
+}
+
+impl<'a> Coder<'a> {
+    fn new(column: &'a Column, position: usize, is_label: bool) -> Self {
+        let entry = |(index, value): (usize, &String)| {
+            (
+                category_key(value, Decimal::Point).into_owned(),
+                index as f32,
+            )
+        };
+        let indices = column.values.iter().enumerate().map(entry).collect();
+        Self {
+            column,
+            position,
+            is_label,
+            indices,
+            has_warned: false,
+        }
+    }
+
+    #[inline]
+    fn code(&mut self, sheet: &Sheet, cell: &str) -> Result<f32> {
+        if self.column.encoding == Encoding::Number {
+            return match sheet.decimal().parse(cell) {
+                Some(number) if (number as f32).is_finite() => Ok(number as f32),
+                _ => Err(sheet.number_error(self.position)),
+            };
+        }
+        if let Some(&index) = self.indices.get(&*category_key(cell, sheet.decimal())) {
+            return Ok(index);
+        }
+        let known = || listed(&self.column.values);
+        if self.is_label {
+            let message = format!(
+                "the label {} was not in the training data, whose classes are {}; correct it, or train with it",
+                quoted(cell),
+                known()
+            );
+            bail!(sheet.error(self.position, message));
+        }
+        if !std::mem::replace(&mut self.has_warned, true) {
+            let message = format!(
+                "{} was not in the training data, which has {}; it counts as none of them",
+                quoted(cell),
+                known()
+            );
+            tracing::warn!("{}", sheet.error(self.position, message));
+        }
+        Ok(UNKNOWN)
+    }
+}
+
+#[derive(Default)]
+struct Groups {
+    names: Vec<String>,
+    indices: HashMap<String, u32>,
+}
+
+impl Groups {
+    fn index(&mut self, sheet: &Sheet, column: usize) -> Result<u32> {
+        let cell = sheet.cell(column);
+        let key = category_key(cell, sheet.decimal());
+        if let Some(&index) = self.indices.get(&*key) {
+            return Ok(index);
+        }
+        ensure!(
+            !is_missing(cell),
+            sheet.error(column, "the row's group is missing")
+        );
+        ensure!(
+            self.names.len() < MOST_GROUPS,
+            sheet.error(column, format!("there are more than {MOST_GROUPS} groups"))
+        );
+        let index = self.names.len() as u32;
+        self.names.push(key.to_string());
+        self.indices.insert(key.into_owned(), index);
+        Ok(index)
+    }
+}
+
+/// Watches the columns that tell recordings apart.
+struct Recordings {
+    columns: Vec<usize>,
+    current: Vec<String>,
+    /// The first few; `None` once one of them has come back.
+    seen: Option<HashSet<Vec<String>>>,
+}
+
+impl Recordings {
+    fn new<'a>(columns: impl Iterator<Item = &'a usize>) -> Self {
+        let columns: Vec<_> = columns.copied().collect();
+        Self {
+            current: vec![String::new(); columns.len()],
+            columns,
+            seen: Some(HashSet::new()),
+        }
+    }
+
+    fn changed(&mut self, sheet: &Sheet) -> Result<bool> {
+        const REMEMBERED: usize = 1000;
+        let mut changed = false;
+        for (&column, current) in self.columns.iter().zip(&mut self.current) {
+            let cell = sheet.cell(column);
+            ensure!(
+                !is_missing(cell),
+                sheet.error(
+                    column,
+                    "the cell is missing, and every row must name its recording"
+                )
+            );
+            let key = category_key(cell, sheet.decimal());
+            if key != *current {
+                (*current, changed) = (key.into_owned(), true);
+            }
+        }
+        if let Some(seen) = self
+            .seen
+            .as_mut()
+            .filter(|seen| changed && seen.len() < REMEMBERED)
+            && !seen.insert(self.current.clone())
+        {
+            let message = format!(
+                "{} comes back after other rows, and starts a new recording",
+                listed(&self.current)
+            );
+            tracing::warn!("{}", sheet.error(self.columns[0], message));
+            self.seen = None;
+        }
+        Ok(changed)
+    }
+}
+
+/// Notes the rows of each sample as they go by.
+struct Cutter {
+    samples: Samples,
+    steps: u64,
+    spans: Spool,
+    len: usize,
+    rows: u64,
+    /// The rows of the current recording.
+    run: u64,
+    longest: u64,
+    too_short: u64,
+    too_long: u64,
+}
+
+impl Cutter {
+    fn new(schema: &Schema) -> Self {
+        Self {
+            samples: schema.samples,
+            steps: schema.steps as u64,
+            spans: Spool::new(),
+            len: 0,
+            rows: 0,
+            run: 0,
+            longest: 0,
+            too_short: 0,
+            too_long: 0,
+        }
+    }
+
+    fn add_sample(&mut self, first: u64, rows: u64) -> Result<()> {
+        self.len += 1;
+        self.spans.push(&[first, rows])
+    }
+
+    fn add_row(&mut self) -> Result<()> {
+        self.rows += 1;
+        self.run += 1;
+        match self.samples {
+            Samples::Rows => self.len += 1,
+            Samples::Windows { hop }
+                if self.run >= self.steps && (self.run - self.steps).is_multiple_of(hop as u64) =>
+            {
+                self.add_sample(self.rows - self.steps, self.steps)?;
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn end_recording(&mut self) -> Result<()> {
+        let run = std::mem::take(&mut self.run);
+        self.longest = self.longest.max(run);
+        match self.samples {
+            Samples::Windows { .. } => self.too_short += u64::from((1..self.steps).contains(&run)),
+            Samples::Recordings { .. } if run > 0 => {
+                self.too_long += u64::from(run > self.steps);
+                self.add_sample(self.rows - run, run.min(self.steps))?;
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+}

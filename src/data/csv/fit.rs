@@ -1,0 +1,471 @@
+//! Makes a schema from the training file, the section's keys and the model's shapes.
+
+use std::collections::HashSet;
+
+use anyhow::{Result, bail};
+
+use super::dialect::Hints;
+use super::schema::{Column, Encoding, Layout, Missing, Samples, Schema, total_width};
+use super::sheet::Sheet;
+use super::survey::{ColumnSurvey, survey};
+use crate::config::Properties;
+use crate::data::fitted::Fitted;
+use crate::data::ports::{Ports, Target, describe};
+use crate::data::{listed, quoted};
+use crate::model::Port;
+
+const MOST_CATEGORIES: usize = 10_000;
+const MOST_IDS: usize = 1_000_000;
+
+/// The columns that a key names, each once.
+pub fn select(sheet: &Sheet, keys: &Properties, key: &str) -> Result<Vec<usize>> {
+    let patterns = match key {
+        "group" => Vec::from_iter(keys.get::<Option<&str>>(key)),
+        _ => keys.get(key),
+    };
+    let (mut columns, mut seen) = (Vec::new(), HashSet::new());
+    for pattern in patterns {
+        let found = sheet.header().select(pattern);
+        let found = found
+            .map_err(|cause| keys.error(key, format!("{} {cause}", sheet.path().display())))?;
+        columns.extend(found.into_iter().filter(|&column| seen.insert(column)));
+    }
+    Ok(columns)
+}
+
+struct Fitter<'a> {
+    sheet: &'a Sheet,
+    keys: &'a Properties,
+    ports: &'a Ports,
+}
+
+/// Also records the outputs' classes and column names in `fitted`.
+pub fn fit(sheet: &Sheet, keys: &Properties, ports: &Ports, fitted: &mut Fitted) -> Result<Schema> {
+    let fitter = Fitter { sheet, keys, ports };
+    let labels = select(sheet, keys, "label")?;
+    if labels.is_empty() && !ports.labels.is_empty() {
+        let error = keys.error(
+            "label",
+            format!("[{}] needs `label`, the column to predict", keys.name),
+        );
+        bail!(error.help(format!("the columns are {}", listed(&sheet.header().names))));
+    }
+    let features = fitter.feature_columns(&labels)?;
+    let [categories, ids] = ["categories", "ids"].map(|key| fitter.some_of(&features, key));
+    let (categories, ids) = (categories?, ids?);
+    let missing = Missing::named(keys.get::<Option<&str>>("missing").unwrap_or_default());
+    let is_number = |column| {
+        sheet.is_numeric(column) && !categories.contains(&column) && !ids.contains(&column)
+    };
+    let survey_feature = |&column: &usize| match ids.contains(&column) {
+        true => ColumnSurvey::counting(column, MOST_IDS),
+        false if is_number(column) => ColumnSurvey::of_numbers(column, missing == Missing::Fill),
+        false => ColumnSurvey::counting(column, MOST_CATEGORIES),
+    };
+    let labels = if ports.labels.is_empty() {
+        Vec::new()
+    } else {
+        labels
+    };
+    let survey_label =
+        |&column: &usize| ColumnSurvey::counting(column, ports.label_size().max(1000));
+    let mut surveys: Vec<_> = features
+        .iter()
+        .map(survey_feature)
+        .chain(labels.iter().map(survey_label))
+        .collect();
+    let needed = match missing {
+        Missing::Error => Vec::new(),
+        Missing::Drop => [&features[..], &labels].concat(),
+        Missing::Fill => labels,
+    };
+    survey(sheet, &mut surveys, &needed)?;
+
+    let (features, labels) = surveys.split_at(features.len());
+    let column = |survey: &ColumnSurvey| match ids.contains(&survey.column) {
+        true => fitter.feature(survey, Encoding::Ids { first: 0 }),
+        false if is_number(survey.column) => fitter.feature(survey, Encoding::Number),
+        false => fitter.feature(survey, Encoding::OneHot),
+    };
+    let mut features = features.iter().map(column).collect::<Result<Vec<_>>>()?;
+    let (samples, steps) = fitter.samples(total_width(&features));
+    let inputs = fitter.layouts(&features, samples, steps)?;
+    number_ids(&mut features, &inputs);
+    let name = |column: usize| sheet.header().names[column].clone();
+    Ok(Schema {
+        features,
+        labels: fitter.labels(labels, fitted)?,
+        missing,
+        decimal: Hints::of_keys(keys).decimal,
+        recording: select(sheet, keys, "recording")?
+            .into_iter()
+            .map(name)
+            .collect(),
+        samples,
+        steps,
+        inputs,
+        padding: None,
+    })
+}
+
+/// For a model that was not trained on a table: every column, as a number.
+pub fn plain_numbers(sheet: &Sheet, ports: &Ports) -> Result<Schema> {
+    let header = sheet.header();
+    let features: Vec<_> = header
+        .named_columns()
+        .map(|column| number_column(&header.names[column]))
+        .collect();
+    if features.len() != ports.input_size() {
+        bail!(
+            "{} has {} columns, but the model takes {} values: {}",
+            sheet.path().display(),
+            features.len(),
+            ports.input_size(),
+            ports.describe_inputs()
+        );
+    }
+    Ok(Schema {
+        features,
+        labels: Vec::new(),
+        missing: Missing::Error,
+        decimal: None,
+        recording: Vec::new(),
+        samples: Samples::Rows,
+        steps: 1,
+        inputs: time_first_layouts(ports, 1),
+        padding: None,
+    })
+}
+
+fn number_column(name: &str) -> Column {
+    Column {
+        name: name.to_owned(),
+        encoding: Encoding::Number,
+        values: Vec::new(),
+        fill: 0.0,
+    }
+}
+
+fn time_first_layouts(ports: &Ports, steps: usize) -> Vec<Layout> {
+    let mut next = 0;
+    let layout = |port: &Port| {
+        let (first, width) = (next, port.size() / steps);
+        next += width;
+        Layout {
+            first,
+            width,
+            time_last: false,
+        }
+    };
+    ports.inputs.iter().map(layout).collect()
+}
+
+/// The id columns of one input share its embedding table, so their ids follow on from each other.
+fn number_ids(features: &mut [Column], inputs: &[Layout]) {
+    let (mut value, mut next_id) = (0, 0);
+    for column in features {
+        if inputs.iter().any(|input| input.first == value) {
+            next_id = 0;
+        }
+        if let Encoding::Ids { first } = &mut column.encoding {
+            *first = next_id;
+            next_id += column.values.len() + 1;
+            tracing::info!(
+                "{} takes the ids {first} to {}",
+                quoted(&column.name),
+                next_id - 1
+            );
+        }
+        value += column.width();
+    }
+}
+
+impl Fitter<'_> {
+    fn name(&self, column: usize) -> &str {
+        &self.sheet.header().names[column]
+    }
+
+    fn feature_columns(&self, labels: &[usize]) -> Result<Vec<usize>> {
+        let (sheet, keys) = (self.sheet, self.keys);
+        let mut left_out: HashSet<_> = labels.iter().copied().collect();
+        left_out.extend(select(sheet, keys, "ignore")?);
+        let mut columns = select(sheet, keys, "columns")?;
+        if columns.is_empty() {
+            left_out.extend(select(sheet, keys, "recording")?);
+            left_out.extend(select(sheet, keys, "group")?);
+            columns.extend(sheet.header().named_columns());
+        }
+        columns.retain(|column| !left_out.contains(column));
+        let path = sheet.path().display();
+        if columns.is_empty() {
+            bail!(keys.error(
+                "columns",
+                format!("no column of {path} is left as an input")
+            ));
+        }
+        // Later files are matched by name.
+        for &column in columns.iter().chain(labels) {
+            if let Err(cause) = sheet.header().find(self.name(column)) {
+                bail!("{path} {cause}");
+            }
+        }
+        Ok(columns)
+    }
+
+    /// The columns that `key` names, which must be among the `features`.
+    fn some_of(&self, features: &[usize], key: &str) -> Result<HashSet<usize>> {
+        let (columns, features) = (
+            select(self.sheet, self.keys, key)?,
+            HashSet::<_>::from_iter(features),
+        );
+        if let Some(&other) = columns.iter().find(|column| !features.contains(column)) {
+            bail!(self.keys.error(
+                key,
+                format!("{} is not an input column", quoted(self.name(other)))
+            ));
+        }
+        Ok(columns.into_iter().collect())
+    }
+
+    fn feature(&self, survey: &ColumnSurvey, encoding: Encoding) -> Result<Column> {
+        let (name, counted) = (self.name(survey.column), survey.values());
+        if survey.has_too_many {
+            let message = format!(
+                "the column {} has more than {} different values",
+                quoted(name),
+                counted.len()
+            );
+            let help =
+                format!("name it in `ignore`; `ids` takes columns of up to {MOST_IDS} values");
+            bail!(self.keys.error("path", message).help(help));
+        }
+        let commonest = (0..counted.len())
+            .rev()
+            .max_by_key(|&index| counted[index].1);
+        Ok(Column {
+            name: name.to_owned(),
+            encoding,
+            fill: commonest.map_or(survey.mean() as f32, |index| index as f32),
+            values: counted.into_iter().map(|(value, _)| value).collect(),
+        })
+    }
+
+    /// What a sample is, and its number of rows.
+    fn samples(&self, width: usize) -> (Samples, usize) {
+        let keys = self.keys;
+        if let Some(window) = keys.get("window") {
+            return (
+                Samples::Windows {
+                    hop: keys.get::<Option<usize>>("hop").unwrap_or(window),
+                },
+                window,
+            );
+        }
+        if !keys.is_set("recording") {
+            return (Samples::Rows, 1);
+        }
+        let pad_after = keys.get("pad") == Some("after");
+        (
+            Samples::Recordings { pad_after },
+            (self.ports.input_size() / width.max(1)).max(1),
+        )
+    }
+
+    fn layouts(&self, features: &[Column], samples: Samples, steps: usize) -> Result<Vec<Layout>> {
+        let (ports, width) = (self.ports, total_width(features));
+        let mut layouts = time_first_layouts(ports, steps);
+        let mut fits = width * steps == ports.input_size();
+        for (layout, port) in layouts.iter_mut().zip(&ports.inputs) {
+            let ([c, h, w], own) = (port.shape, layout.width);
+            let time_first = steps == 1 || own == 1 || w == own || c * h == 1;
+            layout.time_last = own > 1
+                && steps > 1
+                && (c == own && c > 1 && (h == 1 || !time_first)
+                    || !time_first && [c, h] == [1, own]);
+            fits &= own * steps == port.size() && (time_first || layout.time_last);
+        }
+        if fits {
+            return Ok(layouts);
+        }
+        let spell = |column: &Column| match column.encoding {
+            Encoding::OneHot => format!("{} (text: {} values)", column.name, column.width()),
+            _ => column.name.clone(),
+        };
+        let (text, numbers): (Vec<_>, Vec<_>) = features
+            .iter()
+            .partition(|column| column.encoding == Encoding::OneHot);
+        let names: Vec<_> = text.into_iter().chain(numbers).map(spell).collect();
+        let (path, inputs) = (self.sheet.path().display(), ports.describe_inputs());
+        let message = format!(
+            "a row of {path} gives {width} features, which does not fit the input {inputs}"
+        );
+        let shape = match samples {
+            Samples::Rows => format!("`input_shape = 1:1:{width}`"),
+            Samples::Windows { .. } => {
+                format!("`input_shape = 1:{steps}:{width}` (or `{width}:1:{steps}` for conv1d)")
+            }
+            Samples::Recordings { .. } => {
+                format!("`input_shape = 1:ROWS:{width}` (or `{width}:1:ROWS` for conv1d)")
+            }
+        };
+        let error = self
+            .keys
+            .error("path", message)
+            .help(format!("they come from {}", listed(&names)));
+        bail!(error.help(format!(
+            "write {shape}, or choose columns with `columns` or `ignore`"
+        )))
+    }
+
+    /// Each output takes one column of classes, or as many columns as it has values.
+    fn labels(&self, mut surveys: &[ColumnSurvey], fitted: &mut Fitted) -> Result<Vec<Column>> {
+        let (mut columns, given) = (Vec::new(), surveys.len());
+        let mismatch = || {
+            let outputs = self.ports.describe_labels();
+            let error = self.keys.error(
+                "label",
+                format!("{given} label columns do not fit the output {outputs}"),
+            );
+            error.help(format!(
+                "for a value per column, give the last layer `unit = {given}`"
+            ))
+        };
+        for (index, (port, target)) in self.ports.labels.iter().enumerate() {
+            let spare = surveys
+                .len()
+                .saturating_sub(self.ports.labels.len() - index - 1);
+            let is_wordy = |first: &ColumnSurvey| {
+                !self.sheet.is_numeric(first.column) && first.values().len() == port.size()
+            };
+            let by_value =
+                spare >= port.size() && !(given < self.ports.label_size() && is_wordy(&surveys[0]));
+            let (own, rest) = surveys
+                .split_at_checked(if by_value { port.size() } else { 1 })
+                .ok_or_else(mismatch)?;
+            surveys = rest;
+            if !by_value && index + 1 == self.ports.labels.len() && !rest.is_empty() {
+                bail!(mismatch());
+            }
+            let output = fitted.output_mut(&port.name);
+            let first = columns.len();
+            for survey in own {
+                columns.push(match by_value {
+                    true => self.value_label(survey, port, *target)?,
+                    false => self.class_label(survey, port, output.classes.as_deref())?,
+                });
+            }
+            let names = columns[first..]
+                .iter()
+                .map(|column| column.name.clone())
+                .collect();
+            match &columns[first..] {
+                [column] if column.encoding != Encoding::Number => {
+                    output.classes = Some(column.values.clone())
+                }
+                _ if *target == Target::Class => output.classes = Some(names),
+                _ => output.value_names = Some(names),
+            }
+        }
+        if surveys.is_empty() {
+            Ok(columns)
+        } else {
+            bail!(mismatch())
+        }
+    }
+
+    /// A column that gives one value: a number, or one of two classes.
+    fn value_label(&self, survey: &ColumnSurvey, port: &Port, target: Target) -> Result<Column> {
+        let name = self.name(survey.column);
+        let values: Vec<_> = survey
+            .values()
+            .into_iter()
+            .map(|(value, _)| value)
+            .collect();
+        let flag = |values| {
+            Ok(Column {
+                encoding: Encoding::Flag,
+                values,
+                ..number_column(name)
+            })
+        };
+        let is_numeric = self.sheet.is_numeric(survey.column);
+        let is_probability = |value: &String| {
+            value
+                .parse()
+                .is_ok_and(|value: f64| (0.0..=1.0).contains(&value))
+        };
+        match target {
+            Target::Class if port.size() == 1 => Err(self.misfit(survey, port)),
+            Target::Flags if values.iter().all(|value| value == "0" || value == "1") => {
+                flag(vec!["0".into(), "1".into()])
+            }
+            Target::Values if is_numeric => Ok(number_column(name)),
+            _ if is_numeric && values.iter().all(is_probability) => Ok(number_column(name)),
+            _ if values.len() == 2 => flag(values),
+            _ => Err(self.misfit(survey, port)),
+        }
+    }
+
+    /// A column of class names or class numbers.
+    fn class_label(
+        &self,
+        survey: &ColumnSurvey,
+        port: &Port,
+        known: Option<&[String]>,
+    ) -> Result<Column> {
+        let found: Vec<_> = survey
+            .values()
+            .into_iter()
+            .map(|(value, _)| value)
+            .collect();
+        let is_index = |value: &String| value.parse().is_ok_and(|index: usize| index < port.size());
+        let values = match known {
+            Some(classes) => classes.to_vec(),
+            None if found.iter().all(is_index) => {
+                (0..port.size()).map(|index| index.to_string()).collect()
+            }
+            None => found,
+        };
+        if survey.has_too_many || values.len() != port.size() {
+            return Err(self.misfit(survey, port));
+        }
+        Ok(Column {
+            encoding: Encoding::OneHot,
+            values,
+            ..number_column(self.name(survey.column))
+        })
+    }
+
+    fn misfit(&self, survey: &ColumnSurvey, port: &Port) -> anyhow::Error {
+        let values: Vec<_> = survey
+            .values()
+            .into_iter()
+            .map(|(value, _)| value)
+            .collect();
+        let (name, count) = (quoted(self.name(survey.column)), values.len());
+        let more = if survey.has_too_many {
+            "more than "
+        } else {
+            ""
+        };
+        let message = format!(
+            "the label {name} has {more}{count} classes, which does not fit the output {}",
+            describe(port)
+        );
+        let mut error = self
+            .keys
+            .error("label", message)
+            .help(format!("they are {}", listed(&values)));
+        if !survey.has_too_many {
+            error = error.help(format!(
+                "give the last layer `unit = {count}` and `activation = softmax`"
+            ));
+        }
+        if self.sheet.is_numeric(survey.column) {
+            error = error.help(
+                "to predict it as a number, write `unit = 1` with no activation, and `loss = mse`",
+            );
+        }
+        error.into()
+    }
+}

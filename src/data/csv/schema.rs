@@ -1,0 +1,229 @@
+//! How a table's cells become a model's values. It is fitted on the training file.
+
+use serde::{Deserialize, Serialize};
+
+use super::cell::Decimal;
+use crate::data::scaling::Affine;
+use crate::model::Port;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Schema {
+    /// Their values fill the inputs in order.
+    pub(super) features: Vec<Column>,
+    pub(super) labels: Vec<Column>,
+    pub(super) missing: Missing,
+    /// The `decimal` key.
+    pub(super) decimal: Option<Decimal>,
+    pub(super) recording: Vec<String>,
+    pub(super) samples: Samples,
+    /// The rows in a sample.
+    pub(super) steps: usize,
+    pub(super) inputs: Vec<Layout>,
+    /// A row of padding before scaling; `None` leaves padding to the loader.
+    pub(super) padding: Option<Vec<f32>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Missing {
+    Error,
+    Drop,
+    Fill,
+}
+
+impl Missing {
+    pub fn named(name: &str) -> Self {
+        match name {
+            "drop" => Self::Drop,
+            "fill" => Self::Fill,
+            _ => Self::Error,
+        }
+    }
+}
+
+/// What one sample is.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Samples {
+    Rows,
+    Windows { hop: usize },
+    Recordings { pad_after: bool },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Column {
+    pub name: String,
+    pub encoding: Encoding,
+    /// The categories; a spooled row holds the index of one, or `UNKNOWN`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub values: Vec<String>,
+    /// What a missing cell is spooled as: the mean, or the commonest category.
+    pub fill: f32,
+}
+
+pub const UNKNOWN: f32 = -1.0;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Encoding {
+    Number,
+    /// An unknown category is all zeros.
+    OneHot,
+    /// One of two categories, as 0 or 1.
+    Flag,
+    /// The id of an unknown category; the known ones follow it.
+    Ids {
+        first: usize,
+    },
+}
+
+impl Column {
+    pub fn width(&self) -> usize {
+        match self.encoding {
+            Encoding::OneHot => self.values.len(),
+            _ => 1,
+        }
+    }
+
+    fn describe(&self) -> String {
+        let (name, values) = (&self.name, self.values.join(", "));
+        match self.encoding {
+            Encoding::Number => name.clone(),
+            Encoding::OneHot | Encoding::Flag => format!("{name} one-hot ({values})"),
+            Encoding::Ids { first } => format!("{name} as an id from {first} (unknown, {values})"),
+        }
+    }
+}
+
+pub fn total_width(columns: &[Column]) -> usize {
+    columns.iter().map(Column::width).sum()
+}
+
+/// Turns a spooled row's cells into `total_width` values.
+pub fn expand(columns: &[Column], cells: &[f32], values: &mut [f32]) {
+    let mut next = 0;
+    for (column, &cell) in columns.iter().zip(cells) {
+        match column.encoding {
+            Encoding::Number | Encoding::Flag => values[next] = cell,
+            Encoding::Ids { first } => values[next] = first as f32 + 1.0 + cell,
+            Encoding::OneHot => {
+                values[next..][..column.width()].fill(0.0);
+                if cell != UNKNOWN {
+                    values[next + cell as usize] = 1.0;
+                }
+            }
+        }
+        next += column.width();
+    }
+}
+
+/// Where one input takes its share of each row.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Layout {
+    /// Its values of a row start here.
+    pub first: usize,
+    pub width: usize,
+    /// Whether time is the last axis, as `conv1d` wants it, and not the one before.
+    pub time_last: bool,
+}
+
+impl Layout {
+    /// The place in the input of a step's value.
+    pub fn place(self, step: usize, value: usize, steps: usize) -> usize {
+        if self.time_last {
+            value * steps + step
+        } else {
+            step * self.width + value
+        }
+    }
+}
+
+impl Schema {
+    /// For each value of a row, its column.
+    fn columns_by_value(&self) -> Vec<&Column> {
+        self.features
+            .iter()
+            .flat_map(|column| std::iter::repeat_n(column, column.width()))
+            .collect()
+    }
+
+    /// The least shape, broadcasting against the port's, that has a place for each feature.
+    pub fn feature_shape(&self, input: usize, port: &Port) -> [usize; 3] {
+        let (
+            Layout {
+                width, time_last, ..
+            },
+            [c, h, w],
+        ) = (self.inputs[input], port.shape);
+        match time_last {
+            _ if self.steps == 1 => port.shape,
+            _ if width == 1 => [1; 3],
+            true if c == width => [c, 1, 1],
+            true => [1, h, 1],
+            false if w == width => [1, 1, w],
+            false => port.shape,
+        }
+    }
+
+    /// Keeps `affine` off this input's one-hot values and ids.
+    pub fn spare_codes(&self, affine: Affine, input: usize, port: &Port) -> Affine {
+        let Some(&Layout {
+            first,
+            width,
+            time_last,
+        }) = self.inputs.get(input)
+        else {
+            return affine;
+        };
+        let columns = self.columns_by_value();
+        let is_code = |value: usize| columns[first + value].encoding != Encoding::Number;
+        if !(0..width).any(is_code) {
+            return affine;
+        }
+        let value_at = |place: usize| if time_last { place / self.steps } else { place } % width;
+        affine.except(port, self.feature_shape(input, port), |place| {
+            is_code(value_at(place))
+        })
+    }
+
+    /// Makes the padding that which these scalings, by input, turn into 0.
+    pub fn pad_for(&mut self, scaling: &[Option<Affine>]) {
+        if !matches!(self.samples, Samples::Recordings { .. }) || self.padding.is_some() {
+            return;
+        }
+        let mut padding = Vec::new();
+        for (input, layout) in self.inputs.iter().enumerate() {
+            let mut values = vec![0.0; layout.width * self.steps];
+            if let Some(Some(affine)) = scaling.get(input) {
+                affine.inverse().apply(&mut values);
+            }
+            padding
+                .extend((0..layout.width).map(|value| values[layout.place(0, value, self.steps)]));
+        }
+        self.padding = Some(padding);
+    }
+
+    pub fn describe_input(&self, input: usize) -> Option<String> {
+        let Layout {
+            first,
+            width,
+            time_last,
+        } = *self.inputs.get(input)?;
+        let mut columns = self.columns_by_value().get(first..first + width)?.to_vec();
+        columns.dedup_by_key(|column| &column.name);
+        let columns = Vec::from_iter(columns.into_iter().map(Column::describe)).join(", ");
+        let (steps, axis) = (self.steps, if time_last { "last" } else { "first" });
+        let rows = format!(
+            "{steps} rows in time order, with time as the {axis} axis, each of: {columns}."
+        );
+        Some(match (self.samples, &self.padding) {
+            (Samples::Rows, _) => format!("{columns}."),
+            (Samples::Recordings { pad_after }, Some(padding)) => {
+                let side = if pad_after { "after" } else { "before" };
+                let padding = &padding[first..first + width];
+                format!("{rows} A shorter recording has rows of {padding:?} {side} it.")
+            }
+            _ => rows,
+        })
+    }
+}

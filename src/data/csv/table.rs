@@ -1,0 +1,269 @@
+//! A spooled table as a source of samples.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow, bail, ensure};
+
+use super::cell::{Decimal, category_key};
+use super::dialect::Hints;
+use super::encode::{Encoded, Positions, TRAILER, encode};
+use super::fit::{fit, plain_numbers, select};
+use super::schema::{Missing, Samples, Schema, expand, total_width};
+use super::sheet::Sheet;
+use crate::config::Properties;
+use crate::data::fitted::Fitted;
+use crate::data::ports::Ports;
+use crate::data::source::Source;
+
+pub struct Table {
+    path: PathBuf,
+    schema: Schema,
+    /// The values of a row, and of a label, once expanded.
+    feature_width: usize,
+    label_width: usize,
+    encoded: Encoded,
+}
+
+impl Table {
+    /// Fits a schema unless `fitted` has one.
+    pub fn open(keys: &Properties, ports: &Ports, fitted: &mut Fitted) -> Result<Self> {
+        let hints = hints(Hints::of_keys(keys), fitted);
+        let sheet = Sheet::open(keys.get("path"), &hints)?;
+        let mut schema = match &fitted.table {
+            Some(schema) => schema.clone(),
+            None => fit(&sheet, keys, ports, fitted)?,
+        };
+        let is_new = fitted.table.replace(schema.clone()).is_none();
+        if let Some(missing) = keys.get::<Option<&str>>("missing").map(Missing::named) {
+            if !is_new && missing == Missing::Fill && schema.missing != Missing::Fill {
+                bail!(keys.error(
+                    "missing",
+                    "what to fill in comes from training; write `missing = fill` in [train_set] too"
+                ));
+            }
+            schema.missing = missing;
+        }
+        if let (Samples::Windows { hop }, Some(own)) = (&mut schema.samples, keys.get("hop")) {
+            *hop = own;
+        }
+        // This file may have its own names for the labels.
+        let labels = select(&sheet, keys, "label")?;
+        let is_absent = |name: &str| sheet.header().find(name).is_err();
+        if labels.len() == schema.labels.len()
+            && schema.labels.iter().any(|label| is_absent(&label.name))
+        {
+            for (label, column) in schema.labels.iter_mut().zip(labels) {
+                label.name = sheet.header().names[column].clone();
+            }
+        }
+        let group = select(&sheet, keys, "group")?.first().copied();
+        Self::new(sheet, schema, group, ports)
+    }
+
+    pub fn for_prediction(path: &Path, ports: &Ports, fitted: &Fitted) -> Result<Self> {
+        let sheet = Sheet::open(path, &hints(Hints::default(), fitted))?;
+        let mut schema = match &fitted.table {
+            Some(schema) => schema.clone(),
+            None => plain_numbers(&sheet, ports)?,
+        };
+        schema.labels.clear();
+        // A file that does not name its recordings is one recording.
+        schema
+            .recording
+            .retain(|name| sheet.header().find(name).is_ok());
+        Self::new(sheet, schema, None, ports)
+    }
+
+    fn new(sheet: Sheet, schema: Schema, group: Option<usize>, ports: &Ports) -> Result<Self> {
+        let (feature_width, label_width) =
+            (total_width(&schema.features), total_width(&schema.labels));
+        let sizes = schema
+            .inputs
+            .iter()
+            .map(|layout| layout.width * schema.steps);
+        ensure!(
+            sizes.eq(ports.inputs.iter().map(|port| port.size()))
+                && label_width == ports.label_size(),
+            "the weights were trained on a table that gives {} input and {label_width} label values, \
+             but this model takes {} and {}",
+            feature_width * schema.steps,
+            ports.input_size(),
+            ports.label_size()
+        );
+        let positions = locate(&sheet, &schema, group)?;
+        let path = sheet.path().to_owned();
+        let encoded = encode(sheet, &schema, &positions)?;
+        Ok(Self {
+            path,
+            schema,
+            feature_width,
+            label_width,
+            encoded,
+        })
+    }
+
+    /// The words of a spooled row.
+    fn row_size(&self) -> usize {
+        self.schema.features.len() + self.schema.labels.len() + TRAILER
+    }
+
+    /// A sample's first row and number of rows.
+    fn span(&self, index: usize) -> Result<[u64; 2]> {
+        match &self.encoded.spans {
+            Some(spans) => spans.get(index),
+            None => Ok([index as u64, 1]),
+        }
+    }
+
+    /// A row's line and group.
+    fn trailer(&self, row: u64) -> Result<[u32; TRAILER]> {
+        let mut trailer = [0; TRAILER];
+        let end = (row + 1) * self.row_size() as u64;
+        self.encoded
+            .rows
+            .read(4 * (end - TRAILER as u64), &mut trailer)?;
+        Ok(trailer)
+    }
+
+    /// The values of the `group` column; none if there is none.
+    pub fn groups(&self) -> &[String] {
+        &self.encoded.groups
+    }
+
+    pub fn find_group(&self, name: &str) -> Option<usize> {
+        let key = category_key(name, Decimal::Point);
+        self.groups().iter().position(|group| *group == key)
+    }
+
+    pub fn group_of(&self, index: usize) -> Result<usize> {
+        let [_, group] = self.trailer(self.span(index)?[0])?;
+        Ok(group as usize)
+    }
+
+    pub fn has_windows(&self) -> bool {
+        matches!(self.schema.samples, Samples::Windows { .. })
+    }
+
+    /// Whether two samples share a row.
+    pub fn overlap(&self, earlier: usize, later: usize) -> Result<bool> {
+        let [first, rows] = self.span(earlier)?;
+        Ok(self.span(later)?[0] < first + rows)
+    }
+}
+
+fn hints(mut hints: Hints, fitted: &Fitted) -> Hints {
+    if let Some(schema) = &fitted.table {
+        hints.usual_decimal = schema.decimal;
+        hints
+            .names
+            .extend(schema.features.iter().map(|column| column.name.clone()));
+    }
+    hints
+}
+
+fn locate(sheet: &Sheet, schema: &Schema, group: Option<usize>) -> Result<Positions> {
+    let (header, path) = (sheet.header(), sheet.path().display());
+    let find = |name: &String| {
+        header.find(name).map_err(|cause| {
+            anyhow!("{path} {cause}\nthe model was trained with that column; add it")
+        })
+    };
+    let columns = schema.features.iter().chain(&schema.labels);
+    let only_features =
+        !header.is_written && schema.labels.is_empty() && header.len() == schema.features.len();
+    let numbered = || {
+        schema
+            .features
+            .iter()
+            .map(|column| column.name.parse::<usize>().ok())
+    };
+    let cells = if only_features {
+        // With no names to go by, the columns keep the order that they had in training.
+        let mut order: Vec<_> = numbered().zip(0..).collect();
+        order.sort();
+        let mut cells = vec![0; order.len()];
+        order
+            .iter()
+            .enumerate()
+            .for_each(|(position, &(_, feature))| cells[feature] = position);
+        cells
+    } else {
+        columns
+            .map(|column| find(&column.name))
+            .collect::<Result<_>>()?
+    };
+    let recording = schema.recording.iter().map(find).collect::<Result<_>>()?;
+    Ok(Positions {
+        cells,
+        recording,
+        group,
+    })
+}
+
+impl Source for Table {
+    fn len(&self) -> usize {
+        self.encoded.len
+    }
+
+    fn read(&self, index: usize, sample: &mut [f32], scratch: &mut Vec<f32>) -> Result<()> {
+        let Schema {
+            features,
+            labels,
+            steps,
+            inputs,
+            padding,
+            samples,
+            ..
+        } = &self.schema;
+        let ([first, count], row_size) = (self.span(index)?, self.row_size());
+        let count = count as usize;
+        scratch.resize(self.feature_width + count * row_size, 0.0);
+        let (values, rows) = scratch.split_at_mut(self.feature_width);
+        self.encoded.rows.read(4 * first * row_size as u64, rows)?;
+        let (sample, label) = sample.split_at_mut(sample.len() - self.label_width);
+        // A sample has the label of its last row.
+        expand(
+            labels,
+            &rows[(count - 1) * row_size + features.len()..],
+            label,
+        );
+        if *steps == 1 {
+            expand(features, rows, sample);
+            return Ok(());
+        }
+        let lead = if *samples == (Samples::Recordings { pad_after: true }) {
+            0
+        } else {
+            steps - count
+        };
+        for step in 0..*steps {
+            match (step.checked_sub(lead).filter(|&row| row < count), padding) {
+                (Some(row), _) => expand(features, &rows[row * row_size..], values),
+                (None, Some(padding)) => values.copy_from_slice(padding),
+                (None, None) => values.fill(f32::NAN),
+            }
+            for layout in inputs {
+                let input = &mut sample[layout.first * steps..];
+                for (index, &value) in values[layout.first..][..layout.width].iter().enumerate() {
+                    input[layout.place(step, index, *steps)] = value;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn name(&self, index: usize) -> Result<String> {
+        let [first, count] = self.span(index)?;
+        let ([from, _], [to, _]) = (self.trailer(first)?, self.trailer(first + count - 1)?);
+        let range = if count > 1 {
+            format!("-{to}")
+        } else {
+            String::new()
+        };
+        Ok(format!("{}:{from}{range}", self.path.display()))
+    }
+
+    fn is_padded(&self) -> bool {
+        matches!(self.schema.samples, Samples::Recordings { .. })
+    }
+}

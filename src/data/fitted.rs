@@ -1,0 +1,80 @@
+//! What was learnt from the training data, and must be applied alike to all later data.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::csv::Schema;
+use super::media::Media;
+use super::scaling::Affine;
+
+/// It travels in the checkpoint.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Fitted {
+    /// By input, from a file's values to the model's.
+    pub(super) scaling: Vec<Option<Affine>>,
+    /// By the name of the output.
+    pub(super) outputs: BTreeMap<String, Output>,
+    pub(super) table: Option<Schema>,
+    pub(super) media: Option<Media>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Output {
+    pub classes: Option<Vec<String>>,
+    pub value_names: Option<Vec<String>>,
+    /// From the model's values to the label's own units.
+    pub units: Option<Affine>,
+}
+
+impl Fitted {
+    /// The map from a file's values to those that this input sees. Loaders apply it.
+    pub fn input_affine(&self, input: usize) -> Option<&Affine> {
+        self.scaling.get(input)?.as_ref()
+    }
+
+    /// The map from this output's values, and a loader's labels, to the label's own units.
+    pub fn output_affine(&self, name: &str) -> Option<&Affine> {
+        self.outputs.get(name)?.units.as_ref()
+    }
+
+    /// An output of one value has two, and is the probability of the second.
+    pub fn classes(&self, name: &str) -> Option<&[String]> {
+        self.outputs.get(name)?.classes.as_deref()
+    }
+
+    /// The label columns of a regression or a multi-label output.
+    pub fn value_names(&self, name: &str) -> Option<&[String]> {
+        self.outputs.get(name)?.value_names.as_deref()
+    }
+
+    /// What an app must feed this input, before any scaling.
+    pub fn describe_input(&self, input: usize) -> Option<String> {
+        match (&self.table, &self.media) {
+            (Some(_), _) => self.without_scaling().table?.describe_input(input),
+            (_, Some(media)) => Some(media.to_string()),
+            _ => None,
+        }
+    }
+
+    /// For an exported model, whose graph does the scaling.
+    pub fn without_scaling(&self) -> Self {
+        let mut fitted = self.clone();
+        // Padding is 0 after scaling, so the table has to know what that is before it.
+        if let Some(table) = &mut fitted.table {
+            table.pad_for(&self.scaling);
+        }
+        fitted.scaling.clear();
+        fitted
+            .outputs
+            .values_mut()
+            .for_each(|output| output.units = None);
+        fitted
+    }
+
+    pub(super) fn output_mut(&mut self, name: &str) -> &mut Output {
+        self.outputs.entry(name.to_owned()).or_default()
+    }
+}

@@ -1,0 +1,281 @@
+//! Walks a set batch by batch. The order is a function of the seed and the epoch, and a sample's
+//! augmentation of those and its index, so that a run can resume at any batch.
+
+use std::ops::Range;
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::thread;
+
+use anyhow::{Context, Result};
+
+use super::augment::Tap;
+use super::permutation::{Permutation, mix};
+use super::ports::Ports;
+use super::set::Set;
+use crate::model::Port;
+
+/// What may be spent on reading ahead, by default and at any `buffer_size`.
+const USUAL_QUEUE_BYTES: usize = 1 << 20;
+const MOST_QUEUE_BYTES: usize = 64 << 20;
+/// A set this large may not stay in the system's cache, so that reading it waits for the disk.
+const UNCACHED_BYTES: u64 = 1 << 30;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Epoch {
+    pub batch: usize,
+    pub seed: u64,
+    pub number: u64,
+    /// Earlier batches are skipped.
+    pub first_batch: usize,
+    /// The threads that training keeps busy.
+    pub threads: usize,
+}
+
+impl Set {
+    /// One epoch of training: shuffled and augmented as the section says.
+    pub fn epoch(&self, epoch: Epoch) -> Loader {
+        let seed = mix(&[epoch.seed, epoch.number]);
+        let order = self.shuffle.then(|| Permutation::new(self.len(), seed));
+        let reader = || Reader::new(self.clone(), order, Some(seed));
+        let batches = Batches {
+            rest: epoch.first_batch.saturating_mul(epoch.batch)..self.training_len(epoch.batch),
+            batch: epoch.batch,
+        };
+        // With every core training, a thread that reads from the cache only stalls one of them.
+        let spare_core =
+            thread::available_parallelism().is_ok_and(|cores| cores.get() > epoch.threads);
+        let bytes = (self.len() as u64).saturating_mul(4 * self.ports.sample_size() as u64);
+        let wanted = spare_core || self.buffer_size > 1 || bytes > UNCACHED_BYTES;
+        let depth = queue_depth(&self.ports, epoch.batch, self.buffer_size);
+        let queue = (wanted && depth > 0).then(|| Queue::start(reader(), batches.clone(), depth));
+        Loader {
+            queue,
+            ..Loader::new(reader(), batches)
+        }
+    }
+
+    /// Every sample once, as it is.
+    pub fn in_order(&self, batch: usize) -> Loader {
+        self.whole(batch, None)
+    }
+
+    /// Every sample once, as it is, in a random order.
+    pub fn shuffled(&self, batch: usize, seed: u64) -> Loader {
+        self.whole(batch, Some(Permutation::new(self.len(), seed)))
+    }
+
+    fn whole(&self, batch: usize, order: Option<Permutation>) -> Loader {
+        let rest = 0..self.len();
+        Loader::new(
+            Reader::new(self.clone(), order, None),
+            Batches { rest, batch },
+        )
+    }
+}
+
+/// The batches that a queue holds, the one in use included; 0 if too few fit.
+pub fn queue_depth(ports: &Ports, batch: usize, buffer_size: usize) -> usize {
+    let budget = if buffer_size > 1 {
+        MOST_QUEUE_BYTES
+    } else {
+        USUAL_QUEUE_BYTES
+    };
+    let fitting = budget
+        / ports
+            .sample_size()
+            .saturating_mul(batch)
+            .saturating_mul(4)
+            .max(1);
+    if fitting < 2 {
+        0
+    } else {
+        fitting.min(buffer_size + 1)
+    }
+}
+
+pub struct Loader {
+    reader: Reader,
+    batches: Batches,
+    /// The positions of the current batch in the order.
+    current: Range<usize>,
+    queue: Option<Queue>,
+}
+
+impl Loader {
+    fn new(reader: Reader, batches: Batches) -> Self {
+        Self {
+            reader,
+            batches,
+            current: 0..0,
+            queue: None,
+        }
+    }
+
+    /// Moves to the next batch and gives its number of rows.
+    pub fn advance(&mut self) -> Result<Option<usize>> {
+        let Some(positions) = self.batches.next() else {
+            return Ok(None);
+        };
+        self.current = positions;
+        if let Some(queue) = &mut self.queue {
+            queue.advance()?;
+        }
+        Ok(Some(self.current.len()))
+    }
+
+    /// Writes these rows of the current batch to the start of each slot: the inputs', then the
+    /// labels', if there are slots for them.
+    pub fn fill(&mut self, rows: Range<usize>, slots: &mut [&mut [f32]]) -> Result<()> {
+        let Some(queue) = &self.queue else {
+            let first = self.current.start;
+            return self
+                .reader
+                .fill(first + rows.start..first + rows.end, slots);
+        };
+        let ports = self.reader.set.ports.all();
+        for ((slot, ready), size) in slots
+            .iter_mut()
+            .zip(&queue.current)
+            .zip(ports.map(Port::size))
+        {
+            slot[..rows.len() * size].copy_from_slice(&ready[rows.start * size..rows.end * size]);
+        }
+        Ok(())
+    }
+
+    /// The index in the set of this row of the current batch.
+    pub fn sample_index(&self, row: usize) -> usize {
+        self.reader.index_at(self.current.start + row)
+    }
+}
+
+#[derive(Clone)]
+struct Batches {
+    rest: Range<usize>,
+    batch: usize,
+}
+
+impl Iterator for Batches {
+    type Item = Range<usize>;
+
+    fn next(&mut self) -> Option<Range<usize>> {
+        let start = self.rest.start;
+        self.rest.start = start.saturating_add(self.batch).min(self.rest.end);
+        (start < self.rest.end).then_some(start..self.rest.start)
+    }
+}
+
+/// Turns positions in an order into the values that the model sees.
+struct Reader {
+    set: Set,
+    order: Option<Permutation>,
+    augmentation_seed: Option<u64>,
+    sample: Vec<f32>,
+    scratch: Vec<f32>,
+    taps: Vec<Tap>,
+}
+
+impl Reader {
+    fn new(set: Set, order: Option<Permutation>, augmentation_seed: Option<u64>) -> Self {
+        Self {
+            sample: vec![0.0; set.ports.sample_size()],
+            set,
+            order,
+            augmentation_seed,
+            scratch: Vec::new(),
+            taps: Vec::new(),
+        }
+    }
+
+    fn index_at(&self, position: usize) -> usize {
+        self.order.map_or(position, |order| order.at(position))
+    }
+
+    fn fill(&mut self, positions: Range<usize>, slots: &mut [impl AsMut<[f32]>]) -> Result<()> {
+        let Set {
+            source,
+            ports,
+            scaling,
+            augmentation,
+            ..
+        } = &self.set;
+        let is_padded = source.is_padded();
+        for (row, position) in positions.enumerate() {
+            let index = self.index_at(position);
+            source.read(index, &mut self.sample, &mut self.scratch)?;
+            let mut augmentation = augmentation.as_ref().zip(self.augmentation_seed);
+            let parts = ports.cut(&self.sample).zip(&**scaling);
+            for (slot, (values, affine)) in slots.iter_mut().zip(parts) {
+                let out = &mut slot.as_mut()[row * values.len()..][..values.len()];
+                match augmentation.take() {
+                    Some((augmentation, seed)) => {
+                        let seed = mix(&[seed, index as u64]);
+                        augmentation.apply(
+                            seed,
+                            ports.inputs[0].shape,
+                            values,
+                            out,
+                            &mut self.taps,
+                        );
+                    }
+                    None => out.copy_from_slice(values),
+                }
+                if let Some(affine) = affine {
+                    affine.apply(out);
+                }
+                if is_padded {
+                    out.iter_mut()
+                        .filter(|value| value.is_nan())
+                        .for_each(|value| *value = 0.0);
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A batch's values, by port.
+type Buffers = Vec<Vec<f32>>;
+
+/// A thread that fills a fixed number of buffers in turn. It ends when the queue is dropped.
+struct Queue {
+    filled: Receiver<Result<Buffers>>,
+    spent: Sender<Buffers>,
+    current: Buffers,
+}
+
+impl Queue {
+    fn start(mut reader: Reader, batches: Batches, depth: usize) -> Self {
+        let (deliver, filled) = channel();
+        let (spent, empty) = channel();
+        let sizes = reader
+            .set
+            .ports
+            .all()
+            .map(|port| batches.batch * port.size());
+        let current: Buffers = sizes.map(|size| vec![0.0; size]).collect();
+        let spare = vec![current.clone(); depth - 1];
+        thread::spawn(move || {
+            for (positions, mut buffers) in batches.zip(spare.into_iter().chain(empty)) {
+                let result = reader.fill(positions, &mut buffers);
+                if deliver.send(result.map(|()| buffers)).is_err() {
+                    break;
+                }
+            }
+        });
+        Self {
+            filled,
+            spent,
+            current,
+        }
+    }
+
+    fn advance(&mut self) -> Result<()> {
+        // After the last batch, the thread is gone and wants no buffer back.
+        let _ = self.spent.send(std::mem::take(&mut self.current));
+        self.current = self
+            .filled
+            .recv()
+            .context("the thread that reads data stopped")??;
+        Ok(())
+    }
+}

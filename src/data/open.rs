@@ -1,0 +1,348 @@
+//! From a model's data sections, or the files given to `predict`, to sets.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::arrays::{Arrays, Format};
+use super::csv::Table;
+use super::fitted::Fitted;
+use super::keys::{FITTED_KEYS, is_on};
+use super::loader::queue_depth;
+use super::media;
+use super::ports::{Ports, Target};
+use super::random::Random;
+use super::scaling::{Affine, Moments, channel_shape};
+use super::set::{Set, for_each_sample};
+use super::source::{Chain, Source};
+use super::split::{Splitter, split_key};
+use crate::config::Properties;
+use crate::model::{Model, Port};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Split {
+    Train,
+    Valid,
+    Test,
+}
+
+impl fmt::Display for Split {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(match self {
+            Split::Train => "train",
+            Split::Valid => "valid",
+            Split::Test => "test",
+        })
+    }
+}
+
+fn section(model: &Model, split: Split) -> Option<&Properties> {
+    let name = format!("{split}_set");
+    model.data.iter().find(|keys| keys.name == name)
+}
+
+/// All that training reads.
+pub struct Sets {
+    pub train: Set,
+    pub valid: Option<Set>,
+    pub test: Option<Set>,
+    pub fitted: Fitted,
+}
+
+impl Sets {
+    pub fn open(model: &Model) -> Result<Self> {
+        let keys = section(model, Split::Train).context(
+            "the model has no training data; add a [train_set] section with `type` and `path`",
+        )?;
+        check_sections(model, keys)?;
+        let ports = Ports::of(model);
+        let mut fitted = Fitted::default();
+        let (train, held_out) = open_section(keys, &ports, &mut fitted)?;
+        fit_scaling(keys, &ports, Some(&*train), &mut fitted)?;
+        let set = |source| Set::checked(source, &ports, &fitted).map(|set| set.with_keys(keys));
+        Ok(Self {
+            train: set(train)?,
+            valid: match held_out {
+                Some(source) => Some(set(source)?),
+                None => Set::open(model, Split::Valid, &fitted)?,
+            },
+            test: Set::open(model, Split::Test, &fitted)?,
+            fitted,
+        })
+    }
+}
+
+impl Fitted {
+    /// For weights that bring none: what training on this model's data would fit.
+    pub fn refit(model: &Model) -> Result<Self> {
+        let mut fitted = Self::default();
+        let splits = [Split::Train, Split::Valid, Split::Test];
+        let Some(keys) = splits.into_iter().find_map(|split| section(model, split)) else {
+            return Ok(fitted);
+        };
+        let ports = Ports::of(model);
+        let needs_data = matches!(keys.get("type"), "csv" | "dir")
+            || is_on(keys, "standardize")
+            || is_on(keys, "standardize_labels");
+        let opened = needs_data
+            .then(|| open_section(keys, &ports, &mut fitted))
+            .transpose();
+        let source = opened.context(
+            "these weights hold no class names or scaling, so they are taken from the data",
+        )?;
+        fit_scaling(
+            keys,
+            &ports,
+            source.as_ref().map(|(train, _)| &**train),
+            &mut fitted,
+        )?;
+        Ok(fitted)
+    }
+}
+
+impl Set {
+    /// `None` if the model has no such set.
+    pub fn open(model: &Model, split: Split, fitted: &Fitted) -> Result<Option<Self>> {
+        let training = section(model, Split::Train);
+        let splitting = training.filter(|keys| split == Split::Valid && split_key(keys).is_some());
+        let Some(keys) = splitting.or(section(model, split)) else {
+            return Ok(None);
+        };
+        let ports = Ports::of(model);
+        // A set of another form than the training set's may have to fit something for itself.
+        let mut fitted = fitted.clone();
+        let (source, held_out) = open_section(keys, &ports, &mut fitted)?;
+        let source = held_out.filter(|_| split == Split::Valid).unwrap_or(source);
+        let differs = |key| training.is_some_and(|training| disagrees(keys, training, key));
+        if ["scale", "mean", "std"].into_iter().any(differs) {
+            fitted.scaling = fixed_scaling(keys, &ports, &fitted)?;
+        }
+        Ok(Some(
+            Self::checked(source, &ports, &fitted)?.with_keys(keys),
+        ))
+    }
+
+    /// The samples in these files and folders, each known by its extension. They have no labels.
+    pub fn for_prediction(inputs: &[Port], paths: &[PathBuf], fitted: &Fitted) -> Result<Self> {
+        let ports = Ports::without_labels(inputs);
+        let is_media = |path: &PathBuf| path.is_dir() || media::is_media(path);
+        let mut sources = Vec::new();
+        for paths in paths.chunk_by(|first, second| is_media(first) && is_media(second)) {
+            sources.push(match is_media(&paths[0]) {
+                true => Box::new(media::open_files(paths, &ports, fitted)?),
+                false => open_input(&paths[0], &ports, fitted)?,
+            });
+        }
+        ensure!(!sources.is_empty(), "there is no input to predict from");
+        Self::checked(Arc::new(Chain::new(sources)), &ports, fitted)
+    }
+}
+
+fn open_input(path: &Path, ports: &Ports, fitted: &Fitted) -> Result<Box<dyn Source>> {
+    path.metadata()
+        .with_context(|| format!("cannot open {}", path.display()))?;
+    let name = path
+        .file_name()
+        .unwrap_or_default()
+        .to_string_lossy()
+        .to_lowercase();
+    let name = name.trim_end_matches(".gz");
+    Ok(
+        match name.rsplit_once('.').map(|(_, extension)| extension) {
+            Some("dat") => Box::new(Arrays::dat(path, ports, None)?),
+            Some("csv" | "tsv" | "txt") => Box::new(Table::for_prediction(path, ports, fitted)?),
+            Some("npy") => Box::new(Arrays::open(Format::Npy, path, None, ports)?),
+            _ if name.contains("idx") || name.ends_with("ubyte") => {
+                Box::new(Arrays::open(Format::Idx, path, None, ports)?)
+            }
+            _ => bail!(
+                "cannot tell what {} holds; inputs are folders, or end in .csv, .tsv, .dat, .npy, \
+             .idx, .png, .jpg, .bmp or .wav",
+                path.display()
+            ),
+        },
+    )
+}
+
+/// A section's samples, and those that it holds out for validation.
+type Parts = (Arc<dyn Source>, Option<Arc<dyn Source>>);
+
+/// Uses what `fitted` holds, and fits what it lacks.
+fn open_section(keys: &Properties, ports: &Ports, fitted: &mut Fitted) -> Result<Parts> {
+    if let Some(path) = keys.get::<Option<&Path>>("path") {
+        require_file(keys, "path", path)?;
+    }
+    let mut table = None;
+    let source: Arc<dyn Source> = match keys.get("type") {
+        "file" => Arc::new(Arrays::dat(
+            keys.get("path"),
+            ports,
+            Some(keys.get("ignore_trailing_bytes")),
+        )?),
+        "idx" => Arc::new(open_arrays(Format::Idx, keys, ports)?),
+        "npy" => Arc::new(open_arrays(Format::Npy, keys, ports)?),
+        "csv" => table
+            .insert(Arc::new(Table::open(keys, ports, fitted)?))
+            .clone(),
+        "dir" => Arc::new(media::open_classes(keys, ports, fitted)?),
+        _ => Arc::new(Random::new(keys, ports)),
+    };
+    let Some(key) = split_key(keys) else {
+        return Ok((source, None));
+    };
+    let has_classes = |(port, target): &(Port, Target)| match target {
+        Target::Class => port.size() == port.shape[2],
+        Target::Flags => port.size() == 1,
+        Target::Values => fitted.classes(&port.name).is_some(),
+    };
+    let stratified = keys.get("stratify") && ports.labels.first().is_some_and(has_classes);
+    let table = table.as_deref();
+    let [train, valid] = Splitter {
+        keys,
+        ports,
+        source,
+        table,
+        stratified,
+    }
+    .split(key)?;
+    Ok((train, Some(valid)))
+}
+
+fn require_file(keys: &Properties, key: &str, path: &Path) -> Result<()> {
+    match path.metadata() {
+        Ok(_) => Ok(()),
+        Err(error) => bail!(keys.error(key, format!("cannot open {}: {error}", path.display()))),
+    }
+}
+
+fn open_arrays(format: Format, keys: &Properties, ports: &Ports) -> Result<Arrays> {
+    let labels = keys
+        .get::<Option<&Path>>("label_path")
+        .filter(|_| !ports.labels.is_empty());
+    match labels {
+        Some(path) => require_file(keys, "label_path", path)?,
+        None if ports.labels.is_empty() => {}
+        None => {
+            let message = format!("[{}] needs `label_path`, the file of labels", keys.name);
+            bail!(keys.error("label_path", message));
+        }
+    }
+    Arrays::open(format, keys.get("path"), labels, ports)
+}
+
+/// Whether `keys` sets this key to something else than `other` does.
+fn disagrees(keys: &Properties, other: &Properties, key: &str) -> bool {
+    let [own, other] = [keys, other].map(|keys| keys.iter().find(|(name, _)| *name == key));
+    keys.is_set(key) && own != other
+}
+
+fn check_sections(model: &Model, training: &Properties) -> Result<()> {
+    if let Some((key, valid)) = split_key(training).zip(section(model, Split::Valid)) {
+        let error = training.error(key, "the model has two validation sets");
+        bail!(
+            error
+                .related(&valid.span, "this is the other")
+                .help("keep one of them")
+        );
+    }
+    let alike = |keys: &&Properties| keys.get::<&str>("type") == training.get::<&str>("type");
+    for keys in model.data.iter().filter(alike) {
+        if let Some(key) = FITTED_KEYS
+            .iter()
+            .find(|key| disagrees(keys, training, key))
+        {
+            let error = keys.error(key, format!("`{key}` differs from that of [train_set]"));
+            bail!(error.help("every set is prepared as the training set is; write it only there"));
+        }
+    }
+    Ok(())
+}
+
+/// What `scale`, `mean` and `std` say, for each input.
+fn fixed_scaling(keys: &Properties, ports: &Ports, fitted: &Fitted) -> Result<Vec<Option<Affine>>> {
+    let scaling = |(input, port)| {
+        let affine = Affine::of_keys(keys, port)?;
+        Ok(affine.map(|affine| spare_codes(affine, input, port, fitted)))
+    };
+    ports.inputs.iter().enumerate().map(scaling).collect()
+}
+
+/// One-hot values and ids are codes, not measurements, and are never scaled.
+fn spare_codes(affine: Affine, input: usize, port: &Port, fitted: &Fitted) -> Affine {
+    match &fitted.table {
+        Some(table) => table.spare_codes(affine, input, port),
+        None => affine,
+    }
+}
+
+/// `source` may be left out if nothing is standardized.
+fn fit_scaling(
+    keys: &Properties,
+    ports: &Ports,
+    source: Option<&dyn Source>,
+    fitted: &mut Fitted,
+) -> Result<()> {
+    fitted.scaling = fixed_scaling(keys, ports, fitted)?;
+    let input = |(input, port): (usize, &Port)| {
+        let shape = match (&fitted.table, keys.get("type")) {
+            (Some(table), _) => table.feature_shape(input, port),
+            (None, "dir" | "idx") => [port.shape[0], 1, 1],
+            (None, _) => channel_shape(port),
+        };
+        is_on(keys, "standardize").then(|| Moments::new(port, shape))
+    };
+    let label = |(port, target): &(Port, Target)| {
+        let measured = *target == Target::Values && fitted.classes(&port.name).is_none();
+        (measured && is_on(keys, "standardize_labels"))
+            .then(|| Moments::new(port, channel_shape(port)))
+    };
+    let inputs = ports.inputs.iter().enumerate().map(input);
+    let mut moments: Vec<_> = inputs.chain(ports.labels.iter().map(label)).collect();
+    let first_label = ports.inputs.len();
+    let unused = !ports.labels.is_empty() && moments[first_label..].iter().all(Option::is_none);
+    if is_on(keys, "standardize_labels") && unused {
+        bail!(keys.error(
+            "standardize_labels",
+            "the labels are classes, which are not standardized"
+        ));
+    }
+    let Some(source) = source.filter(|_| moments.iter().any(Option::is_some)) else {
+        return Ok(());
+    };
+    for_each_sample(source, ports, |_, sample| {
+        for (moments, values) in moments.iter_mut().zip(ports.cut(sample)) {
+            moments.iter_mut().for_each(|moments| moments.add(values));
+        }
+        Ok(())
+    })?;
+    for (slot, (port, moments)) in ports.all().zip(moments).enumerate() {
+        match moments.map(|moments| moments.standardizer()) {
+            Some(affine) if slot < first_label => {
+                fitted.scaling[slot] = Some(spare_codes(affine, slot, port, fitted));
+            }
+            Some(affine) => fitted.output_mut(&port.name).units = Some(affine.inverse()),
+            None => {}
+        }
+    }
+    Ok(())
+}
+
+/// The memory that loading takes during training, from the sections alone.
+pub fn memory_bytes(model: &Model) -> u64 {
+    /// Small spools and read-ahead, for a set that is decoded or split.
+    const BUFFERS: u64 = 256 << 10;
+    let ports = Ports::of(model);
+    let batch = model.settings.batch_size;
+    let sample = 4 * ports.sample_size() as u64;
+    let buffer_size = section(model, Split::Train).map_or(1, |keys| keys.get("buffer_size"));
+    let queued = (queue_depth(&ports, batch, buffer_size) * batch) as u64;
+    let decoded =
+        |keys: &&Properties| keys.get::<&str>("type") != "file" || split_key(keys).is_some();
+    let decoded = model.data.iter().filter(decoded).count() as u64;
+    // A reader holds one sample and, if it decodes, as much scratch.
+    sample
+        .saturating_mul(queued + 1 + decoded.min(1))
+        .saturating_add(decoded * BUFFERS)
+}

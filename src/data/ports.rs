@@ -1,0 +1,112 @@
+//! What a model asks of a sample: its inputs, then its labels, back to back.
+
+use crate::layers::Loss;
+use crate::model::{Label, Model, Port};
+
+/// What a label's values mean, as its loss says.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Target {
+    /// Probabilities that sum to 1.
+    Class,
+    /// Each value is a yes or a no.
+    Flags,
+    Values,
+}
+
+#[derive(Clone, Debug)]
+pub struct Ports {
+    pub inputs: Vec<Port>,
+    pub labels: Vec<(Port, Target)>,
+}
+
+/// The port as a message names it.
+pub fn describe(port: &Port) -> String {
+    let [c, h, w] = port.shape;
+    format!("`{}` ({c}:{h}:{w})", port.name)
+}
+
+impl Ports {
+    pub fn of(model: &Model) -> Self {
+        let label = |label: &Label| {
+            let target = match label.loss {
+                Loss::CrossSoftmax | Loss::Kld | Loss::Centroid => Target::Class,
+                Loss::CrossSigmoid => Target::Flags,
+                _ => Target::Values,
+            };
+            (label.port.clone(), target)
+        };
+        Self {
+            inputs: model.inputs.clone(),
+            labels: model.labels.iter().map(label).collect(),
+        }
+    }
+
+    pub fn without_labels(inputs: &[Port]) -> Self {
+        Self {
+            inputs: inputs.to_vec(),
+            labels: Vec::new(),
+        }
+    }
+
+    pub fn label_ports(&self) -> impl Iterator<Item = &Port> {
+        self.labels.iter().map(|(port, _)| port)
+    }
+
+    /// The inputs, then the labels.
+    pub fn all(&self) -> impl Iterator<Item = &Port> {
+        self.inputs.iter().chain(self.label_ports())
+    }
+
+    pub fn input_size(&self) -> usize {
+        self.inputs.iter().map(Port::size).sum()
+    }
+
+    pub fn label_size(&self) -> usize {
+        self.label_ports().map(Port::size).sum()
+    }
+
+    pub fn sample_size(&self) -> usize {
+        self.input_size() + self.label_size()
+    }
+
+    pub fn describe_inputs(&self) -> String {
+        Vec::from_iter(self.inputs.iter().map(describe)).join(", ")
+    }
+
+    pub fn describe_labels(&self) -> String {
+        Vec::from_iter(self.label_ports().map(describe)).join(", ")
+    }
+
+    /// Cuts a sample into one slice per port.
+    pub fn cut<'a>(&self, mut sample: &'a [f32]) -> impl Iterator<Item = &'a [f32]> {
+        self.all().map(move |port| {
+            let (values, rest) = sample.split_at(port.size());
+            sample = rest;
+            values
+        })
+    }
+}
+
+/// The class that a one-hot label, or a single yes or no, stands for.
+pub fn class_of(label: &[f32]) -> usize {
+    match label {
+        &[flag] => usize::from(flag >= 0.5),
+        _ => (0..label.len()).fold(0, |best, index| {
+            if label[index] > label[best] {
+                index
+            } else {
+                best
+            }
+        }),
+    }
+}
+
+/// The opposite of `class_of`.
+pub fn write_class(class: usize, label: &mut [f32]) {
+    if let [flag] = label {
+        *flag = class as f32;
+    } else {
+        label.fill(0.0);
+        label[class] = 1.0;
+    }
+}

@@ -1,0 +1,164 @@
+//! A training, validation or test set: samples, and how they are prepared for the model.
+
+use std::sync::Arc;
+
+use anyhow::{Result, bail};
+
+use super::augment::Augmentation;
+use super::fitted::Fitted;
+use super::ports::{Ports, class_of, describe};
+use super::scaling::Affine;
+use super::source::Source;
+use crate::config::Properties;
+use crate::model::Port;
+
+#[derive(Clone)]
+pub struct Set {
+    pub(super) source: Arc<dyn Source>,
+    pub(super) ports: Arc<Ports>,
+    /// By port, from the source's values to the model's.
+    pub(super) scaling: Arc<[Option<Affine>]>,
+    pub(super) augmentation: Option<Augmentation>,
+    pub(super) shuffle: bool,
+    pub(super) drop_last: bool,
+    pub(super) buffer_size: usize,
+    checksum: u32,
+}
+
+impl Set {
+    /// Reads every sample, so that bad data is met now and not an hour into training.
+    pub(super) fn checked(source: Arc<dyn Source>, ports: &Ports, fitted: &Fitted) -> Result<Self> {
+        let inputs = (0..ports.inputs.len()).map(|input| fitted.input_affine(input).cloned());
+        let units = ports
+            .label_ports()
+            .map(|port| fitted.output_affine(&port.name));
+        let scaling: Arc<[_]> = inputs
+            .chain(units.map(|units| units.map(Affine::inverse)))
+            .collect();
+        for (port, affine) in ports.all().zip(&*scaling) {
+            if affine.as_ref().is_some_and(|affine| !affine.fits(port)) {
+                bail!(
+                    "the weights were trained on data of another shape than {}",
+                    describe(port)
+                );
+            }
+        }
+        let mut checksum = crc32fast::Hasher::new();
+        for_each_sample(&*source, ports, |index, sample| {
+            checksum.update(bytemuck::cast_slice(sample));
+            check_finite(&*source, ports, index, sample)
+        })?;
+        Ok(Self {
+            source,
+            ports: Arc::new(ports.clone()),
+            scaling,
+            augmentation: None,
+            shuffle: false,
+            drop_last: false,
+            buffer_size: 1,
+            checksum: checksum.finalize(),
+        })
+    }
+
+    pub(super) fn with_keys(self, keys: &Properties) -> Self {
+        Self {
+            augmentation: Augmentation::of_keys(keys),
+            shuffle: keys.get("shuffle"),
+            drop_last: keys.get("drop_last"),
+            buffer_size: keys.get("buffer_size"),
+            ..self
+        }
+    }
+
+    /// At least 1.
+    pub fn len(&self) -> usize {
+        self.source.len()
+    }
+
+    /// Where the sample came from, such as `photo.jpg` or `new.csv:12`.
+    pub fn name(&self, index: usize) -> Result<String> {
+        self.source.name(index)
+    }
+
+    /// Text that changes if any sample does.
+    pub fn fingerprint(&self) -> String {
+        format!("{} samples, checksum {:08x}", self.len(), self.checksum)
+    }
+
+    /// Whether every epoch sees the same samples, if in another order.
+    pub fn repeats_exactly(&self) -> bool {
+        self.augmentation.is_none()
+    }
+
+    /// How often each class is the answer, over the rows of this label. A label of one value has
+    /// two classes, no and yes.
+    pub fn class_counts(&self, label: usize) -> Result<Vec<u64>> {
+        let classes = self.ports.labels[label].0.shape[2];
+        let mut counts = vec![0; classes.max(2)];
+        let before = self.ports.all().take(self.ports.inputs.len() + label);
+        let start: usize = before.map(Port::size).sum();
+        for_each_sample(&*self.source, &self.ports, |_, sample| {
+            let values = &sample[start..][..size(&self.ports.labels[label].0)];
+            values
+                .chunks(classes)
+                .for_each(|row| counts[class_of(row)] += 1);
+            Ok(())
+        })?;
+        Ok(counts)
+    }
+
+    /// The samples that one epoch trains on.
+    pub(super) fn training_len(&self, batch: usize) -> usize {
+        match self.drop_last && self.len() > batch {
+            true => self.len() - self.len() % batch,
+            false => self.len(),
+        }
+    }
+
+    pub fn training_batches(&self, batch: usize) -> usize {
+        self.training_len(batch).div_ceil(batch)
+    }
+
+    /// The sizes that an epoch's batches come in, largest first.
+    pub fn training_rows(&self, batch: usize) -> Vec<usize> {
+        let len = self.training_len(batch);
+        let sizes = [if len >= batch { batch } else { 0 }, len % batch];
+        sizes.into_iter().filter(|&rows| rows > 0).collect()
+    }
+}
+
+/// Visits the samples in order, as the source holds them.
+pub fn for_each_sample(
+    source: &dyn Source,
+    ports: &Ports,
+    mut visit: impl FnMut(usize, &[f32]) -> Result<()>,
+) -> Result<()> {
+    let (mut sample, mut scratch) = (vec![0.0; ports.sample_size()], Vec::new());
+    (0..source.len()).try_for_each(|index| {
+        source.read(index, &mut sample, &mut scratch)?;
+        visit(index, &sample)
+    })
+}
+
+fn check_finite(source: &dyn Source, ports: &Ports, index: usize, sample: &[f32]) -> Result<()> {
+    // A fold, unlike `all`, is vectorized.
+    if sample
+        .iter()
+        .fold(true, |finite, value| finite & value.is_finite())
+    {
+        return Ok(());
+    }
+    let is_bad = |value: &f32| value.is_infinite() || value.is_nan() && !source.is_padded();
+    for (port, values) in ports.all().zip(ports.cut(sample)) {
+        if let Some(place) = values.iter().position(is_bad) {
+            bail!(
+                "{}: value {} of {} is {}; data must be finite numbers",
+                source.name(index)?,
+                place + 1,
+                describe(port),
+                values[place]
+            );
+        }
+    }
+    Ok(())
+}
