@@ -8,6 +8,7 @@ mod arrays;
 mod augment;
 mod csv;
 mod fitted;
+mod guess;
 mod keys;
 mod loader;
 mod media;
@@ -22,6 +23,7 @@ mod split;
 mod storage;
 
 pub use fitted::Fitted;
+pub use guess::{Guess, Input, Task, VALIDATION_SHARE};
 pub use keys::parse_section;
 pub use loader::{Epoch, Loader};
 pub use open::{Sets, Split, memory_bytes};

@@ -20,7 +20,7 @@ pub struct Affine {
 
 impl Affine {
     fn new(port: &Port, shape: [usize; 3], pairs: impl Iterator<Item = (f64, f64)>) -> Self {
-        let (scale, offset) = pairs
+        let (scale, offset): (Vec<f32>, _) = pairs
             .map(|(scale, offset)| (scale as f32, offset as f32))
             .unzip();
         let run = run_length(port, shape);
@@ -84,7 +84,7 @@ impl Affine {
 
     pub(super) fn inverse(&self) -> Self {
         let pairs = self.scale.iter().zip(&self.offset);
-        let (scale, offset) = pairs
+        let (scale, offset): (Vec<f32>, _) = pairs
             .map(|(scale, offset)| (1.0 / scale, -offset / scale))
             .unzip();
         Self {

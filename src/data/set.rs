@@ -98,7 +98,7 @@ impl Set {
         let before = self.ports.all().take(self.ports.inputs.len() + label);
         let start: usize = before.map(Port::size).sum();
         for_each_sample(&*self.source, &self.ports, |_, sample| {
-            let values = &sample[start..][..size(&self.ports.labels[label].0)];
+            let values = &sample[start..][..self.ports.labels[label].0.size()];
             values
                 .chunks(classes)
                 .for_each(|row| counts[class_of(row)] += 1);

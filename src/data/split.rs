@@ -93,7 +93,7 @@ impl Splitter<'_> {
         };
         let start = self.ports.input_size();
         for_each_sample(&*self.source, self.ports, |index, sample| {
-            visit(index, class_of(&sample[start..][..size(label)]))
+            visit(index, class_of(&sample[start..][..label.size()]))
         })
     }
 

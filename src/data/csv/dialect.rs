@@ -33,7 +33,7 @@ pub struct Hints {
 
 impl Hints {
     pub fn of_keys(keys: &Properties) -> Self {
-        let named = |&(name, _): &(&str, u8)| keys.get("delimiter") == Some(name);
+        let named = |&(name, _): &(&str, u8)| keys.get::<Option<&str>>("delimiter") == Some(name);
         let mark = |name| {
             if name == "comma" {
                 Decimal::Comma

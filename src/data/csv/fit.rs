@@ -264,7 +264,7 @@ impl Fitter<'_> {
         if !keys.is_set("recording") {
             return (Samples::Rows, 1);
         }
-        let pad_after = keys.get("pad") == Some("after");
+        let pad_after = keys.get::<Option<&str>>("pad") == Some("after");
         (
             Samples::Recordings { pad_after },
             (self.ports.input_size() / width.max(1)).max(1),

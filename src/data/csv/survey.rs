@@ -41,7 +41,7 @@ impl ColumnSurvey {
     }
 
     fn add(&mut self, sheet: &Sheet) -> Result<()> {
-        if !self.averages && (self.most_values == 0 || self.has_too_many) {
+        if !self.averages && self.most_values == 0 {
             return Ok(());
         }
         let cell = sheet.cell(self.column);
@@ -50,7 +50,7 @@ impl ColumnSurvey {
         } else if self.averages {
             self.sum += sheet.number(self.column)?;
             self.numbers += 1;
-        } else {
+        } else if !self.has_too_many {
             let key = category_key(cell, sheet.decimal());
             if let Some((_, count)) = self.values.get_mut(&*key) {
                 *count += 1;
