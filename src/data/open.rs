@@ -7,6 +7,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::arrays::{Arrays, Format};
+use super::augment::Augmentation;
 use super::csv::Table;
 use super::fitted::Fitted;
 use super::keys::{FITTED_KEYS, is_on};
@@ -327,6 +328,11 @@ fn fit_scaling(
         }
     }
     Ok(())
+}
+
+/// Whether every epoch trains on the same samples, if in another order.
+pub fn repeats_exactly(model: &Model) -> bool {
+    section(model, Split::Train).and_then(Augmentation::of_keys).is_none()
 }
 
 /// The memory that loading takes during training, from the sections alone.

@@ -96,7 +96,7 @@ impl Affine {
 
     /// Whether this was made for a port of that shape.
     pub(super) fn fits(&self, port: &Port) -> bool {
-        let count = self.shape.iter().product();
+        let count: usize = self.shape.iter().product();
         let mut sides = self.shape.iter().zip(port.shape);
         sides.all(|(&own, side)| own == 1 || own == side)
             && [self.scale.len(), self.offset.len()] == [count; 2]

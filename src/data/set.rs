@@ -85,11 +85,6 @@ impl Set {
         format!("{} samples, checksum {:08x}", self.len(), self.checksum)
     }
 
-    /// Whether every epoch sees the same samples, if in another order.
-    pub fn repeats_exactly(&self) -> bool {
-        self.augmentation.is_none()
-    }
-
     /// How often each class is the answer, over the rows of this label. A label of one value has
     /// two classes, no and yes.
     pub fn class_counts(&self, label: usize) -> Result<Vec<u64>> {
