@@ -98,6 +98,7 @@ pub static TYPES: &[(&str, &[LayerType])] = &[
     ("Routing", routing::TYPES),
     ("Arithmetic", arithmetic::TYPES),
     ("Preprocessing", preprocess::TYPES),
+    ("Sound", log_mel::TYPES),
     ("Losses", loss::TYPES),
     ("Few-shot learning", centroid::TYPES),
 ];

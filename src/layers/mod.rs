@@ -9,6 +9,7 @@ mod context;
 mod convolution;
 mod dense;
 mod keys;
+mod log_mel;
 mod loss;
 mod mol_attention;
 mod normalization;
