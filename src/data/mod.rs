@@ -21,6 +21,8 @@ mod set;
 mod source;
 mod split;
 mod storage;
+#[cfg(test)]
+mod tests;
 
 pub use fitted::Fitted;
 pub use guess::{Guess, Input, Task, VALIDATION_SHARE};

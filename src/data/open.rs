@@ -332,7 +332,9 @@ fn fit_scaling(
 
 /// Whether every epoch trains on the same samples, if in another order.
 pub fn repeats_exactly(model: &Model) -> bool {
-    section(model, Split::Train).and_then(Augmentation::of_keys).is_none()
+    section(model, Split::Train)
+        .and_then(Augmentation::of_keys)
+        .is_none()
 }
 
 /// The memory that loading takes during training, from the sections alone.

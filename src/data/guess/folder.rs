@@ -15,24 +15,40 @@ const LONGEST_SECONDS: f64 = 10.0;
 pub fn guess(root: &Path) -> Result<Guess> {
     let Listing { files, classes, .. } = Listing::of_classes(root)?;
     let mut start = 0;
-    let count = |(name, end): (String, usize)| (name, (end - std::mem::replace(&mut start, end)) as u64);
+    let count =
+        |(name, end): (String, usize)| (name, (end - std::mem::replace(&mut start, end)) as u64);
     let classes: Vec<_> = classes.into_iter().map(count).collect();
     let name = root.display();
-    if let Some((train, _)) = classes.iter().find(|(class, _)| class.eq_ignore_ascii_case("train")) {
-        let is_split = |class: &str| ["train", "val", "test"].iter().any(|split| class.to_lowercase().starts_with(split));
+    if let Some((train, _)) = classes
+        .iter()
+        .find(|(class, _)| class.eq_ignore_ascii_case("train"))
+    {
+        let is_split = |class: &str| {
+            ["train", "val", "test"]
+                .iter()
+                .any(|split| class.to_lowercase().starts_with(split))
+        };
         ensure!(
             !classes.iter().all(|(class, _)| is_split(class)),
             "the folders in {name} are sets, not classes; run `trainer init {}`, and add the others as [valid_set] and [test_set]",
             root.join(train).display()
         );
     }
-    ensure!(classes.len() > 1, "{name} has only the class {}; it needs a folder per class", quoted(&classes[0].0));
+    ensure!(
+        classes.len() > 1,
+        "{name} has only the class {}; it needs a folder per class",
+        quoted(&classes[0].0)
+    );
     let mut guess = Guess {
         samples: files.len() as u64,
         input: Input::Features(0),
         task: Task::Classes(classes.len()),
         keys: vec![("type", "dir".to_owned(), "a folder per class")],
-        notes: vec![format!("{name} has {} files in {}.", files.len(), describe_classes(&classes))],
+        notes: vec![format!(
+            "{name} has {} files in {}.",
+            files.len(),
+            describe_classes(&classes)
+        )],
     };
     guess.input = match is_clip(&files[0]) {
         true => guess_sound(&files, &mut guess)?,
@@ -49,7 +65,8 @@ fn measure<T>(files: &[PathBuf], most: usize, read: fn(&Path) -> Result<T>) -> R
     if !found.is_empty() {
         return Ok(found);
     }
-    let first = read(&files[0]).map_err(|error| error.context(format!("cannot read {}", files[0].display())));
+    let first = read(&files[0])
+        .map_err(|error| error.context(format!("cannot read {}", files[0].display())));
     Ok(vec![first?])
 }
 
@@ -66,7 +83,11 @@ fn guess_image(files: &[PathBuf], guess: &mut Guess) -> Result<Input> {
     let coloured = shapes.iter().any(|shape| shape[0] == 3);
     let kind = if coloured { "colour" } else { "grey" };
     guess.notes.push(format!("They are {kind} images, typically {width}x{height}; the model sees them at {columns}x{rows}."));
-    guess.keys.push(("standardize", "true".to_owned(), "each channel gets mean 0 and deviation 1"));
+    guess.keys.push((
+        "standardize",
+        "true".to_owned(),
+        "each channel gets mean 0 and deviation 1",
+    ));
     let shift = rows.min(columns) / 16;
     if shift > 0 {
         let reason = "move images by up to this many pixels; see also `flip` and `crop`";
@@ -77,15 +98,32 @@ fn guess_image(files: &[PathBuf], guess: &mut Guess) -> Result<Input> {
 
 fn guess_sound(files: &[PathBuf], guess: &mut Guess) -> Result<Input> {
     let mut clips = measure(files, 1000, clip_length)?;
-    let highest_rate = clips.iter().map(|&(_, rate)| rate).max().unwrap_or_default();
+    let highest_rate = clips
+        .iter()
+        .map(|&(_, rate)| rate)
+        .max()
+        .unwrap_or_default();
     let sample_rate = highest_rate.clamp(4000, USUAL_SAMPLE_RATE) as usize;
     // A few long clips should not make all the others mostly padding.
     clips.sort_by(|a, b| a.0.total_cmp(&b.0));
     let (long, _) = clips[clips.len() * 19 / 20];
     let tenths = (10.0 * long.min(LONGEST_SECONDS)).ceil() as usize;
     let (length, seconds) = (tenths * sample_rate / 10, tenths as f64 / 10.0);
-    guess.notes.push(format!("They are sound clips; the model hears {seconds} s of each, at {sample_rate} Hz."));
-    guess.keys.push(("sample_rate", sample_rate.to_string(), "clips at other rates are resampled"));
-    guess.keys.push(("shift", (length / 20).to_string(), "move clips by up to this many samples"));
-    Ok(Input::Sound { length, sample_rate })
+    guess.notes.push(format!(
+        "They are sound clips; the model hears {seconds} s of each, at {sample_rate} Hz."
+    ));
+    guess.keys.push((
+        "sample_rate",
+        sample_rate.to_string(),
+        "clips at other rates are resampled",
+    ));
+    guess.keys.push((
+        "shift",
+        (length / 20).to_string(),
+        "move clips by up to this many samples",
+    ));
+    Ok(Input::Sound {
+        length,
+        sample_rate,
+    })
 }

@@ -42,7 +42,9 @@ impl Guess {
     /// `labels` name columns of a table; with `regression`, they are numbers even if few differ.
     pub fn of(path: &Path, labels: &[String], regression: bool) -> Result<Self> {
         let name = path.display();
-        let found = path.metadata().with_context(|| format!("cannot open {name}"))?;
+        let found = path
+            .metadata()
+            .with_context(|| format!("cannot open {name}"))?;
         if !found.is_dir() {
             return table::guess(path, labels, regression);
         }
@@ -59,5 +61,9 @@ fn describe_classes(classes: &[(String, u64)]) -> String {
     let names: Vec<_> = classes.iter().map(|(name, _)| name).collect();
     let counts = || classes.iter().map(|&(_, count)| count);
     let [least, most] = [counts().min(), counts().max()].map(Option::unwrap_or_default);
-    format!("{} classes, of {least} to {most} samples: {}", names.len(), listed(&names))
+    format!(
+        "{} classes, of {least} to {most} samples: {}",
+        names.len(),
+        listed(&names)
+    )
 }
