@@ -239,6 +239,13 @@ impl Fitter<'_> {
                 format!("name it in `ignore`; `ids` takes columns of up to {MOST_IDS} values");
             bail!(self.keys.error("path", message).help(help));
         }
+        if counted.is_empty() && encoding != Encoding::Number {
+            bail!(
+                self.keys
+                    .error("path", format!("the column {} is empty", quoted(name)))
+                    .help("name it in `ignore`")
+            );
+        }
         let commonest = (0..counted.len())
             .rev()
             .max_by_key(|&index| counted[index].1);

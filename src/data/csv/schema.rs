@@ -139,6 +139,23 @@ impl Layout {
 }
 
 impl Schema {
+    /// Whether its parts agree. One that comes from a file may be damaged.
+    pub(super) fn is_sound(&self) -> bool {
+        let width = total_width(&self.features);
+        let follow = |end: usize, input: &Layout| {
+            end.checked_add(input.width).filter(|_| input.first == end)
+        };
+        let can_fill = |column: &Column| {
+            column.encoding == Encoding::Number
+                || (0.0..column.values.len() as f32).contains(&column.fill)
+        };
+        self.inputs.iter().try_fold(0, follow) == Some(width)
+            && width.checked_mul(self.steps) > Some(0)
+            && (self.samples != Samples::Rows || self.steps == 1)
+            && self.padding.as_ref().is_none_or(|row| row.len() == width)
+            && self.features.iter().all(can_fill)
+    }
+
     /// For each value of a row, its column.
     fn columns_by_value(&self) -> Vec<&Column> {
         self.features

@@ -75,6 +75,10 @@ impl Table {
     }
 
     fn new(sheet: Sheet, schema: Schema, group: Option<usize>, ports: &Ports) -> Result<Self> {
+        ensure!(
+            schema.is_sound(),
+            "the model's record of its columns is damaged"
+        );
         let (feature_width, label_width) =
             (total_width(&schema.features), total_width(&schema.labels));
         let sizes = schema

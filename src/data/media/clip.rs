@@ -39,6 +39,7 @@ pub fn clip_length(path: &Path) -> Result<(f64, u32)> {
 }
 
 pub fn decode(path: &Path, rate: u32, length: usize) -> Result<Vec<f32>> {
+    ensure!(RATES.contains(&rate), "it cannot be resampled to {rate} Hz");
     let mut reader = open(path)?;
     let spec = reader.spec();
     let (channels, step) = (
