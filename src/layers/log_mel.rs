@@ -174,7 +174,8 @@ impl Bands {
         let is_empty = |band| (0..bands.bins).all(|bin| bands.weight(band, bin) == 0.0);
         if (0..count).any(is_empty) {
             let message = format!(
-                "of {count} bands, some fall between the frequencies that a window of {window} samples tells apart"
+                "of {count} bands, some fall between the frequencies that a window of \
+                 {window} samples tells apart"
             );
             bail!(
                 cx.keys

@@ -139,7 +139,8 @@ impl Arrays {
                 None => "",
             };
             bail!(
-                "{name} has {bytes} bytes, which is {len} samples of {sample} bytes and {spare} left over\n\
+                "{name} has {bytes} bytes, which is {len} samples of {sample} bytes and \
+                 {spare} left over\n\
                  a sample is float32 values for {}{labels}\n\
                  either the file is truncated or those shapes are not the data's{allow}",
                 ports.describe_inputs()
@@ -190,7 +191,8 @@ impl Arrays {
                 _ => format!("1:1:{}", inputs.record_size()),
             };
             bail!(
-                "a sample of {} has the shape {:?}, which does not fit {}; write `input_shape = {shape}`",
+                "a sample of {} has the shape {:?}, which does not fit {}; \
+                 write `input_shape = {shape}`",
                 path.display(),
                 inputs.shape,
                 ports.describe_inputs()
@@ -234,7 +236,8 @@ fn open_labels(format: Format, path: &Path, inputs: &Array, ports: &Ports) -> Re
         matches!(&ports.labels[..], [(port, _)] if found * port.shape[2] == port.size());
     ensure!(
         found == ports.label_size() || numbers_classes,
-        "a label in {name} has {found} values, which does not fit {}; give the last layer `unit = {found}`",
+        "a label in {name} has {found} values, which does not fit {}; \
+         give the last layer `unit = {found}`",
         ports.describe_labels()
     );
     Ok(labels)

@@ -126,7 +126,8 @@ fn code_row(
             } else {
                 quoted(cell)
             };
-            let fix = "`missing = drop` in [train_set] skips such rows, and `missing = fill` fills them in";
+            let fix = "`missing = drop` in [train_set] skips such rows, and `missing = \
+                       fill` fills them in";
             bail!(sheet.error(
                 coder.position,
                 format!("the cell is missing ({found}); {fix}")
@@ -177,7 +178,8 @@ impl<'a> Coder<'a> {
         let known = || listed(&self.column.values);
         if self.is_label {
             let message = format!(
-                "the label {} was not in the training data, whose classes are {}; correct it, or train with it",
+                "the label {} was not in the training data, whose classes are {}; \
+                 correct it, or train with it",
                 quoted(cell),
                 known()
             );

@@ -5,12 +5,13 @@ use std::collections::HashSet;
 use anyhow::{Result, bail};
 
 use super::dialect::Hints;
+use super::labels::fit_labels;
 use super::schema::{Column, Encoding, Layout, Missing, Samples, Schema, total_width};
 use super::sheet::Sheet;
 use super::survey::{ColumnSurvey, survey};
 use crate::config::Properties;
 use crate::data::fitted::Fitted;
-use crate::data::ports::{Ports, Target, describe};
+use crate::data::ports::Ports;
 use crate::data::{listed, quoted};
 use crate::model::Port;
 
@@ -94,7 +95,7 @@ pub fn fit(sheet: &Sheet, keys: &Properties, ports: &Ports, fitted: &mut Fitted)
     let name = |column: usize| sheet.header().names[column].clone();
     Ok(Schema {
         features,
-        labels: fitter.labels(labels, fitted)?,
+        labels: fit_labels(sheet, keys, ports, labels, fitted)?,
         missing,
         decimal: Hints::of_keys(keys).decimal,
         recording: select(sheet, keys, "recording")?
@@ -113,7 +114,7 @@ pub fn plain_numbers(sheet: &Sheet, ports: &Ports) -> Result<Schema> {
     let header = sheet.header();
     let features: Vec<_> = header
         .named_columns()
-        .map(|column| number_column(&header.names[column]))
+        .map(|column| Column::of_numbers(&header.names[column]))
         .collect();
     if features.len() != ports.input_size() {
         bail!(
@@ -137,12 +138,17 @@ pub fn plain_numbers(sheet: &Sheet, ports: &Ports) -> Result<Schema> {
     })
 }
 
-fn number_column(name: &str) -> Column {
-    Column {
-        name: name.to_owned(),
-        encoding: Encoding::Number,
-        values: Vec::new(),
-        fill: 0.0,
+/// Whether time is the last axis of an input that takes `steps` rows of `width` values; `None` if
+/// the input has no such form.
+fn is_time_last(port: &Port, steps: usize, width: usize) -> Option<bool> {
+    match port.shape {
+        _ if steps * width != port.size() => None,
+        _ if steps == 1 || width == 1 => Some(false),
+        [channels, 1, _] if channels == width => Some(true),
+        [_, _, last] if last == width || last == port.size() => Some(false),
+        [channels, height, _] => {
+            (channels == width || [channels, height] == [1, width]).then_some(true)
+        }
     }
 }
 
@@ -228,7 +234,7 @@ impl Fitter<'_> {
     }
 
     fn feature(&self, survey: &ColumnSurvey, encoding: Encoding) -> Result<Column> {
-        let (name, counted) = (self.name(survey.column), survey.values());
+        let (name, counted) = (self.name(survey.column), survey.counts());
         if survey.has_too_many {
             let message = format!(
                 "the column {} has more than {} different values",
@@ -283,13 +289,9 @@ impl Fitter<'_> {
         let mut layouts = time_first_layouts(ports, steps);
         let mut fits = width * steps == ports.input_size();
         for (layout, port) in layouts.iter_mut().zip(&ports.inputs) {
-            let ([c, h, w], own) = (port.shape, layout.width);
-            let time_first = steps == 1 || own == 1 || w == own || c * h == 1;
-            layout.time_last = own > 1
-                && steps > 1
-                && (c == own && c > 1 && (h == 1 || !time_first)
-                    || !time_first && [c, h] == [1, own]);
-            fits &= own * steps == port.size() && (time_first || layout.time_last);
+            let time_last = is_time_last(port, steps, layout.width);
+            layout.time_last = time_last == Some(true);
+            fits &= time_last.is_some();
         }
         if fits {
             return Ok(layouts);
@@ -322,157 +324,5 @@ impl Fitter<'_> {
         bail!(error.help(format!(
             "write {shape}, or choose columns with `columns` or `ignore`"
         )))
-    }
-
-    /// Each output takes one column of classes, or as many columns as it has values.
-    fn labels(&self, mut surveys: &[ColumnSurvey], fitted: &mut Fitted) -> Result<Vec<Column>> {
-        let (mut columns, given) = (Vec::new(), surveys.len());
-        let mismatch = || {
-            let outputs = self.ports.describe_labels();
-            let error = self.keys.error(
-                "label",
-                format!("{given} label columns do not fit the output {outputs}"),
-            );
-            error.help(format!(
-                "for a value per column, give the last layer `unit = {given}`"
-            ))
-        };
-        for (index, (port, target)) in self.ports.labels.iter().enumerate() {
-            let spare = surveys
-                .len()
-                .saturating_sub(self.ports.labels.len() - index - 1);
-            let is_wordy = |first: &ColumnSurvey| {
-                !self.sheet.is_numeric(first.column) && first.values().len() == port.size()
-            };
-            let by_value =
-                spare >= port.size() && !(given < self.ports.label_size() && is_wordy(&surveys[0]));
-            let (own, rest) = surveys
-                .split_at_checked(if by_value { port.size() } else { 1 })
-                .ok_or_else(mismatch)?;
-            surveys = rest;
-            if !by_value && index + 1 == self.ports.labels.len() && !rest.is_empty() {
-                bail!(mismatch());
-            }
-            let output = fitted.output_mut(&port.name);
-            let first = columns.len();
-            for survey in own {
-                columns.push(match by_value {
-                    true => self.value_label(survey, port, *target)?,
-                    false => self.class_label(survey, port, output.classes.as_deref())?,
-                });
-            }
-            let names = columns[first..]
-                .iter()
-                .map(|column| column.name.clone())
-                .collect();
-            match &columns[first..] {
-                [column] if column.encoding != Encoding::Number => {
-                    output.classes = Some(column.values.clone())
-                }
-                _ if *target == Target::Class => output.classes = Some(names),
-                _ => output.value_names = Some(names),
-            }
-        }
-        if surveys.is_empty() {
-            Ok(columns)
-        } else {
-            bail!(mismatch())
-        }
-    }
-
-    /// A column that gives one value: a number, or one of two classes.
-    fn value_label(&self, survey: &ColumnSurvey, port: &Port, target: Target) -> Result<Column> {
-        let name = self.name(survey.column);
-        let values: Vec<_> = survey
-            .values()
-            .into_iter()
-            .map(|(value, _)| value)
-            .collect();
-        let flag = |values| {
-            Ok(Column {
-                encoding: Encoding::Flag,
-                values,
-                ..number_column(name)
-            })
-        };
-        let is_numeric = self.sheet.is_numeric(survey.column);
-        let is_probability = |value: &String| {
-            value
-                .parse()
-                .is_ok_and(|value: f64| (0.0..=1.0).contains(&value))
-        };
-        match target {
-            Target::Class if port.size() == 1 => Err(self.misfit(survey, port)),
-            Target::Flags if values.iter().all(|value| value == "0" || value == "1") => {
-                flag(vec!["0".into(), "1".into()])
-            }
-            Target::Values if is_numeric => Ok(number_column(name)),
-            _ if is_numeric && values.iter().all(is_probability) => Ok(number_column(name)),
-            _ if values.len() == 2 => flag(values),
-            _ => Err(self.misfit(survey, port)),
-        }
-    }
-
-    /// A column of class names or class numbers.
-    fn class_label(
-        &self,
-        survey: &ColumnSurvey,
-        port: &Port,
-        known: Option<&[String]>,
-    ) -> Result<Column> {
-        let found: Vec<_> = survey
-            .values()
-            .into_iter()
-            .map(|(value, _)| value)
-            .collect();
-        let is_index = |value: &String| value.parse().is_ok_and(|index: usize| index < port.size());
-        let values = match known {
-            Some(classes) => classes.to_vec(),
-            None if found.iter().all(is_index) => {
-                (0..port.size()).map(|index| index.to_string()).collect()
-            }
-            None => found,
-        };
-        if survey.has_too_many || values.len() != port.size() {
-            return Err(self.misfit(survey, port));
-        }
-        Ok(Column {
-            encoding: Encoding::OneHot,
-            values,
-            ..number_column(self.name(survey.column))
-        })
-    }
-
-    fn misfit(&self, survey: &ColumnSurvey, port: &Port) -> anyhow::Error {
-        let values: Vec<_> = survey
-            .values()
-            .into_iter()
-            .map(|(value, _)| value)
-            .collect();
-        let (name, count) = (quoted(self.name(survey.column)), values.len());
-        let more = if survey.has_too_many {
-            "more than "
-        } else {
-            ""
-        };
-        let message = format!(
-            "the label {name} has {more}{count} classes, which does not fit the output {}",
-            describe(port)
-        );
-        let mut error = self
-            .keys
-            .error("label", message)
-            .help(format!("they are {}", listed(&values)));
-        if !survey.has_too_many {
-            error = error.help(format!(
-                "give the last layer `unit = {count}` and `activation = softmax`"
-            ));
-        }
-        if self.sheet.is_numeric(survey.column) {
-            error = error.help(
-                "to predict it as a number, write `unit = 1` with no activation, and `loss = mse`",
-            );
-        }
-        error.into()
     }
 }

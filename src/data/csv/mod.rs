@@ -8,6 +8,7 @@ mod dialect;
 mod encode;
 mod fit;
 mod header;
+mod labels;
 mod records;
 mod schema;
 mod sheet;

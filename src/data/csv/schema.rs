@@ -78,6 +78,15 @@ pub enum Encoding {
 }
 
 impl Column {
+    pub fn of_numbers(name: &str) -> Self {
+        Self {
+            name: name.to_owned(),
+            encoding: Encoding::Number,
+            values: Vec::new(),
+            fill: 0.0,
+        }
+    }
+
     pub fn width(&self) -> usize {
         match self.encoding {
             Encoding::OneHot => self.values.len(),

@@ -74,7 +74,8 @@ impl Sheet {
             ensure!(
                 record.len() >= self.least_cells
                     && spare.all(|column| self.cell(column).is_empty()),
-                "{}, line {}: this row has {} cells, but the table has {} columns; it starts with {}",
+                "{}, line {}: this row has {} cells, but the table has {} columns; \
+                 it starts with {}",
                 self.path().display(),
                 self.line(),
                 record.len(),
@@ -109,10 +110,12 @@ impl Sheet {
         let fault = match self.decimal().parse(cell) {
             Some(_) => "is not a finite number that float32 can hold",
             None if is_number(cell) => {
-                "may hold a decimal mark or a thousands separator; write `decimal = point` or `decimal = comma`"
+                "may hold a decimal mark or a thousands separator; \
+                 write `decimal = point` or `decimal = comma`"
             }
             None => {
-                "is not a number, as the rest of the column is; correct it, or name the column in `categories` or `ignore`"
+                "is not a number, as the rest of the column is; \
+                 correct it, or name the column in `categories` or `ignore`"
             }
         };
         self.error(column, format!("{} {fault}", quoted(cell)))

@@ -67,8 +67,13 @@ impl ColumnSurvey {
         self.sum / self.numbers.max(1) as f64
     }
 
-    /// The distinct values with their counts: numbers in order, then words in order.
-    pub fn values(&self) -> Vec<(String, u64)> {
+    /// The distinct values: numbers in order, then words in order.
+    pub fn values(&self) -> Vec<String> {
+        self.counts().into_iter().map(|(value, _)| value).collect()
+    }
+
+    /// The `values`, each with its count.
+    pub fn counts(&self) -> Vec<(String, u64)> {
         let mut values: Vec<_> = self
             .values
             .iter()

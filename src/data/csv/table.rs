@@ -88,7 +88,8 @@ impl Table {
         ensure!(
             sizes.eq(ports.inputs.iter().map(|port| port.size()))
                 && label_width == ports.label_size(),
-            "the weights were trained on a table that gives {} input and {label_width} label values, \
+            "the weights were trained on a table that gives {} input and {label_width} \
+             label values, \
              but this model takes {} and {}",
             feature_width * schema.steps,
             ports.input_size(),

@@ -30,7 +30,8 @@ pub fn guess(root: &Path) -> Result<Guess> {
         };
         ensure!(
             !classes.iter().all(|(class, _)| is_split(class)),
-            "the folders in {name} are sets, not classes; run `trainer init {}`, and add the others as [valid_set] and [test_set]",
+            "the folders in {name} are sets, not classes; \
+             run `trainer init {}`, and add the others as [valid_set] and [test_set]",
             root.join(train).display()
         );
     }
@@ -82,7 +83,10 @@ fn guess_image(files: &[PathBuf], guess: &mut Guess) -> Result<Input> {
     let [rows, columns] = [height, width].map(|side| (side * LONGEST_SIDE).div_ceil(longest));
     let coloured = shapes.iter().any(|shape| shape[0] == 3);
     let kind = if coloured { "colour" } else { "grey" };
-    guess.notes.push(format!("They are {kind} images, typically {width}x{height}; the model sees them at {columns}x{rows}."));
+    guess.notes.push(format!(
+        "They are {kind} images, typically {width}x{height}; \
+         the model sees them at {columns}x{rows}."
+    ));
     guess.keys.push((
         "standardize",
         "true".to_owned(),

@@ -50,7 +50,8 @@ impl Guess {
         }
         ensure!(
             labels.is_empty() && !regression,
-            "{name} is a folder, whose classes are the folders in it; --label and --regression are for CSV files"
+            "{name} is a folder, whose classes are the folders in it; \
+             --label and --regression are for CSV files"
         );
         folder::guess(path)
     }

@@ -180,7 +180,7 @@ fn guess_task(
         );
         return numbers;
     };
-    let (classes, name) = (label.values(), quoted(&sheet.header().names[label.column]));
+    let (classes, name) = (label.counts(), quoted(&sheet.header().names[label.column]));
     ensure!(
         classes.len() > 1,
         "the label {name} has {} different values; pick another with --label",
@@ -190,22 +190,23 @@ fn guess_task(
     let are_whole = classes
         .iter()
         .all(|(value, _)| value.parse::<i64>().is_ok());
-    // Numbers without a gap, from 0 or 1, are class numbers however many they are.
+    // Under such a name, numbers that count up from 0 or 1 are classes however many they are.
     let counts_up = |first| {
         classes
             .iter()
             .zip(first..)
             .all(|((value, _), number): (_, u32)| *value == number.to_string())
     };
-    let are_numbered = (counts_up(0) || counts_up(1))
-        && LABEL_NAMES[..2].contains(&&*name.trim_matches('`').to_lowercase());
+    let are_numbered =
+        (counts_up(0) || counts_up(1)) && matches!(&*name.to_lowercase(), "`label`" | "`class`");
     if all_numbers && (regression || label.has_too_many || !(are_whole && are_few || are_numbered))
     {
         return numbers;
     }
     if label.has_too_many || 2 * classes.len() as u64 > rows.max(4) {
         bail!(
-            "the label {name} has too many different values to be classes; pick another with --label"
+            "the label {name} has too many different values to be classes; \
+             pick another with --label"
         );
     }
     let advice = if all_numbers && classes.len() > 2 {

@@ -77,7 +77,8 @@ impl Listing {
         }
         ensure!(
             !listing.files.is_empty(),
-            "{} has no class folders; it should hold a folder per class, with PNG, JPEG, BMP or WAV files in each",
+            "{} has no class folders; it should hold a folder per class, with PNG, JPEG, \
+             BMP or WAV files in each",
             root.display()
         );
         listing.report_strays(root);

@@ -50,7 +50,8 @@ impl fmt::Display for Media {
             }
             Media::Clips { sample_rate } => write!(
                 formatter,
-                "Mono sound at {sample_rate} Hz with values from -1 to 1, cut or padded with zeros at its end."
+                "Mono sound at {sample_rate} Hz with values from -1 to 1, cut or padded \
+                 with zeros at its end."
             ),
         }
     }
@@ -144,7 +145,8 @@ pub fn open_classes(keys: &Properties, ports: &Ports, fitted: &mut Fitted) -> Re
         let classes = fitted.output_mut(&port.name).classes.get_or_insert(names);
         ensure!(
             classes.len() == port.size().max(2),
-            "{} has {count} classes ({}), which does not fit the output {}; give the last layer `unit = {count}`",
+            "{} has {count} classes ({}), which does not fit the output {}; \
+             give the last layer `unit = {count}`",
             root.display(),
             listed(classes),
             describe(port),
@@ -159,7 +161,8 @@ pub fn open_classes(keys: &Properties, ports: &Ports, fitted: &mut Fitted) -> Re
             };
             let Some(class) = exact.or_else(loose) else {
                 bail!(
-                    "{} has the class {}, which training did not have; rename or remove that folder\nthe classes are {}",
+                    "{} has the class {}, which training did not have; \
+                     rename or remove that folder\nthe classes are {}",
                     root.display(),
                     quoted(name),
                     listed(classes)
@@ -191,12 +194,14 @@ impl Decoded {
         match media {
             Media::Images { .. } => ensure!(
                 matches!(port.shape[0], 1 | 3),
-                "images have 1 or 3 channels, which does not fit the input {}; write `input_shape = 3:HEIGHT:WIDTH`",
+                "images have 1 or 3 channels, which does not fit the input {}; \
+                 write `input_shape = 3:HEIGHT:WIDTH`",
                 describe(port)
             ),
             Media::Clips { sample_rate } => ensure!(
                 port.shape.contains(&port.size()),
-                "a clip is a row of samples, which does not fit the input {}; for one second, write `input_shape = 1:1:{sample_rate}`",
+                "a clip is a row of samples, which does not fit the input {}; \
+                 for one second, write `input_shape = 1:1:{sample_rate}`",
                 describe(port)
             ),
         }

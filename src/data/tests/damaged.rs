@@ -99,7 +99,8 @@ fn npy_files() {
 
 #[test]
 fn csv_files() {
-    let table = b"Title\ntake,mass,sea,kind\n1,1.5,north,tern\n1,NA,south,tern\n2,3,\"north\",auk\n2,4,south,auk\n3,5,north,auk\n";
+    let table = b"Title\ntake,mass,sea,kind\n1,1.5,north,tern\n1,NA,south,tern\n\
+                  2,3,\"north\",auk\n2,4,south,auk\n3,5,north,auk\n";
     let keys = "type = csv / path = t.csv / label = kind / missing = fill / standardize = true";
     survives_damage(
         &Project::new("4", 2),

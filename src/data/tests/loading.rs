@@ -94,7 +94,8 @@ fn augmentation_changes_each_epoch_and_spares_validation() {
         "t.csv",
         format!("a,b,kind\n{}", "1,2,x\n1,2,y\n".repeat(50)),
     );
-    let keys = "type = csv / path = t.csv / label = kind / flip = horizontal / validation_split = 0.2 / shuffle = false";
+    let keys = "type = csv / path = t.csv / label = kind / flip = horizontal / \
+                validation_split = 0.2 / shuffle = false";
     let Sets { train, valid, .. } = project.open(keys).unwrap();
     let first = Epoch {
         batch: 8,

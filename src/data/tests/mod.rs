@@ -54,7 +54,8 @@ impl Project {
             ..
         } = self;
         let ini = format!(
-            "[Model] / batch_size = 4 / [train_set] / {keys} / [x] / type = input / input_shape = {input_shape} / \
+            "[Model] / batch_size = 4 / [train_set] / {keys} / [x] / type = input / \
+             input_shape = {input_shape} / \
              flatten = true / [dense] / type = fully_connected / unit = {units} / [out] / type = {loss}"
         );
         let extensions = Extensions {

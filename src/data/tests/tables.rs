@@ -150,7 +150,8 @@ fn columns_are_chosen_and_encoded_by_their_keys() {
         "a1,a2,year,user,town,kind\n1,2,2009,ann,ely,2\n3,4,2010,bob,ayr,0\n",
     );
     let keys = format!(
-        "{CSV} / columns = user, town, a*, year / ignore = a1 / ids = user, town / categories = year / scale = 10"
+        "{CSV} / columns = user, town, a*, year / ignore = a1 / ids = user, town / \
+         categories = year / scale = 10"
     );
     assert_eq!(
         project.samples(&keys),
