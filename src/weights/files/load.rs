@@ -204,7 +204,7 @@ fn locate(
             return Ok(Origin::OwnName);
         }
     } else if let Some(source) = modules.find(spec)
-        && fits(&source.tensor, &source.shape, &source.expected)?
+        && fits(&source.tensor, &source.shape, &source.expected.shape)?
     {
         if let Some(rows) = source.cut_from {
             notes.push(format!(

@@ -36,12 +36,19 @@ pub struct Source {
     pub addend: Option<String>,
     /// The shape of the part that is read.
     pub shape: Vec<usize>,
-    /// The shape that it must have, but for axes of size 1.
-    pub expected: Vec<usize>,
+    pub expected: Layout,
     /// The table's length, if only its first rows are read.
     pub cut_from: Option<usize>,
     first_element: usize,
+}
+
+/// How PyTorch arranges a weight.
+pub struct Layout {
+    /// A reshape of the weight, whose axis `axes[i]` is the file's axis `i`.
+    view: Vec<usize>,
     axes: Vec<usize>,
+    /// The shape that the file must have, but for axes of size 1.
+    pub shape: Vec<usize>,
 }
 
 struct Candidate {
@@ -71,7 +78,7 @@ impl<'a> Modules<'a> {
         let found = |candidate: Candidate| Some((spelt(&candidate.name)?, candidate.third));
         let (tensor, third) = candidates(spec).into_iter().find_map(found)?;
         let mut shape = self.archive.info(&tensor)?.shape.clone();
-        let (axes, expected) = layout(spec);
+        let expected = layout(spec, &shape);
         let (mut first_element, mut cut_from) = (0, None);
         if let Some(third) = third
             && shape.first().is_some_and(|rows| rows % 3 == 0)
@@ -83,7 +90,7 @@ impl<'a> Modules<'a> {
         if let [rows, width] = shape[..]
             && spec.layer_type == "weight"
             && tensor.ends_with(".weight")
-            && expected.last() == Some(&width)
+            && expected.shape.last() == Some(&width)
             && rows * width > spec.size()
         {
             shape[0] = spec.size() / width;
@@ -100,20 +107,20 @@ impl<'a> Modules<'a> {
             expected,
             cut_from,
             first_element,
-            axes,
         })
     }
 
     /// The caller has checked the shape.
     pub fn read_values(&self, spec: &WeightSpec, source: &Source) -> Result<Values> {
+        let Layout { view, axes, .. } = &source.expected;
         let floats = self
             .archive
-            .floats(&source.tensor, source.first_element, &source.axes)?;
+            .floats(&source.tensor, source.first_element, axes)?;
         let is_gru = matches!(&*spec.layer_type, "gru" | "grucell");
-        if !is_gru && source.addend.is_none() {
+        if !is_gru && source.addend.is_none() && spec.layer_type != "conv2dtranspose" {
             return floats.read_values(spec);
         }
-        let mut values = floats.read(&spec.shape)?;
+        let mut values = floats.read(view)?;
         if let Some(addend) = &source.addend {
             ensure!(
                 !is_gru,
@@ -121,10 +128,7 @@ impl<'a> Modules<'a> {
             );
             self.archive
                 .seek_to(addend, values.len() * floats.element.bytes())?;
-            let addend = self
-                .archive
-                .floats(addend, 0, &source.axes)?
-                .read(&spec.shape)?;
+            let addend = self.archive.floats(addend, 0, axes)?.read(view)?;
             values
                 .iter_mut()
                 .zip(addend)
@@ -150,20 +154,31 @@ pub fn usual_name(spec: &WeightSpec) -> Option<String> {
         .map(|candidate| candidate.name)
 }
 
-/// The file's axes in terms of the weight's, and the file's shape.
-fn layout(spec: &WeightSpec) -> (Vec<usize>, Vec<usize>) {
-    let (mut axes, mut shape) = (spec.file_axes.clone(), spec.file_shape.clone());
+fn layout(spec: &WeightSpec, found: &[usize]) -> Layout {
     let (_, name) = spec.name_parts();
-    if spec.layer_type == "conv2dtranspose" && name == "filter" {
-        axes.swap(0, 1);
-        shape.swap(0, 1);
-    } else if spec.layer_type != "weight" && name.contains("weight") && axes.len() > 1 {
+    let mut layout = Layout {
+        view: spec.shape.clone(),
+        axes: spec.file_axes.clone(),
+        shape: spec.file_shape.clone(),
+    };
+    if let [height, width, filters, channels] = spec.shape[..]
+        && spec.layer_type == "conv2dtranspose"
+    {
+        // Ours has every filter and one group's channels; PyTorch's has the reverse.
+        let groups = found.first().map(|all| all / channels);
+        let groups = groups
+            .filter(|&groups| filters.is_multiple_of(groups))
+            .unwrap_or(1);
+        layout.view = vec![height * width, groups, filters / groups, channels];
+        layout.axes = vec![1, 3, 2, 0];
+        layout.shape = vec![groups * channels, filters / groups, height, width];
+    } else if spec.layer_type != "weight" && name.contains("weight") && spec.shape.len() > 1 {
         // A matrix has a row for each output.
-        axes.rotate_right(1);
         let [inputs, outputs] = spec.matrix_shape();
-        shape = vec![outputs, inputs];
+        layout.axes.rotate_right(1);
+        layout.shape = vec![outputs, inputs];
     }
-    (axes, shape)
+    layout
 }
 
 fn candidates(spec: &WeightSpec) -> Vec<Candidate> {

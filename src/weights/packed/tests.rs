@@ -45,6 +45,7 @@ fn every_type_round_trips_within_its_error() {
                 let values = packed.to_floats();
                 norm(values.iter().zip(&*exact).map(|(a, b)| a - b)) / norm(exact.iter().copied())
             });
+            println!("{dtype} {role:?}: {whole:.1e} per tensor, {per_channel:.1e} per channel");
             assert!(whole < limit, "{dtype} {role:?}: {whole}");
             assert!(
                 per_channel <= whole,
