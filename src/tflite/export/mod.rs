@@ -1,0 +1,29 @@
+//! Turns an inference graph into a float `.tflite` model.
+
+mod adapters;
+mod batch;
+mod emit;
+mod fuse;
+mod interface;
+mod simplify;
+mod windows;
+
+use anyhow::Result;
+
+use super::format::Model;
+use crate::ir::Graph;
+
+pub use batch::with_free_batch;
+pub use interface::{Affine, Interface, Port, SCALING, reads_channels_last};
+
+/// The values of a stored weight, by its index.
+pub type Weights<'a> = &'a dyn Fn(usize) -> std::sync::Arc<[f32]>;
+
+/// The inputs and outputs of `graph` are `[N, C, H, W]`; `interface` says how the file shows them.
+pub fn export(graph: &Graph, weights: Weights, interface: &Interface) -> Result<Model> {
+    let graph = simplify::simplify(&interface.wrap(graph)?, weights)?;
+    let mut model = emit::emit(&graph, interface)?;
+    model.remove_unused_operators();
+    fuse::fuse(&mut model)?;
+    Ok(model)
+}

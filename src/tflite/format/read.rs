@@ -1,0 +1,181 @@
+//! Reads a `.tflite` file. Every index in the result is in range.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+
+use super::builtin::{CUSTOM, name_of_code};
+use super::table::{Table, read_root};
+use super::{Builtin, Endpoint, Metadata, Model, Operator, Options, Quantization, Tensor, Type};
+
+const MOST_ENDPOINTS: usize = 4096;
+/// Google's converter joins the names of fused ops, which gives a few thousand bytes at most.
+const LONGEST_NAME: usize = 1 << 16;
+
+type Buffers = [Option<Arc<[u8]>>];
+
+impl Model {
+    pub fn open(path: &Path) -> Result<Self> {
+        let read = || Self::from_bytes(&std::fs::read(path)?);
+        read().with_context(|| format!("cannot read {}", path.display()))
+    }
+
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        ensure!(
+            bytes.get(4..8) == Some(b"TFL3"),
+            "it is not a .tflite file: bytes 4 to 8 are not `TFL3`"
+        );
+        read_root(bytes, |root| read_model(root, bytes))
+            .map_err(|error| anyhow::anyhow!("{}", format!("{error:#}").trim_end()))
+            .context("the file is truncated or damaged")
+    }
+}
+
+fn read_model(root: Table, file: &[u8]) -> Result<Model> {
+    let version: u32 = root.scalar(0)?;
+    ensure!(version == 3, "its schema version is {version}, not 3");
+    let mut model = Model::default();
+    let kinds = root.each(1, |code| read_kind(code, &mut model.other_ops))?;
+    let buffers = root.each(4, read_buffer)?;
+    let graph = root.first(2).context("it has no graph")?;
+    model.tensors = graph.each(0, |tensor| read_tensor(tensor, &buffers))?;
+    let count = model.tensors.len();
+    model.operators = graph.each(3, |operator| read_operator(operator, &kinds, count))?;
+
+    let signature = root.first(7).ok();
+    let endpoints = |graph_field, signature_field| {
+        let mut names = HashMap::new();
+        if let Some(signature) = signature {
+            let entry = |entry: Table| Ok((entry.scalar::<u32>(1)? as usize, entry.text(0)?));
+            names.extend(signature.each(signature_field, entry)?);
+        }
+        let tensors = graph.vector::<i32>(graph_field)?;
+        ensure!(
+            tensors.len() <= MOST_ENDPOINTS,
+            "it lists {} inputs or outputs; the limit is {MOST_ENDPOINTS}",
+            tensors.len()
+        );
+        let endpoint = |index| {
+            let tensor = checked_index(index, count)?;
+            let name = names.remove(&tensor);
+            let name = name.unwrap_or_else(|| model.tensors[tensor].name.clone());
+            Ok(Endpoint { name, tensor })
+        };
+        tensors.into_iter().map(endpoint).collect::<Result<_>>()
+    };
+    (model.inputs, model.outputs) = (endpoints(1, 0)?, endpoints(2, 1)?);
+
+    let entries = root.each(6, |entry| {
+        let buffer = buffers.get(entry.scalar::<u32>(1)? as usize);
+        Ok((entry.text(0)?, buffer.cloned().flatten()))
+    })?;
+    let entry = |name: &str| entries.iter().find(|entry| entry.0 == name)?.1.as_deref();
+    model.metadata = Metadata::read(entry, file)?;
+    Ok(model)
+}
+
+fn checked_index(index: i32, count: usize) -> Result<usize> {
+    let checked = usize::try_from(index).ok().filter(|&index| index < count);
+    checked.with_context(|| format!("it refers to tensor {index} of {count}"))
+}
+
+fn read_kind(table: Table, other_ops: &mut Vec<String>) -> Result<Builtin> {
+    // Old files set only the one-byte field.
+    let code = table.scalar::<i32>(3)?.max(table.scalar::<i8>(0)?.into());
+    if let Some(kind) = Builtin::from_code(code) {
+        return Ok(kind);
+    }
+    other_ops.push(match name_of_code(code) {
+        _ if code == CUSTOM => format!("{} (custom)", table.text(1)?.escape_debug()),
+        Some(name) => name.to_owned(),
+        None => format!("builtin op {code}"),
+    });
+    Ok(Builtin::Other(other_ops.len() - 1))
+}
+
+fn read_buffer(table: Table) -> Result<Option<Arc<[u8]>>> {
+    let bytes = match table.scalar::<u64>(1)? {
+        0 | 1 => table.bytes(0)?,
+        offset => table.bytes_at(offset, table.scalar(2)?)?,
+    };
+    Ok((!bytes.is_empty()).then(|| bytes.into()))
+}
+
+fn read_tensor(table: Table, buffers: &Buffers) -> Result<Tensor> {
+    let name = table.text(3)?;
+    ensure!(name.len() <= LONGEST_NAME, "a tensor's name is too long");
+    let shape = table.vector::<i32>(0)?.into_iter().map(usize::try_from);
+    let shape = shape.collect::<Result<_, _>>();
+    let signature = table.vector::<i32>(7)?;
+    let data = buffers.get(table.scalar::<u32>(2)? as usize);
+    Ok(Tensor {
+        kind: Type(table.scalar(1)?),
+        shape: shape.with_context(|| format!("the tensor `{name}` has a negative size"))?,
+        free_axes: (0..signature.len())
+            .filter(|&axis| signature[axis] < 0)
+            .collect(),
+        quantization: table.table(4)?.map_or(Ok(None), read_quantization)?,
+        data: data
+            .with_context(|| format!("the tensor `{name}` has no buffer"))?
+            .clone(),
+        name,
+    })
+}
+
+fn read_quantization(table: Table) -> Result<Option<Quantization>> {
+    let scales = table.vector::<f32>(2)?;
+    if scales.is_empty() {
+        return Ok(None);
+    }
+    ensure!(
+        scales
+            .iter()
+            .all(|scale| scale.is_finite() && *scale >= 0.0),
+        "a quantization scale is negative or not finite"
+    );
+    // One zero point may stand for all channels.
+    let mut zero_points = table.vector::<i64>(3)?;
+    zero_points.resize(scales.len(), zero_points.first().copied().unwrap_or(0));
+    Ok(Some(Quantization {
+        scales,
+        zero_points,
+        axis: table.scalar::<u32>(6)? as usize,
+    }))
+}
+
+fn read_operator(table: Table, kinds: &[Builtin], tensors: usize) -> Result<Operator> {
+    let kind = kinds.get(table.scalar::<u32>(0)? as usize);
+    let kind = *kind.context("an operator has no op code")?;
+    let input = |index| (index != -1).then(|| checked_index(index, tensors));
+    let inputs = table.vector::<i32>(1)?.into_iter();
+    let outputs = table.vector::<i32>(2)?.into_iter();
+
+    let mut options = Options::default();
+    if let (Some((union, fields)), Some(values)) = (kind.option_table(), table.table(4)?) {
+        let name = kind.name();
+        ensure!(
+            table.scalar::<u8>(3)? == union,
+            "a {name} has the options of another op"
+        );
+        for (id, &field) in fields.iter().enumerate().filter(|&(id, _)| values.has(id)) {
+            let value = match field.is_byte() {
+                true => values.scalar::<u8>(id)?.into(),
+                false => values.scalar(id)?,
+            };
+            options.set(field, value);
+        }
+    }
+    Ok(Operator {
+        kind,
+        inputs: inputs
+            .map(|index| input(index).transpose())
+            .collect::<Result<_>>()?,
+        outputs: outputs
+            .map(|index| checked_index(index, tensors))
+            .collect::<Result<_>>()?,
+        options,
+        layer: String::new(),
+    })
+}
