@@ -99,6 +99,7 @@ pub static TYPES: &[(&str, &[LayerType])] = &[
     ("Arithmetic", arithmetic::TYPES),
     ("Preprocessing", preprocess::TYPES),
     ("Sound", log_mel::TYPES),
+    ("Backbones", backbone_tflite::TYPES),
     ("Losses", loss::TYPES),
     ("Few-shot learning", centroid::TYPES),
 ];

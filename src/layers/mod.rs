@@ -3,6 +3,7 @@
 mod activation;
 mod arithmetic;
 mod attention;
+mod backbone_tflite;
 mod catalog;
 mod centroid;
 mod context;
