@@ -92,7 +92,7 @@ fn results(cx: &Context, file: &tflite::Model) -> Result<Vec<usize>> {
         let found = found.or_else(|| named().find(|&(full, _)| matches(full)));
         found.map(|(_, index)| index).ok_or_else(|| {
             let advice = did_you_mean(name, named().map(|(name, _)| name));
-            let advice = advice.unwrap_or_else(|| "`trainer inspect FILE` lists them".to_owned());
+            let advice = advice.map_or("`trainer inspect FILE` lists them".to_owned(), |name| format!("did you mean `{name}`?"));
             let error = cx.keys.error("output_tensor", format!("the file has no tensor `{name}`"));
             error.help(advice).into()
         })
