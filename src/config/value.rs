@@ -76,6 +76,15 @@ impl Kind {
             let error = Diagnostic::new(&span.find(text), format!("expected {self}, not `{text}`"));
             match self {
                 Kind::Choice(words) => error.suggest(text, words.iter().copied()),
+                Kind::Count | Kind::Positive | Kind::Pair | Kind::Shape
+                    if text.split([',', ':']).any(|part| {
+                        part.trim()
+                            .parse()
+                            .is_ok_and(|n: f64| n > LARGEST_INTEGER as f64)
+                    }) =>
+                {
+                    error.help(format!("that is too large: the limit is {LARGEST_INTEGER}"))
+                }
                 _ => error,
             }
         })
@@ -188,8 +197,8 @@ impl fmt::Display for Kind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let text = match self {
             Kind::Bool => "true or false",
-            Kind::Count => "a whole number from 0 to 2^31",
-            Kind::Positive => "a whole number from 1 to 2^31",
+            Kind::Count => "a whole number from 0",
+            Kind::Positive => "a whole number from 1",
             Kind::Between(low, high) => return write!(f, "a whole number from {low} to {high}"),
             Kind::Number => "a number",
             Kind::NonNegative => "a number from 0",

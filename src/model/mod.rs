@@ -9,6 +9,8 @@ mod settings;
 mod spelling;
 mod streaming;
 mod survey;
+#[cfg(test)]
+mod tests;
 
 use std::path::PathBuf;
 
@@ -26,7 +28,7 @@ use crate::weights::WeightSpec;
 use net::Net;
 
 /// An input, label or output of the model.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize)]
 pub struct Port {
     pub name: String,
     pub shape: Shape,
