@@ -1,0 +1,33 @@
+//! Runs programs on the CPU: vector kernels, threads and the executor.
+//!
+//! Kernels read and write through raw pointers, because threads share output buffers and steps may
+//! work in place. The compiler has checked that every view lies within its buffer, and has ordered
+//! the steps; within a step, tasks write disjoint elements.
+
+mod context;
+mod engine;
+mod executable;
+mod footprint;
+mod gather;
+mod inference;
+mod map;
+mod math;
+mod offsets;
+mod pack;
+mod pool;
+mod product;
+mod simd;
+mod stash;
+#[cfg(test)]
+mod tests;
+mod threads;
+mod tile;
+mod training;
+mod winograd;
+
+pub use engine::{Engine, Fill};
+pub use executable::StepProfile;
+pub use footprint::MemoryUse;
+pub use gather::IndexOutOfRange;
+pub use inference::Inference;
+pub use training::{LossScale, StepState, Training};

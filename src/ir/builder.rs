@@ -36,6 +36,12 @@ impl Builder {
         builder
     }
 
+    /// Goes on building `graph`, whose nodes keep their ids.
+    pub fn continuing(graph: Graph) -> Self {
+        let key = |(id, node): (Id, &Node)| ((node.op.clone(), node.inputs.clone(), node.shape.clone()), id);
+        Self { known: graph.iter().map(key).collect(), graph, ..Self::default() }
+    }
+
     /// Names the layer that the following nodes belong to.
     pub fn set_layer(&mut self, name: &str) {
         self.layer = self.graph.layers.len();
@@ -157,7 +163,7 @@ impl Builder {
     }
 
     /// The value of a constant, broadcast or not, that has only one.
-    fn uniform(&self, id: Id) -> Option<f32> {
+    pub fn uniform(&self, id: Id) -> Option<f32> {
         let node = &self.graph[id];
         self.graph.scalar(if node.op == Op::Broadcast {
             node.inputs[0]

@@ -1,0 +1,214 @@
+//! Rewrites ops as others, so that few of them need a derivative or a kernel.
+
+use std::collections::HashSet;
+
+use anyhow::Result;
+
+use super::contraction::suits_winograd;
+use crate::ir::{Binary, Builder, Graph, Id, Node, Op, Reduction, Resize, Unary, Window};
+
+/// Removes `Resize`, and the channel multiplier of depthwise convolutions.
+pub fn to_differentiable_ops(graph: &Graph) -> Result<Graph> {
+    graph.rewrite(|b, id, inputs| {
+        let node = &graph[id];
+        match node.op {
+            Op::Resize(resize) => [2, 1].into_iter().try_fold(inputs[0], |x, axis| resized(b, x, resize, axis, node.shape[axis])),
+            Op::Conv { window, groups } if groups > 1 && groups == b.shape(inputs[0])[3] => {
+                let (pixels, filters) = (b.shape(inputs[0])[..3].to_vec(), node.shape[3]);
+                let column = b.reshape(inputs[0], &[&pixels[..], &[groups, 1]].concat())?;
+                let repeated = b.broadcast(column, &[&pixels[..], &[groups, filters / groups]].concat())?;
+                let channels = b.reshape(repeated, &[&pixels[..], &[filters]].concat())?;
+                b.conv(channels, inputs[1], window, filters)
+            }
+            _ => b.copy(node, inputs),
+        }
+    })
+}
+
+fn resized(b: &mut Builder, x: Id, resize: Resize, axis: usize, size: usize) -> Result<Id> {
+    let taps: Vec<_> = (0..size).map(|index| resize.taps(index, b.shape(x)[axis], size)).collect();
+    let mut pick = |position: fn(&(usize, usize, f32)) -> usize| {
+        let indices = b.constant(taps.iter().map(|tap| position(tap) as f32).collect::<Vec<_>>(), &[size])?;
+        b.gather(x, indices, axis, 0)
+    };
+    let low = pick(|tap| tap.0)?;
+    if !resize.bilinear {
+        return Ok(low);
+    }
+    let high = pick(|tap| tap.1)?;
+    let weights = b.constant(taps.iter().map(|tap| tap.2).collect::<Vec<_>>(), &[size, 1, 1][..4 - axis])?;
+    let rise = b.sub(high, low)?;
+    let part = b.mul(rise, weights)?;
+    b.add(low, part)
+}
+
+/// Leaves only what `emit` has kernels for. Normalizations and softmax become pointwise ops and
+/// sums, which fuse with their neighbours, and a convolution's padding becomes a `Pad`.
+pub fn to_kernel_ops(graph: Graph) -> Result<Graph> {
+    let with_variance: HashSet<_> = (graph.nodes.iter())
+        .filter_map(|node| match &node.op {
+            Op::Norm { axes, .. } | Op::Reduce { kind: Reduction::Variance, axes } => Some((node.inputs[0], axes)),
+            _ => None,
+        })
+        .collect();
+    graph.rewrite(|b, id, inputs| {
+        let node = &graph[id];
+        match (&node.op, inputs) {
+            (&Op::Unary(kind), &[x]) => activation(b, kind, x),
+            (Op::Binary(Binary::Pow), &[x, exponent]) if b.shape(x) == node.shape => power(b, x, exponent),
+            (&Op::Binary(kind @ (Binary::Add | Binary::Sub)), &[left, right]) => match sparse_sum(b, kind, left, right)? {
+                Some(sum) => Ok(sum),
+                None => b.copy(node, inputs),
+            },
+            (Op::Reduce { kind: Reduction::Variance, axes }, &[x]) => Ok(moments(b, x, axes)?.1),
+            (Op::Reduce { kind: Reduction::Mean, axes }, &[x]) if with_variance.contains(&(node.inputs[0], axes)) => {
+                Ok(moments(b, x, axes)?.0)
+            }
+            (Op::Norm { axes, epsilon }, &[x, gamma, beta]) => norm(b, [x, gamma, beta], axes, epsilon.0),
+            (Op::Softmax, &[x]) => softmax(b, x),
+            (Op::SoftmaxCrossEntropy, &[logits, labels]) => {
+                let probabilities = softmax(b, logits)?;
+                let positive = b.offset(probabilities, 1e-20)?;
+                let log = b.unary(Unary::Log, positive)?;
+                let terms = b.mul(log, labels)?;
+                let sum = b.reduce(Reduction::Sum, terms, &[node.shape.len() - 1])?;
+                b.unary(Unary::Neg, sum)
+            }
+            (Op::Conv { .. } | Op::ConvTranspose { .. } | Op::ConvFilterGrad { .. }, &[x, other]) if !suits_winograd(&graph, node) => {
+                with_explicit_padding(b, node, x, other)
+            }
+            _ => b.copy(node, inputs),
+        }
+    })
+}
+
+fn activation(b: &mut Builder, kind: Unary, x: Id) -> Result<Id> {
+    let zero = b.scalar(0.0);
+    let relu6 = |b: &mut Builder, x| {
+        let (six, positive) = (b.scalar(6.0), b.unary(Unary::Relu, x)?);
+        b.binary(Binary::Min, six, positive)
+    };
+    let below_zero = match kind {
+        Unary::Relu6 => return relu6(b, x),
+        Unary::HardSwish => {
+            let shifted = b.offset(x, 3.0)?;
+            let (gate, sixth) = (relu6(b, shifted)?, b.scale(x, 1.0 / 6.0)?);
+            return b.mul(sixth, gate);
+        }
+        Unary::Gelu => {
+            let scaled = b.scale(x, std::f32::consts::FRAC_1_SQRT_2)?;
+            let (erf, half) = (b.unary(Unary::Erf, scaled)?, b.scale(x, 0.5)?);
+            let odd = b.mul(half, erf)?;
+            return b.add(odd, half);
+        }
+        Unary::LeakyRelu(slope) => b.scale(x, slope.0)?,
+        Unary::Elu => {
+            let power = b.unary(Unary::Exp, x)?;
+            b.offset(power, -1.0)?
+        }
+        _ => return b.unary(kind, x),
+    };
+    let negative = b.binary(Binary::Less, x, zero)?;
+    b.select(negative, below_zero, x)
+}
+
+/// The general power has no vector form, so the usual exponents avoid it.
+fn power(b: &mut Builder, x: Id, exponent: Id) -> Result<Id> {
+    match b.uniform(exponent) {
+        Some(0.5) => b.unary(Unary::Sqrt, x),
+        Some(-0.5) => b.unary(Unary::Rsqrt, x),
+        Some(whole @ (2.0 | 3.0 | 4.0)) => (1..whole as usize).try_fold(x, |product, _| b.mul(product, x)),
+        _ => b.binary(Binary::Pow, x, exponent),
+    }
+}
+
+/// `base ± factor · scatter(0, rows)` as one scatter into `base`, so that an embedding's update
+/// touches only the rows that the batch used.
+fn sparse_sum(b: &mut Builder, kind: Binary, base: Id, term: Id) -> Result<Option<Id>> {
+    let graph = b.graph();
+    let (scatter, factor) = match (&graph[term].op, &graph[term].inputs[..]) {
+        (Op::Binary(Binary::Mul), &[factor, other] | &[other, factor]) if graph[factor].shape.is_empty() => (other, Some(factor)),
+        _ => (term, None),
+    };
+    let scatter = graph[scatter].clone();
+    if !matches!(scatter.op, Op::ScatterAdd { .. }) || scatter.shape != graph[base].shape || b.uniform(scatter.inputs[0]) != Some(0.0) {
+        return Ok(None);
+    }
+    let mut rows = factor.map_or(Ok(scatter.inputs[2]), |factor| b.mul(scatter.inputs[2], factor))?;
+    if kind == Binary::Sub {
+        rows = b.unary(Unary::Neg, rows)?;
+    }
+    b.copy(&scatter, &[base, scatter.inputs[1], rows]).map(Some)
+}
+
+/// Mean and variance in one pass. Measuring from the first element keeps the squares from cancelling.
+fn moments(b: &mut Builder, x: Id, axes: &[usize]) -> Result<(Id, Id)> {
+    let origin = axes.iter().try_fold(x, |x, &axis| b.slice(x, axis, 0, 1))?;
+    let distance = b.sub(x, origin)?;
+    let square = b.mul(distance, distance)?;
+    let drift = b.reduce(Reduction::Mean, distance, axes)?;
+    let mean_square = b.reduce(Reduction::Mean, square, axes)?;
+    let mean = b.add(origin, drift)?;
+    let drift_square = b.mul(drift, drift)?;
+    let variance = b.sub(mean_square, drift_square)?;
+    Ok((mean, b.unary(Unary::Relu, variance)?))
+}
+
+/// `1 / √(variance + epsilon)`.
+pub fn reciprocal(b: &mut Builder, variance: Id, epsilon: f32) -> Result<Id> {
+    let padded = b.offset(variance, epsilon)?;
+    b.unary(Unary::Rsqrt, padded)
+}
+
+/// Whether `value`, broadcast to the shape of `x`, is the same all along `axes`.
+pub fn is_constant_over(b: &Builder, value: Id, x: Id, axes: &[usize]) -> bool {
+    let extra = b.shape(x).len() - b.shape(value).len();
+    axes.iter().all(|&axis| axis < extra || b.shape(value)[axis - extra] == 1)
+}
+
+fn norm(b: &mut Builder, [x, gamma, beta]: [Id; 3], axes: &[usize], epsilon: f32) -> Result<Id> {
+    let (mean, variance) = moments(b, x, axes)?;
+    let deviation = reciprocal(b, variance, epsilon)?;
+    let factors = if is_constant_over(b, gamma, x, axes) { vec![b.mul(deviation, gamma)?] } else { vec![deviation, gamma] };
+    let centred = b.sub(x, mean)?;
+    let scaled = factors.into_iter().try_fold(centred, |product, factor| b.mul(product, factor))?;
+    b.add(scaled, beta)
+}
+
+fn softmax(b: &mut Builder, x: Id) -> Result<Id> {
+    let last = [b.shape(x).len() - 1];
+    let largest = b.reduce(Reduction::Max, x, &last)?;
+    let lowered = b.sub(x, largest)?;
+    let powers = b.unary(Unary::Exp, lowered)?;
+    let (one, total) = (b.scalar(1.0), b.reduce(Reduction::Sum, powers, &last)?);
+    let share = b.div(one, total)?;
+    b.mul(powers, share)
+}
+
+/// Pads the first operand so that every tap of the window lies on it. `placement` has its producer
+/// write straight into the padded buffer, so this seldom costs a copy.
+fn with_explicit_padding(b: &mut Builder, node: &Node, x: Id, other: Id) -> Result<Id> {
+    let mut op = node.op.clone();
+    let mut amounts = [[0, 0]; 4];
+    for axis in 0..2 {
+        amounts[axis + 1] = match &mut op {
+            Op::ConvTranspose { window, .. } => extend_transposed(window, axis, b.shape(x)[axis + 1], node.shape[axis + 1]),
+            Op::Conv { window, .. } | Op::ConvFilterGrad { window, .. } => {
+                [&mut window.pad_before[axis], &mut window.pad_after[axis]].map(std::mem::take)
+            }
+            _ => [0, 0],
+        };
+    }
+    let padded = b.pad(x, &amounts, 0.0)?;
+    b.apply(op, &[padded, other], &node.shape)
+}
+
+/// The zeros that a transposed convolution reads beyond its input; the window is moved to include them.
+fn extend_transposed(window: &mut Window, axis: usize, input: usize, output: usize) -> [usize; 2] {
+    let (stride, pad) = (window.stride[axis], window.pad_before[axis]);
+    let before = (window.span(axis) - 1).saturating_sub(pad) / stride;
+    let after = ((output - 1 + pad) / stride + 1).saturating_sub(input);
+    window.pad_before[axis] += before * stride;
+    window.pad_after[axis] += after * stride;
+    [before, after]
+}

@@ -1,0 +1,53 @@
+//! A fused step: pointwise formulas over one shape, whose results are stored or reduced.
+
+use super::View;
+use crate::ir::{Binary, Reduction, Unary};
+
+/// Every view has the step's shape, with stride 0 where it is broadcast or reduced.
+#[derive(Default)]
+pub struct Map {
+    pub operands: Vec<View>,
+    pub formulas: Vec<(Formula, Vec<Operand>)>,
+    pub stores: Vec<(Operand, View)>,
+    pub reductions: Vec<(Operand, Reduction, View)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Operand {
+    /// An index into `Map::operands`.
+    Read(usize),
+    /// An index into `Map::formulas`.
+    Computed(usize),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Formula {
+    Unary(Unary),
+    Binary(Binary),
+    Select,
+    Random { stream: u32, per_sample: usize },
+}
+
+impl Map {
+    pub fn copy(from: &View, to: &View) -> Self {
+        let mut map = Self::default();
+        let value = map.read(from, &to.shape);
+        map.stores.push((value, to.squeezed()));
+        map
+    }
+
+    /// `view` broadcast to `shape`, which is the step's but for axes of size 1.
+    pub fn read(&mut self, view: &View, shape: &[usize]) -> Operand {
+        let view = view.broadcast(shape).squeezed();
+        let known = self.operands.iter().position(|operand| *operand == view);
+        Operand::Read(known.unwrap_or_else(|| {
+            self.operands.push(view);
+            self.operands.len() - 1
+        }))
+    }
+
+    pub fn compute(&mut self, formula: Formula, operands: &[Operand]) -> Operand {
+        self.formulas.push((formula, operands.to_vec()));
+        Operand::Computed(self.formulas.len() - 1)
+    }
+}

@@ -1,0 +1,85 @@
+//! Trades time for memory: the forward pass is cut into segments, only what crosses a cut is kept,
+//! and the backward pass computes each segment again when it gets there.
+
+use super::fuse::{is_product, is_source, is_view, roots};
+use crate::ir::{Graph, Id, Node};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Segments {
+    pub count: usize,
+    /// Keeps the results of products too, so that only cheap work is repeated.
+    pub keep_products: bool,
+}
+
+/// The forward pass is the nodes up to the first output.
+pub fn recompute(graph: &Graph, segments: Segments) -> Graph {
+    let Some(&loss) = graph.outputs.first() else {
+        return graph.clone();
+    };
+    let mut available = kept(graph, loss, segments);
+    let mut result = Graph { nodes: graph.nodes[..=loss.0].to_vec(), ..graph.clone() };
+    let mut new: Vec<_> = (0..graph.nodes.len()).map(Id).collect();
+    let mut append = |new: &mut Vec<Id>, id: Id| {
+        let node = &graph[id];
+        result.nodes.push(Node { inputs: node.inputs.iter().map(|input| new[input.0]).collect(), ..node.clone() });
+        new[id.0] = Id(result.nodes.len() - 1);
+    };
+    for (id, node) in graph.iter().skip(loss.0 + 1) {
+        let (mut missing, mut stack) = (Vec::new(), node.inputs.clone());
+        while let Some(input) = stack.pop() {
+            if input <= loss && !std::mem::replace(&mut available[input.0], true) {
+                missing.push(input);
+                stack.extend(&graph[input].inputs);
+            }
+        }
+        missing.sort();
+        missing.into_iter().chain([id]).for_each(|id| append(&mut new, id));
+    }
+    for id in result.outputs.iter_mut().chain(result.updates.iter_mut().map(|(_, id)| id)).filter(|id| **id > loss) {
+        *id = new[id.0];
+    }
+    result
+}
+
+/// Which forward nodes the backward pass reads as they are.
+fn kept(graph: &Graph, loss: Id, segments: Segments) -> Vec<bool> {
+    let forward = &graph.nodes[..=loss.0];
+    let roots = roots(graph);
+    let bytes = |node: &Node| if is_view(&node.op) || is_source(&node.op) { 0 } else { node.size() };
+    let mut last_reader: Vec<_> = (0..forward.len()).collect();
+    for (index, node) in forward.iter().enumerate() {
+        node.inputs.iter().for_each(|input| last_reader[roots[input.0].0] = index);
+    }
+
+    // What a cut after each node would have to keep, and how much has been computed by then.
+    let mut freed = vec![0; forward.len()];
+    let (mut alive, mut made) = (0, 0);
+    let mut positions = Vec::with_capacity(forward.len());
+    for (index, node) in forward.iter().enumerate() {
+        freed[last_reader[index]] += bytes(node);
+        alive = alive + bytes(node) - freed[index];
+        made += bytes(node);
+        positions.push((alive, made));
+    }
+
+    // Each cut goes to the narrowest place near its even share.
+    let share = made.div_ceil(segments.count).max(1);
+    let mut cuts: Vec<Option<(usize, usize, usize)>> = vec![None; segments.count + 1];
+    for (index, &(alive, made)) in positions.iter().enumerate() {
+        let nearest = (made + share / 2) / share;
+        let candidate = (alive, made.abs_diff(nearest * share), index);
+        cuts[nearest] = Some(cuts[nearest].map_or(candidate, |best| best.min(candidate)));
+    }
+    let cuts: Vec<_> = cuts[1..segments.count].iter().flatten().map(|&(_, _, index)| index).collect();
+
+    let segment = |index: usize| cuts.partition_point(|&cut| cut < index);
+    let keep = |(index, node): (usize, &Node)| {
+        let is_summary = matches!(node.op, crate::ir::Op::Reduce { .. });
+        is_source(&node.op)
+            || is_summary
+            || segments.keep_products && is_product(&node.op)
+            || segment(index) == cuts.len()
+            || segment(index) != segment(last_reader[index])
+    };
+    forward.iter().enumerate().map(keep).collect()
+}

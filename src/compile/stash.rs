@@ -1,0 +1,64 @@
+//! Puts away what would only lie waiting across a check: activations until the backward pass, and
+//! scaled gradients until the update. They go to FP16, or to a file.
+
+use std::mem::take;
+
+use super::program::Step;
+use super::{Kernel, Medium, Program, Stash, View};
+
+/// Smaller buffers, such as a normalization's statistics, are not worth a step or the lost precision.
+const SMALLEST: usize = 2048;
+/// Over a shorter wait, the buffer and its stash would mostly be alive together.
+const SHORTEST_WAIT: usize = 6;
+
+pub fn stash(program: &mut Program, medium: Medium) {
+    let count = program.buffers.len();
+    let mut exact = vec![false; count];
+    program.outputs.iter().for_each(|view| exact[view.buffer] = true);
+    if medium == Medium::Half {
+        program.inputs.iter().for_each(|view| exact[view.buffer] = true);
+        for step in &program.steps {
+            if let Kernel::Gather(gather) = &step.kernel {
+                exact[gather.indices.buffer] = true;
+            }
+        }
+    }
+
+    let steps = take(&mut program.steps);
+    // Each step with those that restore its operands and those that stash them.
+    let mut bundles: Vec<Vec<Step>> = Vec::with_capacity(steps.len());
+    let mut last_use: Vec<Option<usize>> = vec![None; count];
+    let mut current: Vec<_> = (0..count).collect();
+    let (mut last_check, mut file_offset) = (0, 0);
+    for (index, mut step) in steps.into_iter().enumerate() {
+        let mut bundle = Vec::new();
+        for (view, _) in step.kernel.views() {
+            let (buffer, size) = (view.buffer, program.buffers[view.buffer].size);
+            if let Some(previous) = last_use[buffer].replace(index)
+                && previous < last_check
+                && previous + SHORTEST_WAIT < index
+                && size >= SMALLEST
+                && program.in_arena(buffer)
+                && !exact[buffer]
+            {
+                let halves = (medium == Medium::Half).then(|| program.allocate(&[size.div_ceil(2)]));
+                let transfer = |floats, restore| Step {
+                    kernel: Kernel::Stash(Stash { floats, halves: halves.clone(), file_offset, restore }),
+                    layer: step.layer,
+                };
+                let restored = program.allocate(&[size]);
+                bundles[previous].push(transfer(View::whole(current[buffer], &[size]), false));
+                current[buffer] = restored.buffer;
+                bundle.push(transfer(restored, true));
+                file_offset += 4 * size as u64;
+            }
+            view.buffer = current[buffer];
+        }
+        if matches!(step.kernel, Kernel::Check(_)) {
+            last_check = index;
+        }
+        bundle.push(step);
+        bundles.push(bundle);
+    }
+    program.steps = bundles.into_iter().flatten().collect();
+}

@@ -1,0 +1,111 @@
+//! Predicts the process's peak resident memory, and holds it to a limit.
+
+use anyhow::{Error, anyhow};
+use serde::Serialize;
+
+use super::executable::Executable;
+use crate::compile::{Options, Storage};
+use crate::weights::WeightSpec;
+
+/// The resident code, stacks and heap of a run with the smallest model.
+const PROCESS_BYTES: u64 = 8 << 20;
+/// A prepared step, and what is left on the heap from compiling it.
+const STEP_BYTES: u64 = 4 << 10;
+const THREAD_BYTES: u64 = 64 << 10;
+/// Plans are chosen for this many threads whatever the real number, so that results do not depend on it.
+const PLANNED_THREADS: usize = 2;
+
+/// In bytes.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct MemoryUse {
+    pub weights: u64,
+    /// Its state, and the summed gradients of a split batch.
+    pub optimizer: u64,
+    /// With the batch itself and the gradients in flight.
+    pub activations: u64,
+    pub scratch: u64,
+    pub data: u64,
+    pub process: u64,
+}
+
+impl MemoryUse {
+    pub fn total(&self) -> u64 {
+        self.weights + self.optimizer + self.activations + self.scratch + self.data + self.process
+    }
+}
+
+/// The memory of some programs that take turns on one engine.
+#[derive(Clone, Copy)]
+pub struct Footprint {
+    without_threads: MemoryUse,
+    per_thread: u64,
+}
+
+impl Footprint {
+    pub fn new(programs: &[&Executable], weights: &[WeightSpec], optimizer: u64, options: &Options) -> Self {
+        let largest = |floats: fn(&Executable) -> usize| programs.iter().map(|program| 4 * floats(program) as u64).max().unwrap_or(0);
+        let constants = |program: &Executable| {
+            let buffers = program.storages.iter().zip(&program.sizes);
+            buffers.filter(|(storage, _)| matches!(storage, Storage::Const(_))).map(|(_, size)| size).sum()
+        };
+        let without_threads = MemoryUse {
+            weights: weights.iter().map(WeightSpec::stored_bytes).sum::<u64>() + largest(constants),
+            optimizer,
+            activations: largest(|program| program.arena_size),
+            scratch: largest(|program| program.scratch.shared),
+            data: options.reserved_bytes,
+            process: PROCESS_BYTES + programs.iter().map(|program| program.step_count() as u64 * STEP_BYTES).sum::<u64>(),
+        };
+        Self { without_threads, per_thread: largest(|program| program.scratch.per_thread) + THREAD_BYTES }
+    }
+
+    pub fn with_threads(&self, threads: usize) -> MemoryUse {
+        MemoryUse { scratch: self.without_threads.scratch + self.per_thread * threads as u64, ..self.without_threads }
+    }
+
+    pub fn planned(&self) -> MemoryUse {
+        self.with_threads(PLANNED_THREADS)
+    }
+
+    /// The most threads that fit.
+    pub fn threads_within(&self, budget: &Budget) -> usize {
+        (budget.bytes.saturating_sub(self.without_threads.total()) / self.per_thread).clamp(1, 1 << 16) as usize
+    }
+}
+
+/// The user's limit, or the machine's memory if that is less.
+pub struct Budget {
+    pub bytes: u64,
+    from_user: bool,
+}
+
+impl Budget {
+    pub fn new(options: &Options) -> Self {
+        let mut system = sysinfo::System::new();
+        system.refresh_memory();
+        let machine = system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory);
+        let machine = if machine == 0 { u64::MAX } else { machine };
+        let bytes = options.memory_limit.map_or(machine, |limit| limit.min(machine));
+        Self { bytes, from_user: bytes < machine }
+    }
+
+    pub fn refusal(&self, smallest: MemoryUse) -> Error {
+        let megabytes = |bytes: u64| bytes.div_ceil(1 << 20);
+        let needed = megabytes(smallest.total());
+        let parts = format!(
+            "weights {} MB, optimizer {} MB, activations {} MB",
+            megabytes(smallest.weights),
+            megabytes(smallest.optimizer),
+            megabytes(smallest.activations)
+        );
+        if self.from_user {
+            anyhow!("the memory limit cannot be met; the smallest that can is {needed}MB ({parts})")
+        } else {
+            anyhow!(
+                "the model is too large for this machine: it needs at least {needed} MB ({parts}), and there are {} MB; \
+                 use smaller layers, inputs or batches",
+                self.bytes >> 20
+            )
+        }
+    }
+}
