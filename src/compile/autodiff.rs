@@ -38,7 +38,11 @@ pub fn differentiate(
     for (id, node) in b.graph().iter() {
         varies[id.0] = match node.op {
             Op::Param(param) => trainable(param.weight),
-            _ => node.inputs.iter().enumerate().any(|(operand, input)| varies[input.0] && !is_flat(&node.op, operand)),
+            _ => node
+                .inputs
+                .iter()
+                .enumerate()
+                .any(|(operand, input)| varies[input.0] && !is_flat(&node.op, operand)),
         };
         if node.op == Op::MatMul {
             product_readers[node.inputs[1].0] += 1;
@@ -68,7 +72,9 @@ pub fn differentiate(
                 continue;
             }
             match node.op {
-                Op::Slice { axis, start, step } => target.add_slice(b, gradient, axis, start, step)?,
+                Op::Slice { axis, start, step } => {
+                    target.add_slice(b, gradient, axis, start, step)?
+                }
                 Op::Concat { axis } => {
                     let part = b.slice(gradient, axis, part_start, start - part_start)?;
                     target.add(b, part)?;
@@ -97,7 +103,14 @@ impl Pending {
         Ok(())
     }
 
-    fn add_slice(&mut self, b: &mut Builder, gradient: Id, axis: usize, start: usize, step: usize) -> Result<()> {
+    fn add_slice(
+        &mut self,
+        b: &mut Builder,
+        gradient: Id,
+        axis: usize,
+        start: usize,
+        step: usize,
+    ) -> Result<()> {
         let mut part = spread_out(b, gradient, axis, step)?;
         let key = (axis, start, b.shape(part)[axis]);
         if let Some(&earlier) = self.slices.get(&key) {
@@ -111,7 +124,9 @@ impl Pending {
         // Slices that do not overlap share one Concat.
         let mut rows: Vec<(usize, usize, Vec<Id>)> = Vec::new();
         for ((axis, start, length), part) in take(&mut self.slices) {
-            let free = rows.iter().position(|&(row_axis, end, _)| row_axis == axis && end <= start);
+            let free = rows
+                .iter()
+                .position(|&(row_axis, end, _)| row_axis == axis && end <= start);
             let index = free.unwrap_or_else(|| {
                 rows.push((axis, 0, Vec::new()));
                 rows.len() - 1
@@ -154,7 +169,14 @@ fn gap(b: &mut Builder, shape: &[usize], axis: usize, length: usize) -> Result<O
 fn spread_out(b: &mut Builder, x: Id, axis: usize, step: usize) -> Result<Id> {
     let mut shape = b.shape(x).to_vec();
     let count = shape[axis];
-    let column = b.reshape(x, &[shape[..=axis].iter().product(), 1, shape[axis + 1..].iter().product()])?;
+    let column = b.reshape(
+        x,
+        &[
+            shape[..=axis].iter().product(),
+            1,
+            shape[axis + 1..].iter().product(),
+        ],
+    )?;
     let padded = b.pad(column, &[[0, 0], [0, step - 1], [0, 0]], 0.0)?;
     shape[axis] = count * step;
     let spread = b.reshape(padded, &shape)?;
@@ -166,11 +188,16 @@ fn spread_out(b: &mut Builder, x: Id, axis: usize, step: usize) -> Result<Id> {
 pub fn with_late_weights(graph: Graph) -> Graph {
     let mut from_input = vec![false; graph.nodes.len()];
     for (id, node) in graph.iter() {
-        from_input[id.0] = matches!(node.op, Op::Input(_)) || node.inputs.iter().any(|input| from_input[input.0]);
+        from_input[id.0] =
+            matches!(node.op, Op::Input(_)) || node.inputs.iter().any(|input| from_input[input.0]);
     }
     let mut placed = vec![false; graph.nodes.len()];
     let mut order = Vec::with_capacity(placed.len());
-    let anchors = graph.iter().map(|(id, _)| id).filter(|id| from_input[id.0]).chain(graph.results());
+    let anchors = graph
+        .iter()
+        .map(|(id, _)| id)
+        .filter(|id| from_input[id.0])
+        .chain(graph.results());
     for anchor in anchors {
         let mut stack = vec![(anchor, false)];
         while let Some((id, operands_placed)) = stack.pop() {

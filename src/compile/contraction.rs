@@ -17,10 +17,18 @@ const MAX_DEPTH_PARTS: usize = 8;
 /// The matrices that enough products read to be worth packing once.
 pub fn shared_matrices(graph: &Graph) -> HashSet<Id> {
     let mut readers = HashMap::new();
-    for node in graph.nodes.iter().filter(|node| node.op == Op::MatMul && graph[node.inputs[1]].shape.len() == 2) {
+    for node in graph
+        .nodes
+        .iter()
+        .filter(|node| node.op == Op::MatMul && graph[node.inputs[1]].shape.len() == 2)
+    {
         *readers.entry(node.inputs[1]).or_insert(0) += 1;
     }
-    readers.into_iter().filter(|&(_, count)| count > 2).map(|(id, _)| id).collect()
+    readers
+        .into_iter()
+        .filter(|&(_, count)| count > 2)
+        .map(|(id, _)| id)
+        .collect()
 }
 
 /// Winograd's method needs a quarter of the multiplications, but its transforms pay only with
@@ -28,7 +36,9 @@ pub fn shared_matrices(graph: &Graph) -> HashSet<Id> {
 pub fn suits_winograd(graph: &Graph, node: &Node) -> bool {
     let operand = |index: usize| &graph[node.inputs[index]].shape;
     let (window, input, output) = match &node.op {
-        Op::Conv { window, groups: 1 } | Op::ConvTranspose { window, groups: 1 } => (window, operand(0), &node.shape),
+        Op::Conv { window, groups: 1 } | Op::ConvTranspose { window, groups: 1 } => {
+            (window, operand(0), &node.shape)
+        }
         Op::ConvFilterGrad { window, groups: 1 } => (window, operand(0), operand(1)),
         _ => return false,
     };
@@ -62,26 +72,40 @@ impl Emitter<'_> {
         let epilogue = Epilogue {
             factor: chain.factor.map(|factor| self.view(factor).squeezed()),
             negate: chain.negate,
-            addend: chain.addend.map(|addend| self.view_that(addend, View::has_dense_rows).broadcast(&node.shape)),
+            addend: chain.addend.map(|addend| {
+                self.view_that(addend, View::has_dense_rows)
+                    .broadcast(&node.shape)
+            }),
             relu: chain.relu,
         };
         let out = self.destination(chain.result);
         match node.op {
             Op::MatMul => {
                 let (a, mut b) = (self.view(first), self.raw_view(second));
-                let prepacked = shared_matrices.contains(&second) && self.packed_weight(&b).is_none();
+                let prepacked =
+                    shared_matrices.contains(&second) && self.packed_weight(&b).is_none();
                 if prepacked {
                     b = self.pack_once(second, b);
                 }
-                let factors = Factors { batch_axes: b.shape.len() - 2, a, b, per_column: false, prepacked };
+                let factors = Factors {
+                    batch_axes: b.shape.len() - 2,
+                    a,
+                    b,
+                    per_column: false,
+                    prepacked,
+                };
                 self.contract(factors, &out, &epilogue, View::clone);
             }
-            Op::Conv { window, .. } | Op::ConvTranspose { window, .. } | Op::ConvFilterGrad { window, .. }
+            Op::Conv { window, .. }
+            | Op::ConvTranspose { window, .. }
+            | Op::ConvFilterGrad { window, .. }
                 if suits_winograd(self.graph, node) =>
             {
                 self.winograd(node, window, &out, &epilogue);
             }
-            Op::Conv { window, groups } | Op::ConvTranspose { window, groups } | Op::ConvFilterGrad { window, groups } => {
+            Op::Conv { window, groups }
+            | Op::ConvTranspose { window, groups }
+            | Op::ConvFilterGrad { window, groups } => {
                 self.convolve(node, window, groups, &out, &epilogue);
             }
             _ => bail!("{} is not a product", node.op.name()),
@@ -91,7 +115,10 @@ impl Emitter<'_> {
 
     fn pack_once(&mut self, id: Id, matrix: View) -> View {
         if !self.packs.contains_key(&id) {
-            let out = self.program.allocate(&[matrix.shape[0], matrix.shape[1].next_multiple_of(WIDEST_PANEL)]);
+            let out = self.program.allocate(&[
+                matrix.shape[0],
+                matrix.shape[1].next_multiple_of(WIDEST_PANEL),
+            ]);
             self.packs.insert(id, out.sliced(1, 0, 1, matrix.shape[1]));
             self.push(Kernel::Pack { matrix, out });
         }
@@ -99,43 +126,109 @@ impl Emitter<'_> {
     }
 
     /// The input is already padded. Groups are the batch axis, but those of a depthwise convolution are its columns.
-    fn convolve(&mut self, node: &Node, window: Window, groups: usize, out: &View, epilogue: &Epilogue) {
-        let filter = if matches!(node.op, Op::ConvFilterGrad { .. }) { node } else { &self.graph[node.inputs[1]] };
+    fn convolve(
+        &mut self,
+        node: &Node,
+        window: Window,
+        groups: usize,
+        out: &View,
+        epilogue: &Epilogue,
+    ) {
+        let filter = if matches!(node.op, Op::ConvFilterGrad { .. }) {
+            node
+        } else {
+            &self.graph[node.inputs[1]]
+        };
         let per_column = groups > 1 && filter.shape[2..] == [1, groups];
         let (image, other, groups) = if per_column {
-            let [image, other] = [0, 1].map(|index| self.view_that(node.inputs[index], View::has_dense_rows));
+            let [image, other] =
+                [0, 1].map(|index| self.view_that(node.inputs[index], View::has_dense_rows));
             (image.sliced(3, 0, 1, 1), other, 1)
         } else {
-            (self.view(node.inputs[0]), self.raw_view(node.inputs[1]), groups)
+            (
+                self.view(node.inputs[0]),
+                self.raw_view(node.inputs[1]),
+                groups,
+            )
         };
         let (image, other) = (grouped(&image, groups), grouped(&other, groups));
-        let factors = |a, b| Factors { a, b, batch_axes: 1, per_column, prepacked: false };
+        let factors = |a, b| Factors {
+            a,
+            b,
+            batch_axes: 1,
+            per_column,
+            prepacked: false,
+        };
         let forward_axes = |axis: usize, outputs: usize| {
-            [(outputs, window.stride[axis] as isize), (window.size[axis], window.dilation[axis] as isize)]
+            [
+                (outputs, window.stride[axis] as isize),
+                (window.size[axis], window.dilation[axis] as isize),
+            ]
         };
         match node.op {
             Op::Conv { .. } => {
-                let a = patches(&image, [0, 1].map(|axis| forward_axes(axis, out.shape[axis + 1])));
-                self.contract(factors(a, other), out, epilogue, |view| grouped(view, groups));
+                let a = patches(
+                    &image,
+                    [0, 1].map(|axis| forward_axes(axis, out.shape[axis + 1])),
+                );
+                self.contract(factors(a, other), out, epilogue, |view| {
+                    grouped(view, groups)
+                });
             }
             Op::ConvFilterGrad { .. } => {
-                let a = patches(&image, [0, 1].map(|axis| forward_axes(axis, other.shape[axis + 2])));
-                self.contract(factors(a.permuted(&[0, 4, 5, 6, 1, 2, 3]), other), out, epilogue, |view| grouped(view, groups));
+                let a = patches(
+                    &image,
+                    [0, 1].map(|axis| forward_axes(axis, other.shape[axis + 2])),
+                );
+                self.contract(
+                    factors(a.permuted(&[0, 4, 5, 6, 1, 2, 3]), other),
+                    out,
+                    epilogue,
+                    |view| grouped(view, groups),
+                );
             }
             _ => {
-                let filter = if per_column { other } else { other.permuted(&[0, 1, 2, 4, 3]) };
-                let [rows, columns] = [0, 1].map(|axis| Phase::all(&window, axis, out.shape[axis + 1]));
-                for phases in rows.iter().flat_map(|row| columns.iter().map(move |column| [row, column])) {
+                let filter = if per_column {
+                    other
+                } else {
+                    other.permuted(&[0, 1, 2, 4, 3])
+                };
+                let [rows, columns] =
+                    [0, 1].map(|axis| Phase::all(&window, axis, out.shape[axis + 1]));
+                for phases in rows
+                    .iter()
+                    .flat_map(|row| columns.iter().map(move |column| [row, column]))
+                {
                     let (mut origin, mut taps) = (image.clone(), filter.clone());
                     for (axis, phase) in phases.iter().enumerate() {
                         origin = origin.sliced(axis + 2, phase.first_input, 1, 1);
-                        taps = taps.sliced(axis + 1, phase.first_tap, phase.tap_step as isize, phase.taps);
+                        taps = taps.sliced(
+                            axis + 1,
+                            phase.first_tap,
+                            phase.tap_step as isize,
+                            phase.taps,
+                        );
                     }
-                    let a = patches(&origin, phases.map(|phase| [(phase.outputs, 1), (phase.taps, -(phase.input_step as isize))]));
+                    let a = patches(
+                        &origin,
+                        phases.map(|phase| {
+                            [
+                                (phase.outputs, 1),
+                                (phase.taps, -(phase.input_step as isize)),
+                            ]
+                        }),
+                    );
                     let outputs = |view: View, axis: usize| {
-                        view.sliced(axis + 2, phases[axis].first_output, window.stride[axis] as isize, phases[axis].outputs)
+                        view.sliced(
+                            axis + 2,
+                            phases[axis].first_output,
+                            window.stride[axis] as isize,
+                            phases[axis].outputs,
+                        )
                     };
-                    self.contract(factors(a, taps), out, epilogue, |view| (0..2).fold(grouped(view, groups), outputs));
+                    self.contract(factors(a, taps), out, epilogue, |view| {
+                        (0..2).fold(grouped(view, groups), outputs)
+                    });
                 }
             }
         }
@@ -149,33 +242,79 @@ impl Emitter<'_> {
         if filter_gradient {
             other = self.view_that(node.inputs[1], View::has_dense_rows);
             let blocks = out.shape[2].div_ceil(64) * out.shape[3].div_ceil(64);
-            parts = (MAX_DEPTH_PARTS / blocks).min(winograd_tiles(&other.shape) / 64).max(1);
+            parts = (MAX_DEPTH_PARTS / blocks)
+                .min(winograd_tiles(&other.shape) / 64)
+                .max(1);
         } else if matches!(node.op, Op::ConvTranspose { .. }) {
-            other = other.sliced(0, 2, -1, 3).sliced(1, 2, -1, 3).permuted(&[0, 1, 3, 2]);
+            other = other
+                .sliced(0, 2, -1, 3)
+                .sliced(1, 2, -1, 3)
+                .permuted(&[0, 1, 3, 2]);
             pad_before = pad_before.map(|pad| 2 - pad);
         }
         self.in_parts(parts, out, epilogue.clone(), |out, epilogue| {
-            Kernel::Winograd(Winograd { image, other, out, pad_before, filter_gradient, epilogue })
+            Kernel::Winograd(Winograd {
+                image,
+                other,
+                out,
+                pad_before,
+                filter_gradient,
+                epilogue,
+            })
         });
     }
 
     /// `arrange` gives a view of the node's shape the axes of the product's result.
-    fn contract(&mut self, factors: Factors, out: &View, epilogue: &Epilogue, arrange: impl Fn(&View) -> View) {
-        let Factors { a, b, batch_axes, per_column, prepacked } = factors;
+    fn contract(
+        &mut self,
+        factors: Factors,
+        out: &View,
+        epilogue: &Epilogue,
+        arrange: impl Fn(&View) -> View,
+    ) {
+        let Factors {
+            a,
+            b,
+            batch_axes,
+            per_column,
+            prepacked,
+        } = factors;
         let out = arrange(out);
-        let epilogue = Epilogue { addend: epilogue.addend.as_ref().map(arrange), ..epilogue.clone() };
+        let epilogue = Epilogue {
+            addend: epilogue.addend.as_ref().map(arrange),
+            ..epilogue.clone()
+        };
         let row_axes = out.shape.len() - 1 - batch_axes;
         // A small result of a long sum leaves threads nothing else to share. The split depends on
         // shapes alone, so that the bits do not depend on the threads.
         let depth: usize = a.shape[batch_axes + row_axes..].iter().product();
-        let wanted = if out.size() <= 1 << 15 && !prepacked { (depth / 1024).clamp(1, MAX_DEPTH_PARTS) } else { 1 };
+        let wanted = if out.size() <= 1 << 15 && !prepacked {
+            (depth / 1024).clamp(1, MAX_DEPTH_PARTS)
+        } else {
+            1
+        };
         self.in_parts(1 << wanted.ilog2(), &out, epilogue, |out, epilogue| {
-            Kernel::Product(Product { a, b, out, batch_axes, row_axes, per_column, prepacked, epilogue })
+            Kernel::Product(Product {
+                a,
+                b,
+                out,
+                batch_axes,
+                row_axes,
+                per_column,
+                prepacked,
+                epilogue,
+            })
         });
     }
 
     /// Emits a kernel that writes `parts` partial sums, and whatever it takes to finish them in `out`.
-    fn in_parts(&mut self, parts: usize, out: &View, mut epilogue: Epilogue, kernel: impl FnOnce(View, Epilogue) -> Kernel) {
+    fn in_parts(
+        &mut self,
+        parts: usize,
+        out: &View,
+        mut epilogue: Epilogue,
+        kernel: impl FnOnce(View, Epilogue) -> Kernel,
+    ) {
         let shape = [&[parts], &out.shape[..]].concat();
         if parts == 1 {
             epilogue.addend = epilogue.addend.map(|addend| addend.broadcast(&shape));
@@ -215,14 +354,33 @@ impl Emitter<'_> {
 fn grouped(view: &View, groups: usize) -> View {
     let (channels, stride) = view.axis(3);
     let each = channels / groups;
-    view.with_axes([(groups, each as isize * stride), view.axis(0), view.axis(1), view.axis(2), (each, stride)])
+    view.with_axes([
+        (groups, each as isize * stride),
+        view.axis(0),
+        view.axis(1),
+        view.axis(2),
+        (each, stride),
+    ])
 }
 
 /// `[groups, N, H, W, C]` as `[groups, N, rows, columns, row taps, column taps, C]`. For height and
 /// for width, `steps` has the count and the step of the outputs, then those of the taps.
 fn patches(image: &View, steps: [[(usize, isize); 2]; 2]) -> View {
-    let along = |axis: usize, which: usize| (steps[axis][which].0, steps[axis][which].1 * image.strides[axis + 2]);
-    image.with_axes([image.axis(0), image.axis(1), along(0, 0), along(1, 0), along(0, 1), along(1, 1), image.axis(4)])
+    let along = |axis: usize, which: usize| {
+        (
+            steps[axis][which].0,
+            steps[axis][which].1 * image.strides[axis + 2],
+        )
+    };
+    image.with_axes([
+        image.axis(0),
+        image.axis(1),
+        along(0, 0),
+        along(1, 0),
+        along(0, 1),
+        along(1, 1),
+        image.axis(4),
+    ])
 }
 
 /// Along one axis, the outputs of a transposed convolution that lie a whole number of strides
@@ -241,10 +399,13 @@ struct Phase {
 impl Phase {
     fn all(window: &Window, axis: usize, size: usize) -> Vec<Phase> {
         let (stride, dilation) = (window.stride[axis], window.dilation[axis]);
-        let tap_step = (1..stride).find(|step| (step * dilation).is_multiple_of(stride)).unwrap_or(stride);
+        let tap_step = (1..stride)
+            .find(|step| (step * dilation).is_multiple_of(stride))
+            .unwrap_or(stride);
         let phase = |first_output: usize| {
             let position = first_output + window.pad_before[axis];
-            let first_tap = (0..window.size[axis]).find(|tap| tap * dilation % stride == position % stride);
+            let first_tap =
+                (0..window.size[axis]).find(|tap| tap * dilation % stride == position % stride);
             Phase {
                 first_output,
                 outputs: (size - first_output).div_ceil(stride),

@@ -12,11 +12,14 @@ pub fn to_differentiable_ops(graph: &Graph) -> Result<Graph> {
     graph.rewrite(|b, id, inputs| {
         let node = &graph[id];
         match node.op {
-            Op::Resize(resize) => [2, 1].into_iter().try_fold(inputs[0], |x, axis| resized(b, x, resize, axis, node.shape[axis])),
+            Op::Resize(resize) => [2, 1].into_iter().try_fold(inputs[0], |x, axis| {
+                resized(b, x, resize, axis, node.shape[axis])
+            }),
             Op::Conv { window, groups } if groups > 1 && groups == b.shape(inputs[0])[3] => {
                 let (pixels, filters) = (b.shape(inputs[0])[..3].to_vec(), node.shape[3]);
                 let column = b.reshape(inputs[0], &[&pixels[..], &[groups, 1]].concat())?;
-                let repeated = b.broadcast(column, &[&pixels[..], &[groups, filters / groups]].concat())?;
+                let repeated =
+                    b.broadcast(column, &[&pixels[..], &[groups, filters / groups]].concat())?;
                 let channels = b.reshape(repeated, &[&pixels[..], &[filters]].concat())?;
                 b.conv(channels, inputs[1], window, filters)
             }
@@ -26,9 +29,16 @@ pub fn to_differentiable_ops(graph: &Graph) -> Result<Graph> {
 }
 
 fn resized(b: &mut Builder, x: Id, resize: Resize, axis: usize, size: usize) -> Result<Id> {
-    let taps: Vec<_> = (0..size).map(|index| resize.taps(index, b.shape(x)[axis], size)).collect();
+    let taps: Vec<_> = (0..size)
+        .map(|index| resize.taps(index, b.shape(x)[axis], size))
+        .collect();
     let mut pick = |position: fn(&(usize, usize, f32)) -> usize| {
-        let indices = b.constant(taps.iter().map(|tap| position(tap) as f32).collect::<Vec<_>>(), &[size])?;
+        let indices = b.constant(
+            taps.iter()
+                .map(|tap| position(tap) as f32)
+                .collect::<Vec<_>>(),
+            &[size],
+        )?;
         b.gather(x, indices, axis, 0)
     };
     let low = pick(|tap| tap.0)?;
@@ -36,7 +46,10 @@ fn resized(b: &mut Builder, x: Id, resize: Resize, axis: usize, size: usize) -> 
         return Ok(low);
     }
     let high = pick(|tap| tap.1)?;
-    let weights = b.constant(taps.iter().map(|tap| tap.2).collect::<Vec<_>>(), &[size, 1, 1][..4 - axis])?;
+    let weights = b.constant(
+        taps.iter().map(|tap| tap.2).collect::<Vec<_>>(),
+        &[size, 1, 1][..4 - axis],
+    )?;
     let rise = b.sub(high, low)?;
     let part = b.mul(rise, weights)?;
     b.add(low, part)
@@ -47,7 +60,11 @@ fn resized(b: &mut Builder, x: Id, resize: Resize, axis: usize, size: usize) -> 
 pub fn to_kernel_ops(graph: Graph) -> Result<Graph> {
     let with_variance: HashSet<_> = (graph.nodes.iter())
         .filter_map(|node| match &node.op {
-            Op::Norm { axes, .. } | Op::Reduce { kind: Reduction::Variance, axes } => Some((node.inputs[0], axes)),
+            Op::Norm { axes, .. }
+            | Op::Reduce {
+                kind: Reduction::Variance,
+                axes,
+            } => Some((node.inputs[0], axes)),
             _ => None,
         })
         .collect();
@@ -55,16 +72,32 @@ pub fn to_kernel_ops(graph: Graph) -> Result<Graph> {
         let node = &graph[id];
         match (&node.op, inputs) {
             (&Op::Unary(kind), &[x]) => activation(b, kind, x),
-            (Op::Binary(Binary::Pow), &[x, exponent]) if b.shape(x) == node.shape => power(b, x, exponent),
-            (&Op::Binary(kind @ (Binary::Add | Binary::Sub)), &[left, right]) => match sparse_sum(b, kind, left, right)? {
-                Some(sum) => Ok(sum),
-                None => b.copy(node, inputs),
-            },
-            (Op::Reduce { kind: Reduction::Variance, axes }, &[x]) => Ok(moments(b, x, axes)?.1),
-            (Op::Reduce { kind: Reduction::Mean, axes }, &[x]) if with_variance.contains(&(node.inputs[0], axes)) => {
-                Ok(moments(b, x, axes)?.0)
+            (Op::Binary(Binary::Pow), &[x, exponent]) if b.shape(x) == node.shape => {
+                power(b, x, exponent)
             }
-            (Op::Norm { axes, epsilon }, &[x, gamma, beta]) => norm(b, [x, gamma, beta], axes, epsilon.0),
+            (&Op::Binary(kind @ (Binary::Add | Binary::Sub)), &[left, right]) => {
+                match sparse_sum(b, kind, left, right)? {
+                    Some(sum) => Ok(sum),
+                    None => b.copy(node, inputs),
+                }
+            }
+            (
+                Op::Reduce {
+                    kind: Reduction::Variance,
+                    axes,
+                },
+                &[x],
+            ) => Ok(moments(b, x, axes)?.1),
+            (
+                Op::Reduce {
+                    kind: Reduction::Mean,
+                    axes,
+                },
+                &[x],
+            ) if with_variance.contains(&(node.inputs[0], axes)) => Ok(moments(b, x, axes)?.0),
+            (Op::Norm { axes, epsilon }, &[x, gamma, beta]) => {
+                norm(b, [x, gamma, beta], axes, epsilon.0)
+            }
             (Op::Softmax, &[x]) => softmax(b, x),
             (Op::SoftmaxCrossEntropy, &[logits, labels]) => {
                 let probabilities = softmax(b, logits)?;
@@ -74,9 +107,10 @@ pub fn to_kernel_ops(graph: Graph) -> Result<Graph> {
                 let sum = b.reduce(Reduction::Sum, terms, &[node.shape.len() - 1])?;
                 b.unary(Unary::Neg, sum)
             }
-            (Op::Conv { .. } | Op::ConvTranspose { .. } | Op::ConvFilterGrad { .. }, &[x, other]) if !suits_winograd(&graph, node) => {
-                with_explicit_padding(b, node, x, other)
-            }
+            (
+                Op::Conv { .. } | Op::ConvTranspose { .. } | Op::ConvFilterGrad { .. },
+                &[x, other],
+            ) if !suits_winograd(&graph, node) => with_explicit_padding(b, node, x, other),
             _ => b.copy(node, inputs),
         }
     })
@@ -117,7 +151,9 @@ fn power(b: &mut Builder, x: Id, exponent: Id) -> Result<Id> {
     match b.uniform(exponent) {
         Some(0.5) => b.unary(Unary::Sqrt, x),
         Some(-0.5) => b.unary(Unary::Rsqrt, x),
-        Some(whole @ (2.0 | 3.0 | 4.0)) => (1..whole as usize).try_fold(x, |product, _| b.mul(product, x)),
+        Some(whole @ (2.0 | 3.0 | 4.0)) => {
+            (1..whole as usize).try_fold(x, |product, _| b.mul(product, x))
+        }
         _ => b.binary(Binary::Pow, x, exponent),
     }
 }
@@ -127,14 +163,23 @@ fn power(b: &mut Builder, x: Id, exponent: Id) -> Result<Id> {
 fn sparse_sum(b: &mut Builder, kind: Binary, base: Id, term: Id) -> Result<Option<Id>> {
     let graph = b.graph();
     let (scatter, factor) = match (&graph[term].op, &graph[term].inputs[..]) {
-        (Op::Binary(Binary::Mul), &[factor, other] | &[other, factor]) if graph[factor].shape.is_empty() => (other, Some(factor)),
+        (Op::Binary(Binary::Mul), &[factor, other] | &[other, factor])
+            if graph[factor].shape.is_empty() =>
+        {
+            (other, Some(factor))
+        }
         _ => (term, None),
     };
     let scatter = graph[scatter].clone();
-    if !matches!(scatter.op, Op::ScatterAdd { .. }) || scatter.shape != graph[base].shape || b.uniform(scatter.inputs[0]) != Some(0.0) {
+    if !matches!(scatter.op, Op::ScatterAdd { .. })
+        || scatter.shape != graph[base].shape
+        || b.uniform(scatter.inputs[0]) != Some(0.0)
+    {
         return Ok(None);
     }
-    let mut rows = factor.map_or(Ok(scatter.inputs[2]), |factor| b.mul(scatter.inputs[2], factor))?;
+    let mut rows = factor.map_or(Ok(scatter.inputs[2]), |factor| {
+        b.mul(scatter.inputs[2], factor)
+    })?;
     if kind == Binary::Sub {
         rows = b.unary(Unary::Neg, rows)?;
     }
@@ -163,15 +208,22 @@ pub fn reciprocal(b: &mut Builder, variance: Id, epsilon: f32) -> Result<Id> {
 /// Whether `value`, broadcast to the shape of `x`, is the same all along `axes`.
 pub fn is_constant_over(b: &Builder, value: Id, x: Id, axes: &[usize]) -> bool {
     let extra = b.shape(x).len() - b.shape(value).len();
-    axes.iter().all(|&axis| axis < extra || b.shape(value)[axis - extra] == 1)
+    axes.iter()
+        .all(|&axis| axis < extra || b.shape(value)[axis - extra] == 1)
 }
 
 fn norm(b: &mut Builder, [x, gamma, beta]: [Id; 3], axes: &[usize], epsilon: f32) -> Result<Id> {
     let (mean, variance) = moments(b, x, axes)?;
     let deviation = reciprocal(b, variance, epsilon)?;
-    let factors = if is_constant_over(b, gamma, x, axes) { vec![b.mul(deviation, gamma)?] } else { vec![deviation, gamma] };
+    let factors = if is_constant_over(b, gamma, x, axes) {
+        vec![b.mul(deviation, gamma)?]
+    } else {
+        vec![deviation, gamma]
+    };
     let centred = b.sub(x, mean)?;
-    let scaled = factors.into_iter().try_fold(centred, |product, factor| b.mul(product, factor))?;
+    let scaled = factors
+        .into_iter()
+        .try_fold(centred, |product, factor| b.mul(product, factor))?;
     b.add(scaled, beta)
 }
 
@@ -192,7 +244,9 @@ fn with_explicit_padding(b: &mut Builder, node: &Node, x: Id, other: Id) -> Resu
     let mut amounts = [[0, 0]; 4];
     for axis in 0..2 {
         amounts[axis + 1] = match &mut op {
-            Op::ConvTranspose { window, .. } => extend_transposed(window, axis, b.shape(x)[axis + 1], node.shape[axis + 1]),
+            Op::ConvTranspose { window, .. } => {
+                extend_transposed(window, axis, b.shape(x)[axis + 1], node.shape[axis + 1])
+            }
             Op::Conv { window, .. } | Op::ConvFilterGrad { window, .. } => {
                 [&mut window.pad_before[axis], &mut window.pad_after[axis]].map(std::mem::take)
             }

@@ -11,7 +11,11 @@ use crate::ir::{Binary, Builder, Id, Node, Op, Reduction, Unary};
 pub fn is_flat(op: &Op, operand: usize) -> bool {
     matches!(
         (op, operand),
-        (Op::Unary(Unary::Floor) | Op::Binary(Binary::Less | Binary::Equal), _) | (Op::Select, 0) | (Op::Gather { .. }, 1)
+        (
+            Op::Unary(Unary::Floor) | Op::Binary(Binary::Less | Binary::Equal),
+            _
+        ) | (Op::Select, 0)
+            | (Op::Gather { .. }, 1)
     )
 }
 
@@ -27,12 +31,15 @@ pub fn pull_back(b: &mut Builder, y: Id, node: &Node, operand: usize, g: Id) -> 
         (Op::Reshape, _) => b.reshape(g, &shape)?,
         (Op::Transpose(axes), _) => b.transpose(g, &inverse(axes))?,
         (Op::Broadcast, _) => g,
-        (Op::Pad { amounts, .. }, _) => {
-            (0..shape.len()).try_fold(g, |g, axis| b.slice(g, axis, amounts[axis][0], shape[axis]))?
-        }
+        (Op::Pad { amounts, .. }, _) => (0..shape.len())
+            .try_fold(g, |g, axis| b.slice(g, axis, amounts[axis][0], shape[axis]))?,
         (&Op::Gather { axis, batch_axes }, _) => {
             let zeros = b.filled(0.0, &shape)?;
-            b.apply(Op::ScatterAdd { axis, batch_axes }, &[zeros, inputs[1], g], &[])?
+            b.apply(
+                Op::ScatterAdd { axis, batch_axes },
+                &[zeros, inputs[1], g],
+                &[],
+            )?
         }
         (Op::Reduce { kind, axes }, _) => reduction(b, *kind, axes, x, y, g)?,
         (Op::Softmax, _) => {
@@ -51,16 +58,28 @@ pub fn pull_back(b: &mut Builder, y: Id, node: &Node, operand: usize, g: Id) -> 
             b.matmul(g, transposed)?
         }
         (Op::MatMul, _) => {
-            let (x, g) = if shape.len() == 2 { (as_matrix(b, x)?, as_matrix(b, g)?) } else { (x, g) };
+            let (x, g) = if shape.len() == 2 {
+                (as_matrix(b, x)?, as_matrix(b, g)?)
+            } else {
+                (x, g)
+            };
             let transposed = b.transpose_matrix(x)?;
             b.matmul(transposed, g)?
         }
-        (&Op::Conv { window, groups }, 0) => b.conv_transpose(g, inputs[1], window, groups, &shape)?,
-        (&Op::Conv { window, groups }, _) => b.apply(Op::ConvFilterGrad { window, groups }, &[x, g], &shape)?,
+        (&Op::Conv { window, groups }, 0) => {
+            b.conv_transpose(g, inputs[1], window, groups, &shape)?
+        }
+        (&Op::Conv { window, groups }, _) => {
+            b.apply(Op::ConvFilterGrad { window, groups }, &[x, g], &shape)?
+        }
         (&Op::ConvTranspose { window, groups }, 0) => b.conv(g, inputs[1], window, groups)?,
-        (&Op::ConvTranspose { window, groups }, _) => b.apply(Op::ConvFilterGrad { window, groups }, &[g, x], &shape)?,
+        (&Op::ConvTranspose { window, groups }, _) => {
+            b.apply(Op::ConvFilterGrad { window, groups }, &[g, x], &shape)?
+        }
         (&Op::Pool { kind, window }, _) => b.apply(Op::PoolGrad { kind, window }, &[x, g], &[])?,
-        (Op::Norm { axes, epsilon }, 0 | 1) => norm(b, [x, inputs[1]], axes, epsilon.0, operand, g)?,
+        (Op::Norm { axes, epsilon }, 0 | 1) => {
+            norm(b, [x, inputs[1]], axes, epsilon.0, operand, g)?
+        }
         (Op::Norm { .. }, _) => g,
         (op, _) => bail!("operand {operand} of {} has no derivative", op.name()),
     };
@@ -84,21 +103,31 @@ pub fn as_matrix(b: &mut Builder, x: Id) -> Result<Id> {
 /// Sums over the axes along which a value of `shape` was broadcast.
 fn unbroadcast(b: &mut Builder, g: Id, shape: &[usize]) -> Result<Id> {
     let extra = b.shape(g).len() - shape.len();
-    let axes: Vec<_> = (0..b.shape(g).len()).filter(|&axis| axis < extra || shape[axis - extra] == 1).collect();
+    let axes: Vec<_> = (0..b.shape(g).len())
+        .filter(|&axis| axis < extra || shape[axis - extra] == 1)
+        .collect();
     let sum = sum_over(b, g, &axes)?;
     b.reshape(sum, shape)
 }
 
 /// Leaves out axes of size 1, so that equal sums become one node.
 fn sum_over(b: &mut Builder, x: Id, axes: &[usize]) -> Result<Id> {
-    let axes: Vec<_> = axes.iter().copied().filter(|&axis| b.shape(x)[axis] > 1).collect();
+    let axes: Vec<_> = axes
+        .iter()
+        .copied()
+        .filter(|&axis| b.shape(x)[axis] > 1)
+        .collect();
     b.reduce(Reduction::Sum, x, &axes)
 }
 
 /// `g` where the condition is `wanted`, else 0.
 fn either(b: &mut Builder, condition: Id, wanted: bool, g: Id) -> Result<Id> {
     let zero = b.scalar(0.0);
-    if wanted { b.select(condition, g, zero) } else { b.select(condition, zero, g) }
+    if wanted {
+        b.select(condition, g, zero)
+    } else {
+        b.select(condition, zero, g)
+    }
 }
 
 /// `g` where `low < high`, else 0.
@@ -129,7 +158,10 @@ fn unary(b: &mut Builder, kind: Unary, x: Id, y: Id, g: Id) -> Result<Id> {
         Unary::Floor => zero,
         Unary::Exp => y,
         Unary::Abs => {
-            let (positive, negative) = (b.binary(Binary::Less, zero, x)?, b.binary(Binary::Less, x, zero)?);
+            let (positive, negative) = (
+                b.binary(Binary::Less, zero, x)?,
+                b.binary(Binary::Less, x, zero)?,
+            );
             b.sub(positive, negative)?
         }
         Unary::Sqrt => {
@@ -186,7 +218,14 @@ fn bell(b: &mut Builder, x: Id, rate: f32, height: f32) -> Result<Id> {
     b.scale(power, height)
 }
 
-fn binary(b: &mut Builder, kind: Binary, [left, right]: [Id; 2], operand: usize, y: Id, g: Id) -> Result<Id> {
+fn binary(
+    b: &mut Builder,
+    kind: Binary,
+    [left, right]: [Id; 2],
+    operand: usize,
+    y: Id,
+    g: Id,
+) -> Result<Id> {
     match (kind, operand) {
         (Binary::Add, _) | (Binary::Sub, 0) => Ok(g),
         (Binary::Sub, _) => b.unary(Unary::Neg, g),
@@ -199,7 +238,11 @@ fn binary(b: &mut Builder, kind: Binary, [left, right]: [Id; 2], operand: usize,
             b.unary(Unary::Neg, product)
         }
         (Binary::Max | Binary::Min, _) => {
-            let (low, high) = if kind == Binary::Max { (left, right) } else { (right, left) };
+            let (low, high) = if kind == Binary::Max {
+                (left, right)
+            } else {
+                (right, left)
+            };
             let second_wins = b.binary(Binary::Less, low, high)?;
             either(b, second_wins, operand == 1, g)
         }
@@ -245,7 +288,14 @@ fn reduction(b: &mut Builder, kind: Reduction, axes: &[usize], x: Id, y: Id, g: 
 /// With `d = x − mean`, `r = 1/√(variance + ε)` and `u = g·gamma`:
 /// `dx = r·(u − mean(u) − d·r²·mean(u·d))` and `dgamma = Σ g·d·r`.
 /// A gamma that is constant over `axes` moves outside the sums, which then serve both.
-fn norm(b: &mut Builder, [x, gamma]: [Id; 2], axes: &[usize], epsilon: f32, operand: usize, g: Id) -> Result<Id> {
+fn norm(
+    b: &mut Builder,
+    [x, gamma]: [Id; 2],
+    axes: &[usize],
+    epsilon: f32,
+    operand: usize,
+    g: Id,
+) -> Result<Id> {
     let mean = b.reduce(Reduction::Mean, x, axes)?;
     let variance = b.reduce(Reduction::Variance, x, axes)?;
     let deviation = reciprocal(b, variance, epsilon)?;
@@ -262,11 +312,17 @@ fn norm(b: &mut Builder, [x, gamma]: [Id; 2], axes: &[usize], epsilon: f32, oper
     let u = if outside { g } else { b.mul(g, gamma)? };
     let weighted = b.mul(u, centred)?;
     let (sum, weighted_sum) = (sum_over(b, u, axes)?, sum_over(b, weighted, axes)?);
-    let factor = if outside { b.mul(deviation, gamma)? } else { deviation };
+    let factor = if outside {
+        b.mul(deviation, gamma)?
+    } else {
+        deviation
+    };
     let count = b.graph()[x].size() / b.graph()[mean].size();
     let per_element = b.scale(factor, -1.0 / count as f32)?;
     let shift = b.mul(sum, per_element)?;
-    let slope = [deviation, deviation, per_element].into_iter().try_fold(weighted_sum, |product, next| b.mul(product, next))?;
+    let slope = [deviation, deviation, per_element]
+        .into_iter()
+        .try_fold(weighted_sum, |product, next| b.mul(product, next))?;
     let tilt = b.mul(centred, slope)?;
     let correction = b.add(tilt, shift)?;
     let direct = b.mul(u, factor)?;

@@ -6,18 +6,36 @@ use anyhow::{Context, Result, bail};
 
 use super::fuse::{self, Fusion, Unit, is_source};
 use super::program::Step;
-use super::{Formula, Gather, Kernel, Map, Operand, Pool, Program, Storage, View, in_place, placement};
+use super::{
+    Formula, Gather, Kernel, Map, Operand, Pool, Program, Storage, View, in_place, placement,
+};
 use crate::ir::{Graph, Id, Op};
 use crate::weights::WeightSpec;
 
 /// With `checked`, the program stops at an output that is not finite.
 pub fn emit(graph: &Graph, weights: &[WeightSpec], checked: bool) -> Result<Program> {
     let fusion = fuse::fuse(graph);
-    let mut program = Program { layers: graph.layers.clone(), ..Program::default() };
+    let mut program = Program {
+        layers: graph.layers.clone(),
+        ..Program::default()
+    };
     let homes = placement::homes(graph, &mut program);
     let views = vec![None; graph.nodes.len()];
-    let mut emitter = Emitter { graph, fusion: &fusion, weights, program, homes, views, packs: HashMap::new(), layer: 0 };
-    emitter.program.inputs = graph.inputs().into_iter().map(|id| emitter.raw_view(id)).collect();
+    let mut emitter = Emitter {
+        graph,
+        fusion: &fusion,
+        weights,
+        program,
+        homes,
+        views,
+        packs: HashMap::new(),
+        layer: 0,
+    };
+    emitter.program.inputs = graph
+        .inputs()
+        .into_iter()
+        .map(|id| emitter.raw_view(id))
+        .collect();
     let mut outputs = Vec::new();
     let shared_matrices = super::contraction::shared_matrices(graph);
     for unit in &fusion.units {
@@ -35,7 +53,11 @@ pub fn emit(graph: &Graph, weights: &[WeightSpec], checked: bool) -> Result<Prog
         }
     }
     outputs.sort_by_key(|&(index, _)| index);
-    let updates = graph.updates.iter().map(|&(param, id)| (param, emitter.owned_view(id))).collect();
+    let updates = graph
+        .updates
+        .iter()
+        .map(|&(param, id)| (param, emitter.owned_view(id)))
+        .collect();
     let mut program = emitter.program;
     program.outputs = outputs.into_iter().map(|(_, view)| view).collect();
     in_place::apply_updates(&mut program, updates);
@@ -56,12 +78,17 @@ pub struct Emitter<'a> {
 
 impl Emitter<'_> {
     pub fn push(&mut self, kernel: Kernel) {
-        self.program.steps.push(Step { kernel, layer: self.layer });
+        self.program.steps.push(Step {
+            kernel,
+            layer: self.layer,
+        });
     }
 
     /// Where the step that computes `id` is to write.
     pub fn destination(&mut self, id: Id) -> View {
-        let view = self.homes[id.0].take().unwrap_or_else(|| self.program.allocate(&self.graph[id].shape));
+        let view = self.homes[id.0]
+            .take()
+            .unwrap_or_else(|| self.program.allocate(&self.graph[id].shape));
         self.views[id.0] = Some(view.clone());
         view
     }
@@ -69,17 +96,24 @@ impl Emitter<'_> {
     /// Where a value is, even if that is in a packed weight.
     pub fn raw_view(&mut self, id: Id) -> View {
         let mut chain = vec![id];
-        while let Some(&last) = chain.last().filter(|&&last| self.views[last.0].is_none() && !is_source(&self.graph[last].op)) {
+        while let Some(&last) = chain
+            .last()
+            .filter(|&&last| self.views[last.0].is_none() && !is_source(&self.graph[last].op))
+        {
             chain.push(self.graph[last].inputs[0]);
         }
         let first = chain.pop().unwrap_or(id);
-        let mut view = self.views[first.0].clone().unwrap_or_else(|| self.source(first));
+        let mut view = self.views[first.0]
+            .clone()
+            .unwrap_or_else(|| self.source(first));
         for id in chain.into_iter().rev() {
             let node = &self.graph[id];
             view = match &node.op {
                 Op::Transpose(axes) => view.permuted(axes),
                 Op::Broadcast => view.broadcast(&node.shape),
-                &Op::Slice { axis, start, step } => view.sliced(axis, start, step as isize, node.shape[axis]),
+                &Op::Slice { axis, start, step } => {
+                    view.sliced(axis, start, step as isize, node.shape[axis])
+                }
                 _ => view.reshaped(&node.shape).unwrap_or_else(|| {
                     let whole = self.destination(id);
                     self.copy(&view, &placement::places(self.graph, node, &whole)[0]);
@@ -94,7 +128,9 @@ impl Emitter<'_> {
     fn source(&mut self, id: Id) -> View {
         let node = &self.graph[id];
         let storage = match &node.op {
-            Op::Param(param) if self.weights[param.weight].is_packed() => Storage::Packed(param.weight),
+            Op::Param(param) if self.weights[param.weight].is_packed() => {
+                Storage::Packed(param.weight)
+            }
             &Op::Param(param) => Storage::Param(param),
             Op::Const(values) => Storage::Const(values.0.clone()),
             _ => Storage::Arena { offset: 0 },
@@ -116,8 +152,14 @@ impl Emitter<'_> {
             return view;
         };
         let out = self.program.allocate(&shape);
-        let expanded = View { buffer: out.buffer, ..view };
-        self.push(Kernel::Expand { packed: View::whole(view.buffer, &shape), out });
+        let expanded = View {
+            buffer: out.buffer,
+            ..view
+        };
+        self.push(Kernel::Expand {
+            packed: View::whole(view.buffer, &shape),
+            out,
+        });
         expanded
     }
 
@@ -162,7 +204,11 @@ impl Emitter<'_> {
             if let Op::Reduce { kind, .. } = node.op {
                 let shape = &graph[node.inputs[0]].shape;
                 let value = self.operand(&mut map, &mut known, node.inputs[0], shape)?;
-                map.reductions.push((value, kind, self.destination(id).broadcast(shape).squeezed()));
+                map.reductions.push((
+                    value,
+                    kind,
+                    self.destination(id).broadcast(shape).squeezed(),
+                ));
             } else {
                 let value = self.formula(&mut map, &mut known, id)?;
                 if self.fusion.stored[id.0] {
@@ -174,7 +220,13 @@ impl Emitter<'_> {
         Ok(())
     }
 
-    fn operand(&mut self, map: &mut Map, known: &mut HashMap<Id, Operand>, id: Id, shape: &[usize]) -> Result<Operand> {
+    fn operand(
+        &mut self,
+        map: &mut Map,
+        known: &mut HashMap<Id, Operand>,
+        id: Id,
+        shape: &[usize],
+    ) -> Result<Operand> {
         let alias = self.fusion.alias[id.0];
         match known.get(&alias) {
             Some(&value) => Ok(value),
@@ -183,15 +235,27 @@ impl Emitter<'_> {
         }
     }
 
-    fn formula(&mut self, map: &mut Map, known: &mut HashMap<Id, Operand>, id: Id) -> Result<Operand> {
+    fn formula(
+        &mut self,
+        map: &mut Map,
+        known: &mut HashMap<Id, Operand>,
+        id: Id,
+    ) -> Result<Operand> {
         let node = &self.graph[id];
         let formula = match node.op {
             Op::Unary(kind) => Formula::Unary(kind),
             Op::Binary(kind) => Formula::Binary(kind),
-            Op::Random(stream) => Formula::Random { stream, per_sample: node.shape.iter().skip(1).product() },
+            Op::Random(stream) => Formula::Random {
+                stream,
+                per_sample: node.shape.iter().skip(1).product(),
+            },
             _ => Formula::Select,
         };
-        let operands = node.inputs.iter().map(|&input| self.operand(map, known, input, &node.shape)).collect::<Result<Vec<_>>>()?;
+        let operands = node
+            .inputs
+            .iter()
+            .map(|&input| self.operand(map, known, input, &node.shape))
+            .collect::<Result<Vec<_>>>()?;
         let value = map.compute(formula, &operands);
         known.insert(id, value);
         Ok(value)
@@ -203,12 +267,23 @@ impl Emitter<'_> {
         match node.op {
             Op::Concat { axis } => self.concat(id, axis),
             Op::Pad { ref amounts, value } => self.pad(id, amounts, value.0),
-            Op::Gather { axis, batch_axes } | Op::ScatterAdd { axis, batch_axes } => self.gather(id, axis, batch_axes)?,
+            Op::Gather { axis, batch_axes } | Op::ScatterAdd { axis, batch_axes } => {
+                self.gather(id, axis, batch_axes)?
+            }
             Op::Pool { kind, window } | Op::PoolGrad { kind, window } => {
                 let image = self.view_that(node.inputs[0], View::has_dense_rows);
-                let gradient = node.inputs.get(1).map(|&gradient| self.view_that(gradient, View::has_dense_rows));
+                let gradient = node
+                    .inputs
+                    .get(1)
+                    .map(|&gradient| self.view_that(gradient, View::has_dense_rows));
                 let out = self.destination(id);
-                self.push(Kernel::Pool(Pool { kind, window, image, gradient, out }));
+                self.push(Kernel::Pool(Pool {
+                    kind,
+                    window,
+                    image,
+                    gradient,
+                    out,
+                }));
             }
             _ => bail!("there is no kernel for {}", node.op.name()),
         }
@@ -224,7 +299,11 @@ impl Emitter<'_> {
             joined.strides[axis] = parts[1].offset as isize - joined.offset as isize;
         }
         joined.shape[axis] = node.shape[axis];
-        if placement::places(graph, node, &joined).iter().zip(&parts).all(|(place, part)| place.same_elements(part)) {
+        if placement::places(graph, node, &joined)
+            .iter()
+            .zip(&parts)
+            .all(|(place, part)| place.same_elements(part))
+        {
             self.views[id.0] = Some(joined);
             return;
         }
@@ -240,7 +319,10 @@ impl Emitter<'_> {
         let mut inside = self.destination(id);
         for (axis, &[before, after]) in amounts.iter().enumerate() {
             let size = part.shape[axis];
-            for (start, count) in [(0, before), (before + size, after)].into_iter().filter(|&(_, count)| count > 0) {
+            for (start, count) in [(0, before), (before + size, after)]
+                .into_iter()
+                .filter(|&(_, count)| count > 0)
+            {
                 self.copy(&filler, &inside.sliced(axis, start, 1, count));
             }
             inside = inside.sliced(axis, before, 1, size);
@@ -251,17 +333,33 @@ impl Emitter<'_> {
     fn gather(&mut self, id: Id, axis: usize, batch_axes: usize) -> Result<()> {
         let inputs = &self.graph[id].inputs;
         let shape = &self.graph[inputs[0]].shape;
-        let [batch, outer, inner] = [&shape[..batch_axes], &shape[batch_axes..axis], &shape[axis + 1..]].map(|axes| axes.iter().product());
+        let [batch, outer, inner] = [
+            &shape[..batch_axes],
+            &shape[batch_axes..axis],
+            &shape[axis + 1..],
+        ]
+        .map(|axes| axes.iter().product());
         let mut data = self.raw_view(inputs[0]);
-        let by_rows = |table: &WeightSpec| table.matrix_shape() == [shape[axis], inner] && data.is_contiguous();
+        let by_rows = |table: &WeightSpec| {
+            table.matrix_shape() == [shape[axis], inner] && data.is_contiguous()
+        };
         if inputs.len() > 2 || !self.packed_weight(&data).is_some_and(by_rows) {
             data = self.view_that(inputs[0], View::is_contiguous);
         }
         let indices = self.view_that(inputs[1], View::is_contiguous);
-        let updates = inputs.get(2).map(|&updates| self.view_that(updates, View::is_contiguous));
+        let updates = inputs
+            .get(2)
+            .map(|&updates| self.view_that(updates, View::is_contiguous));
         let (count, out) = (indices.size() / batch, self.destination(id));
-        let out_rows = if updates.is_some() { shape[axis] } else { count };
-        let regrouped = |view: &View, shape: &[usize]| view.reshaped(shape).context("a gather's operand is not contiguous");
+        let out_rows = if updates.is_some() {
+            shape[axis]
+        } else {
+            count
+        };
+        let regrouped = |view: &View, shape: &[usize]| {
+            view.reshaped(shape)
+                .context("a gather's operand is not contiguous")
+        };
         self.push(Kernel::Gather(Gather {
             data: regrouped(&data, &[batch, outer, shape[axis], inner])?,
             indices: regrouped(&indices, &[batch, count])?,

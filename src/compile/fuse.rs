@@ -39,7 +39,10 @@ pub struct Fusion {
 }
 
 pub fn is_view(op: &Op) -> bool {
-    matches!(op, Op::Reshape | Op::Transpose(_) | Op::Broadcast | Op::Slice { .. })
+    matches!(
+        op,
+        Op::Reshape | Op::Transpose(_) | Op::Broadcast | Op::Slice { .. }
+    )
 }
 
 pub fn is_source(op: &Op) -> bool {
@@ -47,11 +50,17 @@ pub fn is_source(op: &Op) -> bool {
 }
 
 pub fn is_product(op: &Op) -> bool {
-    matches!(op, Op::MatMul | Op::Conv { .. } | Op::ConvTranspose { .. } | Op::ConvFilterGrad { .. })
+    matches!(
+        op,
+        Op::MatMul | Op::Conv { .. } | Op::ConvTranspose { .. } | Op::ConvFilterGrad { .. }
+    )
 }
 
 fn is_pointwise(op: &Op) -> bool {
-    matches!(op, Op::Unary(_) | Op::Binary(_) | Op::Select | Op::Random(_))
+    matches!(
+        op,
+        Op::Unary(_) | Op::Binary(_) | Op::Select | Op::Random(_)
+    )
 }
 
 fn is_cheap(op: &Op) -> bool {
@@ -83,19 +92,30 @@ pub fn roots(graph: &Graph) -> Vec<Id> {
 fn follow(graph: &Graph, passes_through: impl Fn(&Node) -> bool) -> Vec<Id> {
     let mut ends: Vec<Id> = Vec::with_capacity(graph.nodes.len());
     for (id, node) in graph.iter() {
-        ends.push(if passes_through(node) { ends[node.inputs[0].0] } else { id });
+        ends.push(if passes_through(node) {
+            ends[node.inputs[0].0]
+        } else {
+            id
+        });
     }
     ends
 }
 
 pub fn fuse(graph: &Graph) -> Fusion {
     let count = graph.nodes.len();
-    let alias = follow(graph, |node| node.op == Op::Reshape && same_axes(node, &graph[node.inputs[0]]));
+    let alias = follow(graph, |node| {
+        node.op == Op::Reshape && same_axes(node, &graph[node.inputs[0]])
+    });
     let (mut chains, in_chain) = chains(graph);
     let mut fuser = Fuser {
         graph,
         roots: roots(graph),
-        fusion: Fusion { units: Vec::new(), alias, recomputed: vec![false; count], stored: vec![false; count] },
+        fusion: Fusion {
+            units: Vec::new(),
+            alias,
+            recomputed: vec![false; count],
+            stored: vec![false; count],
+        },
         open: Vec::new(),
     };
     fuser.mark_stored(&in_chain);
@@ -106,7 +126,11 @@ pub fn fuse(graph: &Graph) -> Fusion {
     for (id, node) in graph.iter() {
         if let Some(chain) = chains[id.0].take() {
             fuser.run_alone(Unit::Product(chain));
-        } else if in_chain[id.0] || fuser.fusion.recomputed[id.0] || is_view(&node.op) || is_source(&node.op) {
+        } else if in_chain[id.0]
+            || fuser.fusion.recomputed[id.0]
+            || is_view(&node.op)
+            || is_source(&node.op)
+        {
         } else if let Some(domain) = domain(graph, node) {
             fuser.join(id, domain);
         } else {
@@ -128,20 +152,41 @@ fn chains(graph: &Graph) -> (Vec<Option<Chain>>, Vec<bool>) {
     let mut covered = vec![false; graph.nodes.len()];
     // Backwards, so that of two products that are added, the later takes the sum.
     for (product, node) in graph.iter().rev().filter(|(_, node)| is_product(&node.op)) {
-        let mut chain = Chain { product, factor: None, negate: false, addend: None, relu: false, result: product };
+        let mut chain = Chain {
+            product,
+            factor: None,
+            negate: false,
+            addend: None,
+            relu: false,
+            result: product,
+        };
         covered[product.0] = true;
         while let &[next] = &readers[chain.result.0][..] {
             let reader = &graph[next];
             if covered[next.0] || chain.relu || reader.shape != node.shape {
                 break;
             }
-            let other = reader.inputs.iter().copied().find(|&input| input != chain.result);
-            let has_columns = |other: Id| chain.addend.is_none() && graph[other].shape.last() == node.shape.last();
+            let other = reader
+                .inputs
+                .iter()
+                .copied()
+                .find(|&input| input != chain.result);
+            let has_columns = |other: Id| {
+                chain.addend.is_none() && graph[other].shape.last() == node.shape.last()
+            };
             match (&reader.op, other) {
                 (Op::Unary(Unary::Relu), _) => chain.relu = true,
-                (Op::Binary(Binary::Mul), Some(other)) if chain.result == product && graph[other].size() == 1 => chain.factor = Some(other),
-                (Op::Binary(Binary::Add), Some(other)) if has_columns(other) => chain.addend = Some(other),
-                (Op::Binary(Binary::Sub), Some(other)) if has_columns(other) && other == reader.inputs[0] => {
+                (Op::Binary(Binary::Mul), Some(other))
+                    if chain.result == product && graph[other].size() == 1 =>
+                {
+                    chain.factor = Some(other)
+                }
+                (Op::Binary(Binary::Add), Some(other)) if has_columns(other) => {
+                    chain.addend = Some(other)
+                }
+                (Op::Binary(Binary::Sub), Some(other))
+                    if has_columns(other) && other == reader.inputs[0] =>
+                {
                     (chain.addend, chain.negate) = (Some(other), true);
                 }
                 _ => break,
@@ -167,17 +212,28 @@ impl<'a> Fuser<'a> {
     /// Marks what must be in memory however the groups fall.
     fn mark_stored(&mut self, in_chain: &[bool]) {
         let graph = self.graph;
-        for (id, node) in graph.iter().filter(|(id, _)| self.fusion.alias[id.0] == *id) {
+        for (id, node) in graph
+            .iter()
+            .filter(|(id, _)| self.fusion.alias[id.0] == *id)
+        {
             let domain = domain(graph, node).filter(|_| !in_chain[id.0]);
             // A maximum is compared with its operand, which computing again could round differently.
-            let exact = matches!(node.op, Op::Reduce { kind: Reduction::Max, .. });
+            let exact = matches!(
+                node.op,
+                Op::Reduce {
+                    kind: Reduction::Max,
+                    ..
+                }
+            );
             for input in &node.inputs {
                 if exact || domain.is_none_or(|domain| domain.size() != graph[*input].size()) {
                     self.fusion.stored[self.roots[input.0].0] = true;
                 }
             }
         }
-        graph.results().for_each(|id| self.fusion.stored[self.roots[id.0].0] = true);
+        graph
+            .results()
+            .for_each(|id| self.fusion.stored[self.roots[id.0].0] = true);
     }
 
     /// A cheap function of one full-size value costs no more to read than its result would.
@@ -188,9 +244,16 @@ impl<'a> Fuser<'a> {
             if !is_cheap(&node.op) || in_chain[id.0] || self.fusion.stored[id.0] {
                 continue;
             }
-            costs[id.0] = 1 + node.inputs.iter().map(|input| costs[self.fusion.alias[input.0].0]).sum::<usize>();
-            let is_large = |leaf: &&Id| graph[**leaf].size().min(graph[self.roots[leaf.0]].size()) == node.size();
-            if costs[id.0] <= MAX_RECOMPUTED && self.leaves(id).iter().filter(is_large).count() <= 1 {
+            costs[id.0] = 1 + node
+                .inputs
+                .iter()
+                .map(|input| costs[self.fusion.alias[input.0].0])
+                .sum::<usize>();
+            let is_large = |leaf: &&Id| {
+                graph[**leaf].size().min(graph[self.roots[leaf.0]].size()) == node.size()
+            };
+            if costs[id.0] <= MAX_RECOMPUTED && self.leaves(id).iter().filter(is_large).count() <= 1
+            {
                 self.fusion.recomputed[id.0] = true;
             } else {
                 costs[id.0] = 0;
@@ -217,18 +280,33 @@ impl<'a> Fuser<'a> {
 
     fn join(&mut self, id: Id, domain: &'a Node) {
         let (graph, leaves) = (self.graph, self.leaves(id));
-        let in_step = |leaf: &&Id| is_pointwise(&graph[**leaf].op) && graph[**leaf].size() == domain.size();
-        let from_memory: Vec<_> = leaves.iter().filter(|leaf| !in_step(leaf)).map(|leaf| self.roots[leaf.0]).collect();
+        let in_step =
+            |leaf: &&Id| is_pointwise(&graph[**leaf].op) && graph[**leaf].size() == domain.size();
+        let from_memory: Vec<_> = leaves
+            .iter()
+            .filter(|leaf| !in_step(leaf))
+            .map(|leaf| self.roots[leaf.0])
+            .collect();
         self.close(|group| group.iter().any(|member| from_memory.contains(member)));
 
         let fitting = |(other, _): &&(&Node, Vec<Id>)| same_axes(other, domain);
-        if self.open.iter().find(fitting).is_some_and(|(_, group)| group.len() >= MAX_GROUP) || self.open.len() >= MAX_OPEN_GROUPS {
+        if self
+            .open
+            .iter()
+            .find(fitting)
+            .is_some_and(|(_, group)| group.len() >= MAX_GROUP)
+            || self.open.len() >= MAX_OPEN_GROUPS
+        {
             self.close(|_| true);
         }
-        let index = self.open.iter().position(|group| fitting(&group)).unwrap_or_else(|| {
-            self.open.push((domain, Vec::new()));
-            self.open.len() - 1
-        });
+        let index = self
+            .open
+            .iter()
+            .position(|group| fitting(&group))
+            .unwrap_or_else(|| {
+                self.open.push((domain, Vec::new()));
+                self.open.len() - 1
+            });
         let group = &mut self.open[index].1;
         for leaf in leaves.iter().filter(|leaf| !group.contains(leaf)) {
             self.fusion.stored[self.roots[leaf.0].0] = true;
@@ -243,6 +321,8 @@ impl<'a> Fuser<'a> {
 
     fn close(&mut self, chosen: impl Fn(&[Id]) -> bool) {
         let closed = self.open.extract_if(.., |(_, group)| chosen(group));
-        self.fusion.units.extend(closed.map(|(_, group)| Unit::Group(group)));
+        self.fusion
+            .units
+            .extend(closed.map(|(_, group)| Unit::Group(group)));
     }
 }

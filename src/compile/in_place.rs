@@ -11,7 +11,9 @@ fn can_share(kernel: &mut Kernel, read: usize, written: usize) -> bool {
     let views = kernel.views();
     let uses = |buffer: usize| views.iter().filter(move |(view, _)| view.buffer == buffer);
     uses(read).all(|(source, reading)| {
-        !reading.writes && reading.aligned && uses(written).all(|(target, writing)| writing.aligned && source.same_layout(target))
+        !reading.writes
+            && reading.aligned
+            && uses(written).all(|(target, writing)| writing.aligned && source.same_layout(target))
     })
 }
 
@@ -19,7 +21,10 @@ fn can_share(kernel: &mut Kernel, read: usize, written: usize) -> bool {
 /// reader and every check has passed by then; else by a copy at the end.
 pub fn apply_updates(program: &mut Program, updates: Vec<(ParamRef, View)>) {
     let lifetimes = program.lifetimes();
-    let last_check = program.steps.iter().rposition(|step| matches!(step.kernel, Kernel::Check(_)));
+    let last_check = program
+        .steps
+        .iter()
+        .rposition(|step| matches!(step.kernel, Kernel::Check(_)));
     let mut readers: HashMap<ParamRef, Vec<usize>> = HashMap::new();
     for (index, buffer) in program.buffers.iter().enumerate() {
         if let Storage::Param(param) = buffer.storage {
@@ -27,7 +32,11 @@ pub fn apply_updates(program: &mut Program, updates: Vec<(ParamRef, View)>) {
         }
     }
     let mut pinned = vec![false; program.buffers.len()];
-    program.inputs.iter().chain(&program.outputs).for_each(|view| pinned[view.buffer] = true);
+    program
+        .inputs
+        .iter()
+        .chain(&program.outputs)
+        .for_each(|view| pinned[view.buffer] = true);
 
     let mut target: Vec<_> = (0..program.buffers.len()).collect();
     for (param, value) in updates {
@@ -39,19 +48,31 @@ pub fn apply_updates(program: &mut Program, updates: Vec<(ParamRef, View)>) {
             && value.size() == program.buffers[value.buffer].size
             && last_check.is_none_or(|check| check < born)
             && old_values.iter().all(|&old| match lifetimes[old] {
-                Some([_, last]) => last < born || last == born && can_share(&mut program.steps[born].kernel, old, value.buffer),
+                Some([_, last]) => {
+                    last < born
+                        || last == born
+                            && can_share(&mut program.steps[born].kernel, old, value.buffer)
+                }
                 None => true,
             });
         if direct {
             pinned[value.buffer] = true;
             target[value.buffer] = stored.buffer;
-            old_values.into_iter().for_each(|old| target[old] = stored.buffer);
+            old_values
+                .into_iter()
+                .for_each(|old| target[old] = stored.buffer);
         } else {
             let layer = program.steps.get(born).map_or(0, |step| step.layer);
-            program.steps.push(Step { kernel: Kernel::Map(Map::copy(&value, &stored)), layer });
+            program.steps.push(Step {
+                kernel: Kernel::Map(Map::copy(&value, &stored)),
+                layer,
+            });
         }
     }
-    program.steps.iter_mut().for_each(|step| step.kernel.redirect(&target));
+    program
+        .steps
+        .iter_mut()
+        .for_each(|step| step.kernel.redirect(&target));
 }
 
 /// Gives a step's result the buffer of an operand that it is the last to read.
@@ -62,9 +83,16 @@ pub fn overwrite_dead_operands(program: &mut Program) {
     let mut target: Vec<_> = (0..program.buffers.len()).collect();
     for index in 0..program.steps.len() {
         program.steps[index].kernel.redirect(&target);
-        let used: Vec<_> = program.steps[index].kernel.views().iter().map(|(view, _)| view.buffer).collect();
+        let used: Vec<_> = program.steps[index]
+            .kernel
+            .views()
+            .iter()
+            .map(|(view, _)| view.buffer)
+            .collect();
         for &written in &used {
-            let Some([_, last]) = lifetimes[written].filter(|&[first, _]| first == index && !inputs.contains(&written)) else {
+            let Some([_, last]) = lifetimes[written]
+                .filter(|&[first, _]| first == index && !inputs.contains(&written))
+            else {
                 continue;
             };
             let heir = used.iter().copied().find(|&read| {
@@ -84,5 +112,8 @@ pub fn overwrite_dead_operands(program: &mut Program) {
         }
         program.steps[index].kernel.redirect(&target);
     }
-    program.outputs.iter_mut().for_each(|view| view.buffer = target[view.buffer]);
+    program
+        .outputs
+        .iter_mut()
+        .for_each(|view| view.buffer = target[view.buffer]);
 }

@@ -30,8 +30,18 @@ pub fn plan(program: &mut Program, reuse: bool) -> Result<()> {
         if let Some([first, last]) = lifetime.filter(|_| program.in_arena(buffer)) {
             // An odd number of lines keeps equal buffers from competing for the same cache sets.
             let size = (program.buffers[buffer].size.div_ceil(LINE) | 1) * LINE;
-            let (first, last) = if reuse { (first, last) } else { (0, usize::MAX) };
-            slots.push(Slot { buffer, size, first, last, offset: 0 });
+            let (first, last) = if reuse {
+                (first, last)
+            } else {
+                (0, usize::MAX)
+            };
+            slots.push(Slot {
+                buffer,
+                size,
+                first,
+                last,
+                offset: 0,
+            });
         }
     }
     slots.sort_by_key(|slot| Reverse(slot.size));
@@ -39,7 +49,9 @@ pub fn plan(program: &mut Program, reuse: bool) -> Result<()> {
     let (large, small) = slots.split_at_mut(split);
     program.arena_size = recycle_by_size(small, pack_tightly(large));
     for slot in slots {
-        program.buffers[slot.buffer].storage = Storage::Arena { offset: slot.offset };
+        program.buffers[slot.buffer].storage = Storage::Arena {
+            offset: slot.offset,
+        };
     }
     Ok(())
 }
@@ -66,16 +78,27 @@ fn pack_tightly(slots: &mut [Slot]) -> usize {
     for index in 0..slots.len() {
         let slot = &slots[index];
         let mut offset = 0;
-        for other in by_offset.iter().map(|&other| &slots[other]).filter(|other| other.first <= slot.last && slot.first <= other.last) {
+        for other in by_offset
+            .iter()
+            .map(|&other| &slots[other])
+            .filter(|other| other.first <= slot.last && slot.first <= other.last)
+        {
             if offset + slot.size <= other.offset {
                 break;
             }
             offset = offset.max(other.offset + other.size);
         }
         slots[index].offset = offset;
-        by_offset.insert(by_offset.partition_point(|&other| slots[other].offset < offset), index);
+        by_offset.insert(
+            by_offset.partition_point(|&other| slots[other].offset < offset),
+            index,
+        );
     }
-    slots.iter().map(|slot| slot.offset + slot.size).max().unwrap_or(0)
+    slots
+        .iter()
+        .map(|slot| slot.offset + slot.size)
+        .max()
+        .unwrap_or(0)
 }
 
 /// Places slots from `end` on, reusing only those of the same size, as the steps of a long

@@ -25,7 +25,9 @@ use crate::weights::WeightSpec;
 
 pub use frozen_front::FrozenFront;
 pub use map::{Formula, Map, Operand};
-pub use program::{Epilogue, Gather, Kernel, Medium, Pool, Product, Program, Stash, Storage, Winograd};
+pub use program::{
+    Epilogue, Gather, Kernel, Medium, Pool, Product, Program, Stash, Storage, Winograd,
+};
 pub use strategy::{Options, Strategy};
 pub use update::{GRADIENT_SLOT, Learner};
 pub use view::View;
@@ -39,7 +41,12 @@ pub fn compile(graph: &Graph, weights: &[WeightSpec], options: &Options) -> Resu
 }
 
 /// A program for a graph from `Learner`. It stops, with no weight changed, at an output that is not finite.
-pub fn compile_training(graph: Graph, weights: &[WeightSpec], options: &Options, strategy: Strategy) -> Result<Program> {
+pub fn compile_training(
+    graph: Graph,
+    weights: &[WeightSpec],
+    options: &Options,
+    strategy: Strategy,
+) -> Result<Program> {
     let mut graph = decompose::to_kernel_ops(graph)?;
     if let Some(segments) = strategy.recompute {
         graph = recompute::recompute(&graph, segments);

@@ -24,7 +24,9 @@ pub struct Buffer {
 
 #[derive(Clone, PartialEq)]
 pub enum Storage {
-    Arena { offset: usize },
+    Arena {
+        offset: usize,
+    },
     Param(ParamRef),
     /// A weight of a type other than FP32, which kernels expand as they go.
     Packed(usize),
@@ -40,12 +42,18 @@ pub enum Kernel {
     Map(Map),
     Product(Product),
     /// Copies a `[depth, columns]` matrix into the order in which `Product` reads it.
-    Pack { matrix: View, out: View },
+    Pack {
+        matrix: View,
+        out: View,
+    },
     Winograd(Winograd),
     Pool(Pool),
     Gather(Gather),
     /// All of a packed weight, as floats.
-    Expand { packed: View, out: View },
+    Expand {
+        packed: View,
+        out: View,
+    },
     Stash(Stash),
     /// Ends the run unless the value is finite.
     Check(View),
@@ -133,14 +141,29 @@ pub struct Access {
     pub aligned: bool,
 }
 
-const READ: Access = Access { writes: false, aligned: false };
-const WRITE: Access = Access { writes: true, aligned: false };
-const ALIGNED_READ: Access = Access { writes: false, aligned: true };
-const ALIGNED_WRITE: Access = Access { writes: true, aligned: true };
+const READ: Access = Access {
+    writes: false,
+    aligned: false,
+};
+const WRITE: Access = Access {
+    writes: true,
+    aligned: false,
+};
+const ALIGNED_READ: Access = Access {
+    writes: false,
+    aligned: true,
+};
+const ALIGNED_WRITE: Access = Access {
+    writes: true,
+    aligned: true,
+};
 
 impl Program {
     pub fn add_buffer(&mut self, storage: Storage, shape: &[usize]) -> View {
-        self.buffers.push(Buffer { storage, size: shape.iter().product() });
+        self.buffers.push(Buffer {
+            storage,
+            size: shape.iter().product(),
+        });
         View::whole(self.buffers.len() - 1, shape)
     }
 
@@ -156,12 +179,18 @@ impl Program {
     /// For each buffer that is used, the first and last step that needs it.
     pub fn lifetimes(&mut self) -> Vec<Option<[usize; 2]>> {
         let mut lifetimes = vec![None; self.buffers.len()];
-        let mut touch = |view: &View, step: usize| lifetimes[view.buffer].get_or_insert([step, step])[1] = step;
+        let mut touch =
+            |view: &View, step: usize| lifetimes[view.buffer].get_or_insert([step, step])[1] = step;
         self.inputs.iter().for_each(|view| touch(view, 0));
         for (index, step) in self.steps.iter_mut().enumerate() {
-            step.kernel.views().iter().for_each(|(view, _)| touch(view, index));
+            step.kernel
+                .views()
+                .iter()
+                .for_each(|(view, _)| touch(view, index));
         }
-        self.outputs.iter().for_each(|view| touch(view, self.steps.len()));
+        self.outputs
+            .iter()
+            .for_each(|view| touch(view, self.steps.len()));
         lifetimes
     }
 }
@@ -175,22 +204,73 @@ impl Kernel {
                 views.extend(map.stores.iter_mut().map(|(_, view)| (view, ALIGNED_WRITE)));
                 views.extend(map.reductions.iter_mut().map(|(_, _, view)| (view, WRITE)));
             }
-            Kernel::Product(Product { a, b, out, epilogue, .. }) | Kernel::Winograd(Winograd { image: a, other: b, out, epilogue, .. }) => {
+            Kernel::Product(Product {
+                a,
+                b,
+                out,
+                epilogue,
+                ..
+            })
+            | Kernel::Winograd(Winograd {
+                image: a,
+                other: b,
+                out,
+                epilogue,
+                ..
+            }) => {
                 views.extend([(a, READ), (b, READ), (out, ALIGNED_WRITE)]);
                 views.extend(epilogue.factor.as_mut().map(|view| (view, READ)));
                 views.extend(epilogue.addend.as_mut().map(|view| (view, ALIGNED_READ)));
             }
-            Kernel::Pack { matrix: source, out } | Kernel::Expand { packed: source, out } => views.extend([(source, READ), (out, WRITE)]),
-            Kernel::Pool(Pool { image, gradient, out, .. }) => {
+            Kernel::Pack {
+                matrix: source,
+                out,
+            }
+            | Kernel::Expand {
+                packed: source,
+                out,
+            } => views.extend([(source, READ), (out, WRITE)]),
+            Kernel::Pool(Pool {
+                image,
+                gradient,
+                out,
+                ..
+            }) => {
                 views.extend([(image, READ), (out, WRITE)]);
                 views.extend(gradient.as_mut().map(|view| (view, READ)));
             }
-            Kernel::Gather(Gather { data, indices, updates: None, out, .. }) => views.extend([(data, READ), (indices, READ), (out, WRITE)]),
-            Kernel::Gather(Gather { data, indices, updates: Some(updates), out, .. }) => {
-                views.extend([(data, ALIGNED_READ), (indices, READ), (updates, READ), (out, ALIGNED_WRITE)]);
+            Kernel::Gather(Gather {
+                data,
+                indices,
+                updates: None,
+                out,
+                ..
+            }) => views.extend([(data, READ), (indices, READ), (out, WRITE)]),
+            Kernel::Gather(Gather {
+                data,
+                indices,
+                updates: Some(updates),
+                out,
+                ..
+            }) => {
+                views.extend([
+                    (data, ALIGNED_READ),
+                    (indices, READ),
+                    (updates, READ),
+                    (out, ALIGNED_WRITE),
+                ]);
             }
-            Kernel::Stash(Stash { floats, halves, restore, .. }) => {
-                let (float_access, half_access) = if *restore { (WRITE, READ) } else { (READ, WRITE) };
+            Kernel::Stash(Stash {
+                floats,
+                halves,
+                restore,
+                ..
+            }) => {
+                let (float_access, half_access) = if *restore {
+                    (WRITE, READ)
+                } else {
+                    (READ, WRITE)
+                };
                 views.push((floats, float_access));
                 views.extend(halves.as_mut().map(|view| (view, half_access)));
             }
@@ -201,6 +281,8 @@ impl Kernel {
 
     /// Sends every use of a buffer to the one that `target` gives for it.
     pub fn redirect(&mut self, target: &[usize]) {
-        self.views().into_iter().for_each(|(view, _)| view.buffer = target[view.buffer]);
+        self.views()
+            .into_iter()
+            .for_each(|(view, _)| view.buffer = target[view.buffer]);
     }
 }

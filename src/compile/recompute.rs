@@ -17,11 +17,17 @@ pub fn recompute(graph: &Graph, segments: Segments) -> Graph {
         return graph.clone();
     };
     let mut available = kept(graph, loss, segments);
-    let mut result = Graph { nodes: graph.nodes[..=loss.0].to_vec(), ..graph.clone() };
+    let mut result = Graph {
+        nodes: graph.nodes[..=loss.0].to_vec(),
+        ..graph.clone()
+    };
     let mut new: Vec<_> = (0..graph.nodes.len()).map(Id).collect();
     let mut append = |new: &mut Vec<Id>, id: Id| {
         let node = &graph[id];
-        result.nodes.push(Node { inputs: node.inputs.iter().map(|input| new[input.0]).collect(), ..node.clone() });
+        result.nodes.push(Node {
+            inputs: node.inputs.iter().map(|input| new[input.0]).collect(),
+            ..node.clone()
+        });
         new[id.0] = Id(result.nodes.len() - 1);
     };
     for (id, node) in graph.iter().skip(loss.0 + 1) {
@@ -33,9 +39,17 @@ pub fn recompute(graph: &Graph, segments: Segments) -> Graph {
             }
         }
         missing.sort();
-        missing.into_iter().chain([id]).for_each(|id| append(&mut new, id));
+        missing
+            .into_iter()
+            .chain([id])
+            .for_each(|id| append(&mut new, id));
     }
-    for id in result.outputs.iter_mut().chain(result.updates.iter_mut().map(|(_, id)| id)).filter(|id| **id > loss) {
+    for id in result
+        .outputs
+        .iter_mut()
+        .chain(result.updates.iter_mut().map(|(_, id)| id))
+        .filter(|id| **id > loss)
+    {
         *id = new[id.0];
     }
     result
@@ -45,10 +59,18 @@ pub fn recompute(graph: &Graph, segments: Segments) -> Graph {
 fn kept(graph: &Graph, loss: Id, segments: Segments) -> Vec<bool> {
     let forward = &graph.nodes[..=loss.0];
     let roots = roots(graph);
-    let bytes = |node: &Node| if is_view(&node.op) || is_source(&node.op) { 0 } else { node.size() };
+    let bytes = |node: &Node| {
+        if is_view(&node.op) || is_source(&node.op) {
+            0
+        } else {
+            node.size()
+        }
+    };
     let mut last_reader: Vec<_> = (0..forward.len()).collect();
     for (index, node) in forward.iter().enumerate() {
-        node.inputs.iter().for_each(|input| last_reader[roots[input.0].0] = index);
+        node.inputs
+            .iter()
+            .for_each(|input| last_reader[roots[input.0].0] = index);
     }
 
     // What a cut after each node would have to keep, and how much has been computed by then.
@@ -70,7 +92,11 @@ fn kept(graph: &Graph, loss: Id, segments: Segments) -> Vec<bool> {
         let candidate = (alive, made.abs_diff(nearest * share), index);
         cuts[nearest] = Some(cuts[nearest].map_or(candidate, |best| best.min(candidate)));
     }
-    let cuts: Vec<_> = cuts[1..segments.count].iter().flatten().map(|&(_, _, index)| index).collect();
+    let cuts: Vec<_> = cuts[1..segments.count]
+        .iter()
+        .flatten()
+        .map(|&(_, _, index)| index)
+        .collect();
 
     let segment = |index: usize| cuts.partition_point(|&cut| cut < index);
     let keep = |(index, node): (usize, &Node)| {

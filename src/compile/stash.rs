@@ -14,9 +14,15 @@ const SHORTEST_WAIT: usize = 6;
 pub fn stash(program: &mut Program, medium: Medium) {
     let count = program.buffers.len();
     let mut exact = vec![false; count];
-    program.outputs.iter().for_each(|view| exact[view.buffer] = true);
+    program
+        .outputs
+        .iter()
+        .for_each(|view| exact[view.buffer] = true);
     if medium == Medium::Half {
-        program.inputs.iter().for_each(|view| exact[view.buffer] = true);
+        program
+            .inputs
+            .iter()
+            .for_each(|view| exact[view.buffer] = true);
         for step in &program.steps {
             if let Kernel::Gather(gather) = &step.kernel {
                 exact[gather.indices.buffer] = true;
@@ -41,9 +47,15 @@ pub fn stash(program: &mut Program, medium: Medium) {
                 && program.in_arena(buffer)
                 && !exact[buffer]
             {
-                let halves = (medium == Medium::Half).then(|| program.allocate(&[size.div_ceil(2)]));
+                let halves =
+                    (medium == Medium::Half).then(|| program.allocate(&[size.div_ceil(2)]));
                 let transfer = |floats, restore| Step {
-                    kernel: Kernel::Stash(Stash { floats, halves: halves.clone(), file_offset, restore }),
+                    kernel: Kernel::Stash(Stash {
+                        floats,
+                        halves: halves.clone(),
+                        file_offset,
+                        restore,
+                    }),
                     layer: step.layer,
                 };
                 let restored = program.allocate(&[size]);

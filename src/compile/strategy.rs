@@ -20,7 +20,14 @@ pub struct Options {
 
 impl Default for Options {
     fn default() -> Self {
-        Self { memory_limit: None, reserved_bytes: 0, reuse_buffers: true, swap_folder: None, half_activations: false, threads: 1 }
+        Self {
+            memory_limit: None,
+            reserved_bytes: 0,
+            reuse_buffers: true,
+            swap_folder: None,
+            half_activations: false,
+            threads: 1,
+        }
     }
 }
 
@@ -34,14 +41,30 @@ pub struct Strategy {
 impl Strategy {
     /// The whole batch, then ever smaller parts of it.
     pub fn splits(batch: usize) -> impl Iterator<Item = Strategy> {
-        let halves = std::iter::successors(Some(batch), |&rows| (rows > 1).then(|| rows.div_ceil(2)));
-        halves.map(|rows| Strategy { rows, recompute: None })
+        let halves =
+            std::iter::successors(Some(batch), |&rows| (rows > 1).then(|| rows.div_ceil(2)));
+        halves.map(|rows| Strategy {
+            rows,
+            recompute: None,
+        })
     }
 
     /// The ways to recompute activations, the least repeated work first.
     pub fn recomputations(rows: usize) -> impl Iterator<Item = Strategy> {
-        let cheap = [4, 16].map(|count| Segments { count, keep_products: true });
-        let thorough = [2, 3, 4, 6, 8, 12, 16, 32, 64].map(|count| Segments { count, keep_products: false });
-        cheap.into_iter().chain(thorough).map(move |segments| Strategy { rows, recompute: Some(segments) })
+        let cheap = [4, 16].map(|count| Segments {
+            count,
+            keep_products: true,
+        });
+        let thorough = [2, 3, 4, 6, 8, 12, 16, 32, 64].map(|count| Segments {
+            count,
+            keep_products: false,
+        });
+        cheap
+            .into_iter()
+            .chain(thorough)
+            .map(move |segments| Strategy {
+                rows,
+                recompute: Some(segments),
+            })
     }
 }

@@ -25,21 +25,41 @@ impl Learner<'_> {
     /// A whole step. Its output is the loss.
     pub fn step(&self, forward: Graph) -> Result<Graph> {
         let (mut b, loss, objective, mut updater) = self.begin(forward)?;
-        self.backward(&mut b, objective, updater.loss_scale, &mut |b, index, weight, gradient| {
-            updater.accept(b, index, weight, gradient)
-        })?;
+        self.backward(
+            &mut b,
+            objective,
+            updater.loss_scale,
+            &mut |b, index, weight, gradient| updater.accept(b, index, weight, gradient),
+        )?;
         updater.finish(b, vec![loss])
     }
 
     /// One part of a split batch: it adds to the gradients in `GRADIENT_SLOT`. Its output is its share of the loss.
     pub fn part(&self, forward: Graph) -> Result<Graph> {
-        let (mut b, loss, objective, Updater { mut updates, loss_scale, .. }) = self.begin(forward)?;
-        self.backward(&mut b, objective, loss_scale, &mut |b, index, _, gradient| {
-            let slot = ParamRef { weight: index, slot: GRADIENT_SLOT };
-            let so_far = b.apply(Op::Param(slot), &[], &self.weights[index].shape)?;
-            updates.push((slot, b.add(so_far, gradient)?));
-            Ok(())
-        })?;
+        let (
+            mut b,
+            loss,
+            objective,
+            Updater {
+                mut updates,
+                loss_scale,
+                ..
+            },
+        ) = self.begin(forward)?;
+        self.backward(
+            &mut b,
+            objective,
+            loss_scale,
+            &mut |b, index, _, gradient| {
+                let slot = ParamRef {
+                    weight: index,
+                    slot: GRADIENT_SLOT,
+                };
+                let so_far = b.apply(Op::Param(slot), &[], &self.weights[index].shape)?;
+                updates.push((slot, b.add(so_far, gradient)?));
+                Ok(())
+            },
+        )?;
         Ok(b.finish(vec![loss], updates))
     }
 
@@ -50,7 +70,10 @@ impl Learner<'_> {
         for &(slot, sum) in &part.updates {
             b.resume_layer(part[sum].layer);
             let shape = &self.weights[slot.weight].shape;
-            let (weight, gradient) = (b.param(slot.weight, shape)?, b.apply(Op::Param(slot), &[], shape)?);
+            let (weight, gradient) = (
+                b.param(slot.weight, shape)?,
+                b.apply(Op::Param(slot), &[], shape)?,
+            );
             updater.accept(&mut b, slot.weight, weight, gradient)?;
         }
         updater.finish(b, Vec::new())
@@ -58,7 +81,11 @@ impl Learner<'_> {
 
     fn begin(&self, forward: Graph) -> Result<(Builder, Id, Id, Updater<'_>)> {
         let forward = with_late_weights(to_differentiable_ops(&forward)?);
-        let (loss, objective, updates) = (forward.outputs[0], forward.outputs[1], forward.updates.clone());
+        let (loss, objective, updates) = (
+            forward.outputs[0],
+            forward.outputs[1],
+            forward.updates.clone(),
+        );
         let mut b = Builder::continuing(forward);
         let updater = Updater::new(self, &mut b, updates)?;
         Ok((b, loss, objective, updater))
@@ -71,8 +98,18 @@ impl Learner<'_> {
         loss_scale: Id,
         deliver: &mut dyn FnMut(&mut Builder, usize, Id, Id) -> Result<()>,
     ) -> Result<()> {
-        let seed = if self.loss_scaling { loss_scale } else { b.scalar(1.0) };
-        differentiate(b, objective, seed, &|index| self.weights[index].trainable, deliver)
+        let seed = if self.loss_scaling {
+            loss_scale
+        } else {
+            b.scalar(1.0)
+        };
+        differentiate(
+            b,
+            objective,
+            seed,
+            &|index| self.weights[index].trainable,
+            deliver,
+        )
     }
 }
 
@@ -93,9 +130,19 @@ impl<'a> Updater<'a> {
     fn new(learner: &'a Learner, b: &mut Builder, updates: Vec<(ParamRef, Id)>) -> Result<Self> {
         let first = b.graph().inputs().len();
         let end = first + learner.optimizer.scalars(0).len();
-        let scalars = (first..end).map(|slot| b.input(slot, &[])).collect::<Result<_>>()?;
+        let scalars = (first..end)
+            .map(|slot| b.input(slot, &[]))
+            .collect::<Result<_>>()?;
         let zero = b.scalar(0.0);
-        Ok(Self { learner, scalars, loss_scale: b.input(end, &[])?, updates, waiting: Vec::new(), squares: zero, overflow: zero })
+        Ok(Self {
+            learner,
+            scalars,
+            loss_scale: b.input(end, &[])?,
+            updates,
+            waiting: Vec::new(),
+            squares: zero,
+            overflow: zero,
+        })
     }
 
     fn accept(&mut self, b: &mut Builder, index: usize, weight: Id, gradient: Id) -> Result<()> {
@@ -150,10 +197,19 @@ impl<'a> Updater<'a> {
             let pull = b.scale(weight, spec.l2 + spec.decay)?;
             gradient = b.add(gradient, pull)?;
         }
-        let slots = (0..=optimizer.state_names().len()).map(|slot| ParamRef { weight: index, slot });
-        let state = slots.clone().skip(1).map(|slot| b.apply(Op::Param(slot), &[], &spec.shape)).collect::<Result<Vec<_>>>()?;
-        let (weight, state) = optimizer.update(b, weight, gradient, &state, &self.scalars, spec.rate_factor)?;
-        self.updates.extend(slots.zip([weight].into_iter().chain(state)));
+        let slots = (0..=optimizer.state_names().len()).map(|slot| ParamRef {
+            weight: index,
+            slot,
+        });
+        let state = slots
+            .clone()
+            .skip(1)
+            .map(|slot| b.apply(Op::Param(slot), &[], &spec.shape))
+            .collect::<Result<Vec<_>>>()?;
+        let (weight, state) =
+            optimizer.update(b, weight, gradient, &state, &self.scalars, spec.rate_factor)?;
+        self.updates
+            .extend(slots.zip([weight].into_iter().chain(state)));
         Ok(())
     }
 }

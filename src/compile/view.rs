@@ -15,13 +15,22 @@ impl View {
         for axis in (1..shape.len()).rev() {
             strides[axis - 1] = strides[axis] * shape[axis] as isize;
         }
-        Self { buffer, offset: 0, shape: shape.to_vec(), strides }
+        Self {
+            buffer,
+            offset: 0,
+            shape: shape.to_vec(),
+            strides,
+        }
     }
 
     /// Other axes, as `(size, stride)`, from the same first element.
     pub fn with_axes(&self, axes: impl IntoIterator<Item = (usize, isize)>) -> Self {
         let (shape, strides) = axes.into_iter().unzip();
-        Self { shape, strides, ..*self }
+        Self {
+            shape,
+            strides,
+            ..*self
+        }
     }
 
     pub fn axis(&self, axis: usize) -> (usize, isize) {
@@ -56,13 +65,19 @@ impl View {
 
     /// Whether neighbours on the last axis are neighbours in memory.
     pub fn has_dense_rows(&self) -> bool {
-        self.axes().next_back().is_none_or(|(size, stride)| size == 1 || stride == 1)
+        self.axes()
+            .next_back()
+            .is_none_or(|(size, stride)| size == 1 || stride == 1)
     }
 
     /// Whether every element lies in a buffer of that size.
     pub fn fits(&self, buffer_size: usize) -> bool {
         let reach = |side: fn(isize, isize) -> isize| {
-            self.offset as isize + self.axes().map(|(size, stride)| side(0, (size as isize - 1) * stride)).sum::<isize>()
+            self.offset as isize
+                + self
+                    .axes()
+                    .map(|(size, stride)| side(0, (size as isize - 1) * stride))
+                    .sum::<isize>()
         };
         self.size() == 0 || reach(isize::min) >= 0 && reach(isize::max) < buffer_size as isize
     }
@@ -70,7 +85,9 @@ impl View {
     /// `count` indices of `axis`, from `start`; a negative step goes backwards.
     pub fn sliced(&self, axis: usize, start: usize, step: isize, count: usize) -> Self {
         let mut view = self.clone();
-        view.offset = self.offset.wrapping_add_signed(start as isize * self.strides[axis]);
+        view.offset = self
+            .offset
+            .wrapping_add_signed(start as isize * self.strides[axis]);
         view.shape[axis] = count;
         view.strides[axis] *= step;
         view
@@ -86,7 +103,12 @@ impl View {
             Some((size, stride)) if size > 1 => stride,
             _ => 0,
         };
-        self.with_axes(shape.iter().enumerate().map(|(axis, &size)| (size, stride(axis))))
+        self.with_axes(
+            shape
+                .iter()
+                .enumerate()
+                .map(|(axis, &size)| (size, stride(axis))),
+        )
     }
 
     pub fn squeezed(&self) -> Self {

@@ -15,7 +15,10 @@ pub struct Place {
 
 impl From<&View> for Place {
     fn from(view: &View) -> Self {
-        Self { buffer: view.buffer, offset: view.offset }
+        Self {
+            buffer: view.buffer,
+            offset: view.offset,
+        }
     }
 }
 
@@ -60,7 +63,9 @@ impl Context<'_> {
 
     /// The matrix and its width, if the buffer is a packed weight.
     pub fn packed(&self, buffer: usize) -> Option<(&Packed, usize)> {
-        let Storage::Packed(index) = self.storages[buffer] else { return None };
+        let Storage::Packed(index) = self.storages[buffer] else {
+            return None;
+        };
         let weight = &self.store.weights[index];
         match &weight.values {
             Values::Packed(packed) => Some((packed, weight.spec.matrix_shape()[1])),
@@ -69,7 +74,8 @@ impl Context<'_> {
     }
 
     pub fn thread_scratch(&self, thread: usize) -> *mut f32 {
-        self.scratch.wrapping_add(self.scratch_sizes.shared + thread * self.scratch_sizes.per_thread)
+        self.scratch
+            .wrapping_add(self.scratch_sizes.shared + thread * self.scratch_sizes.per_thread)
     }
 
     /// How many tasks to cut a step into, given its cost in rough units of one float operation.
@@ -78,7 +84,11 @@ impl Context<'_> {
         const WORTH_A_HANDOVER: usize = 100_000;
         const WORTH_BALANCING: usize = 4_000_000;
         let threads = self.threads.count();
-        let rounds = if threads == 1 { 1 } else { (cost / (threads * WORTH_BALANCING)).clamp(1, 4) };
+        let rounds = if threads == 1 {
+            1
+        } else {
+            (cost / (threads * WORTH_BALANCING)).clamp(1, 4)
+        };
         (cost / WORTH_A_HANDOVER).clamp(1, threads * rounds)
     }
 }

@@ -70,14 +70,26 @@ impl Engine {
 
     pub(super) fn open_swap_file(&mut self, folder: &Path) -> Result<()> {
         if self.swap_file.is_none() {
-            let file = tempfile::tempfile_in(folder).with_context(|| format!("cannot make a swap file in {}; check fsu_path", folder.display()))?;
+            let file = tempfile::tempfile_in(folder).with_context(|| {
+                format!(
+                    "cannot make a swap file in {}; check fsu_path",
+                    folder.display()
+                )
+            })?;
             self.swap_file = Some(file);
         }
         Ok(())
     }
 
     /// Fills the inputs, the last of them with `scalars`, and runs. Returns how many checks passed.
-    pub(super) fn run(&mut self, program: &Executable, mut weights: Weights, moment: Moment, scalars: &[f32], fill: impl FnOnce(&mut [&mut [f32]]) -> Result<()>) -> Result<usize> {
+    pub(super) fn run(
+        &mut self,
+        program: &Executable,
+        mut weights: Weights,
+        moment: Moment,
+        scalars: &[f32],
+        fill: impl FnOnce(&mut [&mut [f32]]) -> Result<()>,
+    ) -> Result<usize> {
         let arena = self.reserve(program)?;
         self.starts.clear();
         for (storage, &size) in program.storages.iter().zip(&program.sizes) {
@@ -91,10 +103,17 @@ impl Engine {
         }
 
         // Inputs are buffers of their own that are alive together, so the slices are disjoint.
-        let slice = |view: &View| unsafe { std::slice::from_raw_parts_mut(self.starts[view.buffer], view.size()) };
+        let slice = |view: &View| unsafe {
+            std::slice::from_raw_parts_mut(self.starts[view.buffer], view.size())
+        };
         self.input_slices.extend(program.inputs.iter().map(slice));
-        let (data, scalar_slots) = self.input_slices.split_at_mut(program.inputs.len() - scalars.len());
-        scalar_slots.iter_mut().zip(scalars).for_each(|(slot, &value)| slot[0] = value);
+        let (data, scalar_slots) = self
+            .input_slices
+            .split_at_mut(program.inputs.len() - scalars.len());
+        scalar_slots
+            .iter_mut()
+            .zip(scalars)
+            .for_each(|(slot, &value)| slot[0] = value);
         let filled = fill(data);
         self.input_slices.clear();
         filled?;
@@ -119,15 +138,20 @@ impl Engine {
     /// An output of the last run.
     pub(super) fn output(&self, program: &Executable, index: usize) -> &[f32] {
         let view = &program.outputs[index];
-        let start = (self.starts[view.buffer].addr() - self.memory.as_ptr().addr()) / 4 + view.offset;
+        let start =
+            (self.starts[view.buffer].addr() - self.memory.as_ptr().addr()) / 4 + view.offset;
         &bytemuck::cast_slice(&self.memory)[start..start + view.size()]
     }
 
     fn reserve(&mut self, program: &Executable) -> Result<*mut f32> {
-        let bytes = 4 * (program.arena_size + program.scratch.shared + program.scratch.per_thread * self.threads.count());
+        let bytes = 4
+            * (program.arena_size
+                + program.scratch.shared
+                + program.scratch.per_thread * self.threads.count());
         if self.memory.len() < bytes {
             // The new pages become resident only when touched, by when the old ones are gone.
-            self.memory = MmapMut::map_anon(bytes).with_context(|| format!("cannot get {} MB of memory", bytes >> 20))?;
+            self.memory = MmapMut::map_anon(bytes)
+                .with_context(|| format!("cannot get {} MB of memory", bytes >> 20))?;
             #[cfg(target_os = "linux")]
             if bytes >= HUGE_PAGES_FROM {
                 // Only a hint: the kernel may have huge pages turned off.
@@ -142,25 +166,33 @@ impl Engine {
     fn param(&mut self, weights: &mut Weights, param: ParamRef, size: usize) -> Result<*mut f32> {
         let found = match (weights, param.slot) {
             (_, GRADIENT_SLOT) => {
-                self.gradients.resize_with(self.gradients.len().max(param.weight + 1), Vec::new);
+                self.gradients
+                    .resize_with(self.gradients.len().max(param.weight + 1), Vec::new);
                 let sum = &mut self.gradients[param.weight];
                 sum.resize(size, 0.0);
                 Some((sum.as_mut_ptr(), size))
             }
-            (Weights::Training(store), slot) => store.weights.get_mut(param.weight).and_then(|weight| {
-                let values = match &mut weight.values {
-                    Values::Float(values) if slot == 0 => values,
-                    _ => weight.state.get_mut(slot.checked_sub(1)?)?,
-                };
-                Some((values.as_mut_ptr(), values.len()))
-            }),
-            (Weights::Fixed(store), _) => match store.weights.get(param.weight).map(|weight| &weight.values) {
-                Some(Values::Float(values)) => Some((values.as_ptr().cast_mut(), values.len())),
-                _ => None,
-            },
+            (Weights::Training(store), slot) => {
+                store.weights.get_mut(param.weight).and_then(|weight| {
+                    let values = match &mut weight.values {
+                        Values::Float(values) if slot == 0 => values,
+                        _ => weight.state.get_mut(slot.checked_sub(1)?)?,
+                    };
+                    Some((values.as_mut_ptr(), values.len()))
+                })
+            }
+            (Weights::Fixed(store), _) => {
+                match store.weights.get(param.weight).map(|weight| &weight.values) {
+                    Some(Values::Float(values)) => Some((values.as_ptr().cast_mut(), values.len())),
+                    _ => None,
+                }
+            }
         };
         let (start, length) = found.unwrap_or((std::ptr::null_mut(), 0));
-        ensure!(length == size, "internal error: stored tensor {param:?} has {length} values, not {size}");
+        ensure!(
+            length == size,
+            "internal error: stored tensor {param:?} has {length} values, not {size}"
+        );
         Ok(start)
     }
 }

@@ -59,7 +59,14 @@ impl Executable {
     pub fn new(#[allow(unused_mut)] mut program: Program, isa: Isa) -> Self {
         #[cfg(test)]
         let lifetimes = program.lifetimes();
-        let Program { buffers, steps, inputs, outputs, layers, arena_size } = program;
+        let Program {
+            buffers,
+            steps,
+            inputs,
+            outputs,
+            layers,
+            arena_size,
+        } = program;
         let prepare = |kernel| match kernel {
             Kernel::Map(map) => Prepared::Map(Map::new(map, isa.lanes()).into()),
             Kernel::Product(product) => {
@@ -83,14 +90,40 @@ impl Executable {
         steps.shrink_to_fit();
         #[cfg(test)]
         for (buffer, lifetime) in lifetimes.iter().enumerate() {
-            if let (Some(step), Storage::Arena { .. }) = (lifetime.and_then(|[_, last]| steps.get_mut(last)), &buffers[buffer].storage) {
+            if let (Some(step), Storage::Arena { .. }) = (
+                lifetime.and_then(|[_, last]| steps.get_mut(last)),
+                &buffers[buffer].storage,
+            ) {
                 step.last_use_of.push(buffer);
             }
         }
-        let largest = |part: fn(Scratch) -> usize| steps.iter().map(|step| part(step.kernel.scratch())).max().unwrap_or(0).next_multiple_of(32);
-        let scratch = Scratch { per_thread: largest(|scratch| scratch.per_thread), shared: largest(|scratch| scratch.shared) };
-        let (storages, sizes) = buffers.into_iter().map(|buffer| (buffer.storage, buffer.size)).unzip();
-        Self { isa, storages, sizes, inputs, outputs, arena_size, scratch, steps, layers }
+        let largest = |part: fn(Scratch) -> usize| {
+            steps
+                .iter()
+                .map(|step| part(step.kernel.scratch()))
+                .max()
+                .unwrap_or(0)
+                .next_multiple_of(32)
+        };
+        let scratch = Scratch {
+            per_thread: largest(|scratch| scratch.per_thread),
+            shared: largest(|scratch| scratch.shared),
+        };
+        let (storages, sizes) = buffers
+            .into_iter()
+            .map(|buffer| (buffer.storage, buffer.size))
+            .unzip();
+        Self {
+            isa,
+            storages,
+            sizes,
+            inputs,
+            outputs,
+            arena_size,
+            scratch,
+            steps,
+            layers,
+        }
     }
 
     pub fn step_count(&self) -> usize {
@@ -101,7 +134,12 @@ impl Executable {
     ///
     /// # Safety
     /// The context must have live memory of the right size for every buffer, and for the scratch.
-    pub unsafe fn run(&self, context: &Context, swap_file: Option<&File>, profiling: bool) -> Result<usize> {
+    pub unsafe fn run(
+        &self,
+        context: &Context,
+        swap_file: Option<&File>,
+        profiling: bool,
+    ) -> Result<usize> {
         let mut checks = 0;
         let mut clock = profiling.then(Instant::now);
         for step in &self.steps {
@@ -115,23 +153,37 @@ impl Executable {
                         Kernel::Check(_) => checks += 1,
                         Kernel::Pack { matrix, out } => product::prepack(context, matrix, out),
                         Kernel::Pool(step) => pool::run(step, context),
-                        Kernel::Gather(gather) => gather::run(gather, context, &self.layers[step.layer])?,
-                        Kernel::Stash(step) => stash::run(step, context, swap_file).context("cannot use the swap file in fsu_path")?,
-                        Kernel::Expand { packed, out } => {
-                            let (matrix, columns) = context.packed(packed.buffer).context("a weight is not of its declared type")?;
-                            matrix.expand(0..packed.shape[0], 0..columns, std::slice::from_raw_parts_mut(context.at(out), out.size()), columns);
+                        Kernel::Gather(gather) => {
+                            gather::run(gather, context, &self.layers[step.layer])?
                         }
-                        Kernel::Map(_) | Kernel::Product(_) | Kernel::Winograd(_) => unreachable!("these are prepared"),
+                        Kernel::Stash(step) => stash::run(step, context, swap_file)
+                            .context("cannot use the swap file in fsu_path")?,
+                        Kernel::Expand { packed, out } => {
+                            let (matrix, columns) = context
+                                .packed(packed.buffer)
+                                .context("a weight is not of its declared type")?;
+                            matrix.expand(
+                                0..packed.shape[0],
+                                0..columns,
+                                std::slice::from_raw_parts_mut(context.at(out), out.size()),
+                                columns,
+                            );
+                        }
+                        Kernel::Map(_) | Kernel::Product(_) | Kernel::Winograd(_) => {
+                            unreachable!("these are prepared")
+                        }
                     },
                 }
                 #[cfg(test)]
                 for &buffer in &step.last_use_of {
-                    std::slice::from_raw_parts_mut(context.starts[buffer], self.sizes[buffer]).fill(f32::NAN);
+                    std::slice::from_raw_parts_mut(context.starts[buffer], self.sizes[buffer])
+                        .fill(f32::NAN);
                 }
             }
             if let Some(clock) = &mut clock {
                 let started = std::mem::replace(clock, Instant::now());
-                step.nanoseconds.fetch_add((*clock - started).as_nanos() as u64, Relaxed);
+                step.nanoseconds
+                    .fetch_add((*clock - started).as_nanos() as u64, Relaxed);
                 step.runs.fetch_add(1, Relaxed);
             }
         }

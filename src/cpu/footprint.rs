@@ -1,6 +1,6 @@
 //! Predicts the process's peak resident memory, and holds it to a limit.
 
-use anyhow::{Error, anyhow};
+use anyhow::{Result, ensure};
 use serde::Serialize;
 
 use super::executable::Executable;
@@ -32,6 +32,40 @@ impl MemoryUse {
     pub fn total(&self) -> u64 {
         self.weights + self.optimizer + self.activations + self.scratch + self.data + self.process
     }
+
+    /// Refuses what the kernel would kill. Compiling leaves this out, so that any model can be inspected.
+    pub fn check_machine(&self) -> Result<()> {
+        let machine = machine_memory();
+        ensure!(
+            self.total() <= machine,
+            "the model is too large for this machine, which has {} MB: it needs at least {}; use smaller layers, inputs or batches",
+            machine >> 20,
+            self.describe()
+        );
+        Ok(())
+    }
+
+    /// Refuses if this, the least that any plan needs, is over the user's limit.
+    pub(super) fn check_limit(&self, options: &Options) -> Result<()> {
+        let fits = options
+            .memory_limit
+            .is_none_or(|limit| self.total() <= limit);
+        ensure!(
+            fits,
+            "the memory limit cannot be met; the smallest that can is {}",
+            self.describe()
+        );
+        Ok(())
+    }
+
+    fn describe(&self) -> String {
+        let [total, weights, optimizer, activations] =
+            [self.total(), self.weights, self.optimizer, self.activations]
+                .map(|bytes| bytes.div_ceil(1 << 20));
+        format!(
+            "{total}MB (weights {weights} MB, optimizer {optimizer} MB, activations {activations} MB)"
+        )
+    }
 }
 
 /// The memory of some programs that take turns on one engine.
@@ -42,11 +76,25 @@ pub struct Footprint {
 }
 
 impl Footprint {
-    pub fn new(programs: &[&Executable], weights: &[WeightSpec], optimizer: u64, options: &Options) -> Self {
-        let largest = |floats: fn(&Executable) -> usize| programs.iter().map(|program| 4 * floats(program) as u64).max().unwrap_or(0);
+    pub fn new(
+        programs: &[&Executable],
+        weights: &[WeightSpec],
+        optimizer: u64,
+        options: &Options,
+    ) -> Self {
+        let largest = |floats: fn(&Executable) -> usize| {
+            programs
+                .iter()
+                .map(|program| 4 * floats(program) as u64)
+                .max()
+                .unwrap_or(0)
+        };
         let constants = |program: &Executable| {
             let buffers = program.storages.iter().zip(&program.sizes);
-            buffers.filter(|(storage, _)| matches!(storage, Storage::Const(_))).map(|(_, size)| size).sum()
+            buffers
+                .filter(|(storage, _)| matches!(storage, Storage::Const(_)))
+                .map(|(_, size)| size)
+                .sum()
         };
         let without_threads = MemoryUse {
             weights: weights.iter().map(WeightSpec::stored_bytes).sum::<u64>() + largest(constants),
@@ -54,13 +102,23 @@ impl Footprint {
             activations: largest(|program| program.arena_size),
             scratch: largest(|program| program.scratch.shared),
             data: options.reserved_bytes,
-            process: PROCESS_BYTES + programs.iter().map(|program| program.step_count() as u64 * STEP_BYTES).sum::<u64>(),
+            process: PROCESS_BYTES
+                + programs
+                    .iter()
+                    .map(|program| program.step_count() as u64 * STEP_BYTES)
+                    .sum::<u64>(),
         };
-        Self { without_threads, per_thread: largest(|program| program.scratch.per_thread) + THREAD_BYTES }
+        Self {
+            without_threads,
+            per_thread: largest(|program| program.scratch.per_thread) + THREAD_BYTES,
+        }
     }
 
     pub fn with_threads(&self, threads: usize) -> MemoryUse {
-        MemoryUse { scratch: self.without_threads.scratch + self.per_thread * threads as u64, ..self.without_threads }
+        MemoryUse {
+            scratch: self.without_threads.scratch + self.per_thread * threads as u64,
+            ..self.without_threads
+        }
     }
 
     pub fn planned(&self) -> MemoryUse {
@@ -68,44 +126,25 @@ impl Footprint {
     }
 
     /// The most threads that fit.
-    pub fn threads_within(&self, budget: &Budget) -> usize {
-        (budget.bytes.saturating_sub(self.without_threads.total()) / self.per_thread).clamp(1, 1 << 16) as usize
+    pub fn threads_within(&self, budget: u64) -> usize {
+        (budget.saturating_sub(self.without_threads.total()) / self.per_thread).clamp(1, 1 << 16)
+            as usize
     }
 }
 
-/// The user's limit, or the machine's memory if that is less.
-pub struct Budget {
-    pub bytes: u64,
-    from_user: bool,
+/// What a plan should fit: the user's limit, or the machine's memory if that is less.
+pub fn budget(options: &Options) -> u64 {
+    options
+        .memory_limit
+        .unwrap_or(u64::MAX)
+        .min(machine_memory())
 }
 
-impl Budget {
-    pub fn new(options: &Options) -> Self {
-        let mut system = sysinfo::System::new();
-        system.refresh_memory();
-        let machine = system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory);
-        let machine = if machine == 0 { u64::MAX } else { machine };
-        let bytes = options.memory_limit.map_or(machine, |limit| limit.min(machine));
-        Self { bytes, from_user: bytes < machine }
-    }
-
-    pub fn refusal(&self, smallest: MemoryUse) -> Error {
-        let megabytes = |bytes: u64| bytes.div_ceil(1 << 20);
-        let needed = megabytes(smallest.total());
-        let parts = format!(
-            "weights {} MB, optimizer {} MB, activations {} MB",
-            megabytes(smallest.weights),
-            megabytes(smallest.optimizer),
-            megabytes(smallest.activations)
-        );
-        if self.from_user {
-            anyhow!("the memory limit cannot be met; the smallest that can is {needed}MB ({parts})")
-        } else {
-            anyhow!(
-                "the model is too large for this machine: it needs at least {needed} MB ({parts}), and there are {} MB; \
-                 use smaller layers, inputs or batches",
-                self.bytes >> 20
-            )
-        }
-    }
+fn machine_memory() -> u64 {
+    let mut system = sysinfo::System::new();
+    system.refresh_memory();
+    let bytes = system
+        .cgroup_limits()
+        .map_or(system.total_memory(), |limits| limits.total_memory);
+    if bytes == 0 { u64::MAX } else { bytes }
 }

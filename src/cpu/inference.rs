@@ -5,9 +5,9 @@ use anyhow::{Result, ensure};
 use super::context::Moment;
 use super::engine::{Engine, Fill, Weights};
 use super::executable::Executable;
-use super::footprint::{Budget, Footprint, MemoryUse};
+use super::footprint::{Footprint, MemoryUse, budget};
 use super::simd::Isa;
-use crate::compile::{Options, compile};
+use crate::compile::{Options, Strategy, compile};
 use crate::ir::Graph;
 use crate::weights::{Store, WeightSpec};
 
@@ -15,36 +15,59 @@ pub struct Inference {
     program: Executable,
     rows: usize,
     most_threads: usize,
+    planned: MemoryUse,
     memory: MemoryUse,
 }
 
 impl Inference {
     pub fn compile(graph: &Graph, weights: &[WeightSpec], options: &Options) -> Result<Self> {
-        let rows = graph.inputs().first().and_then(|&input| graph[input].shape.first().copied());
-        Self::first_that_fits([Ok((graph.clone(), rows.unwrap_or(1)))], weights, options, Isa::detect()?)
+        let inference = Self::compile_for(graph, weights, options, Isa::detect()?)?;
+        inference.planned.check_limit(options)?;
+        Ok(inference)
     }
 
-    /// For `most_rows` samples at a time, or for fewer if the memory limit needs that.
-    pub fn fitting(lower: &dyn Fn(usize) -> Result<Graph>, most_rows: usize, weights: &[WeightSpec], options: &Options) -> Result<Self> {
-        let graphs = crate::compile::Strategy::splits(most_rows).map(|split| Ok((lower(split.rows)?, split.rows)));
-        Self::first_that_fits(graphs, weights, options, Isa::detect()?)
-    }
-
-    pub(super) fn first_that_fits(graphs: impl IntoIterator<Item = Result<(Graph, usize)>>, weights: &[WeightSpec], options: &Options, isa: Isa) -> Result<Self> {
-        let budget = Budget::new(options);
-        let mut smallest = MemoryUse::default();
-        for candidate in graphs {
-            let (graph, rows) = candidate?;
-            ensure!(graph.updates.is_empty(), "internal error: inference cannot change weights");
-            let program = Executable::new(compile(&graph, weights, options)?, isa);
-            let footprint = Footprint::new(&[&program], weights, 0, options);
-            smallest = footprint.planned();
-            if smallest.total() <= budget.bytes {
-                let most_threads = footprint.threads_within(&budget);
-                return Ok(Self { program, rows, most_threads, memory: footprint.with_threads(options.threads.min(most_threads)) });
+    /// For `most_rows` samples at a time, or for fewer if the memory needs that.
+    pub fn fitting(
+        lower: &dyn Fn(usize) -> Result<Graph>,
+        most_rows: usize,
+        weights: &[WeightSpec],
+        options: &Options,
+    ) -> Result<Self> {
+        for split in Strategy::splits(most_rows).take_while(|split| split.rows > 1) {
+            let inference =
+                Self::compile_for(&lower(split.rows)?, weights, options, Isa::detect()?)?;
+            if inference.planned.total() <= budget(options) {
+                return Ok(inference);
             }
         }
-        Err(budget.refusal(smallest))
+        Self::compile(&lower(1)?, weights, options)
+    }
+
+    pub(super) fn compile_for(
+        graph: &Graph,
+        weights: &[WeightSpec],
+        options: &Options,
+        isa: Isa,
+    ) -> Result<Self> {
+        ensure!(
+            graph.updates.is_empty(),
+            "internal error: inference cannot change weights"
+        );
+        let rows = graph
+            .inputs()
+            .first()
+            .and_then(|&input| graph[input].shape.first().copied())
+            .unwrap_or(1);
+        let program = Executable::new(compile(graph, weights, options)?, isa);
+        let footprint = Footprint::new(&[&program], weights, 0, options);
+        let most_threads = footprint.threads_within(budget(options));
+        Ok(Self {
+            program,
+            rows,
+            most_threads,
+            planned: footprint.planned(),
+            memory: footprint.with_threads(options.threads.min(most_threads)),
+        })
     }
 
     pub fn rows(&self) -> usize {
@@ -57,10 +80,23 @@ impl Inference {
 }
 
 impl Engine {
-    pub fn infer(&mut self, inference: &Inference, store: &Store, fill: Fill) -> Result<Vec<&[f32]>> {
+    pub fn infer(
+        &mut self,
+        inference: &Inference,
+        store: &Store,
+        fill: Fill,
+    ) -> Result<Vec<&[f32]>> {
         let program = &inference.program;
         self.limit_threads(inference.most_threads)?;
-        self.run(program, Weights::Fixed(store), Moment::default(), &[], |inputs| fill(0..inference.rows, inputs))?;
-        Ok((0..program.outputs.len()).map(|index| self.output(program, index)).collect())
+        self.run(
+            program,
+            Weights::Fixed(store),
+            Moment::default(),
+            &[],
+            |inputs| fill(0..inference.rows, inputs),
+        )?;
+        Ok((0..program.outputs.len())
+            .map(|index| self.output(program, index))
+            .collect())
     }
 }

@@ -32,7 +32,14 @@ impl<S: Simd> Vector<S> {
         let power = x.with_bits(simd.wrapping_dyn_shl_u32s(biased.bits(), simd.splat_u32s(23)));
         let n = biased - x.of(ROUNDER + 127.0);
         let r = n.scale_add(-LN_2_LOW, n.scale_add(-LN_2_HIGH, x));
-        let taylor = r.polynomial([1.0 / 5040.0, 1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5]);
+        let taylor = r.polynomial([
+            1.0 / 5040.0,
+            1.0 / 720.0,
+            1.0 / 120.0,
+            1.0 / 24.0,
+            1.0 / 6.0,
+            0.5,
+        ]);
         (power, (r * r).mul_add(taylor, r))
     }
 
@@ -63,7 +70,13 @@ impl<S: Simd> Vector<S> {
     pub fn erf(self) -> Self {
         let one = self.of(1.0);
         let t = one / self.abs().scale_add(0.327_591_1, one);
-        let series = t.polynomial([1.061_405_4, -1.453_152_1, 1.421_413_8, -0.284_496_72, 0.254_829_6]) * t;
+        let series = t.polynomial([
+            1.061_405_4,
+            -1.453_152_1,
+            1.421_413_8,
+            -0.284_496_72,
+            0.254_829_6,
+        ]) * t;
         let magnitude = one - series * (self * self).negated().exp();
         self.if_less(self.of(0.0), magnitude.negated(), magnitude)
     }
@@ -74,13 +87,24 @@ impl<S: Simd> Vector<S> {
         let (simd, zero, one) = (self.0, self.of(0.0), self.of(1.0));
         // self = 2ⁿ·m with m in [√½, √2), and ln m = 2·atanh((m − 1)/(m + 1)).
         let exponent_bits = simd.wrapping_dyn_shr_u32s(self.bits(), simd.splat_u32s(23));
-        let n = self.with_bits(simd.or_u32s(exponent_bits, self.of(ROUNDER).bits())) - self.of(ROUNDER + 127.0);
-        let m = self.with_bits(simd.or_u32s(simd.and_u32s(self.bits(), simd.splat_u32s((1 << 23) - 1)), one.bits()));
-        let (n, m) = (m.if_less(m.of(SQRT_2), n, n + one), m.if_less(m.of(SQRT_2), m, m * m.of(0.5)));
+        let n = self.with_bits(simd.or_u32s(exponent_bits, self.of(ROUNDER).bits()))
+            - self.of(ROUNDER + 127.0);
+        let m = self.with_bits(simd.or_u32s(
+            simd.and_u32s(self.bits(), simd.splat_u32s((1 << 23) - 1)),
+            one.bits(),
+        ));
+        let (n, m) = (
+            m.if_less(m.of(SQRT_2), n, n + one),
+            m.if_less(m.of(SQRT_2), m, m * m.of(0.5)),
+        );
         let s = (m - one) / (m + one);
         let series = (s * s).polynomial([2.0 / 9.0, 2.0 / 7.0, 2.0 / 5.0, 2.0 / 3.0, 2.0]) * s;
         let log = n.scale_add(LN_2_HIGH, n.scale_add(LN_2_LOW, series));
         let positive = self.if_less(self.of(f32::INFINITY), log, self);
-        zero.if_less(self, positive, self.if_equal(zero, self.of(f32::NEG_INFINITY), self.of(f32::NAN)))
+        zero.if_less(
+            self,
+            positive,
+            self.if_equal(zero, self.of(f32::NEG_INFINITY), self.of(f32::NAN)),
+        )
     }
 }

@@ -13,7 +13,9 @@ impl Offsets {
         let mut joined: Vec<(usize, isize)> = Vec::new();
         for (size, stride) in axes.into_iter().filter(|&(size, _)| size != 1) {
             match joined.last_mut() {
-                Some(outer) if outer.1 == stride * size as isize => *outer = (outer.0 * size, stride),
+                Some(outer) if outer.1 == stride * size as isize => {
+                    *outer = (outer.0 * size, stride)
+                }
                 _ => joined.push((size, stride)),
             }
         }
@@ -100,5 +102,8 @@ pub fn share(total: usize, unit: usize, parts: usize, index: usize) -> Range<usi
 
 /// Consecutive pieces of at most `size`.
 pub fn pieces(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
-    range.clone().step_by(size).map(move |start| start..range.end.min(start + size))
+    range
+        .clone()
+        .step_by(size)
+        .map(move |start| start..range.end.min(start + size))
 }

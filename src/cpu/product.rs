@@ -27,12 +27,22 @@ struct Matrix {
 
 impl Matrix {
     fn new(view: &View, batch_axes: usize, row_axes: usize) -> Self {
-        let (batch, rows) = (Offsets::new(view.axes().take(batch_axes)), Offsets::new(view.axes().skip(batch_axes).take(row_axes)));
-        Self { place: view.into(), batch, rows }
+        let (batch, rows) = (
+            Offsets::new(view.axes().take(batch_axes)),
+            Offsets::new(view.axes().skip(batch_axes).take(row_axes)),
+        );
+        Self {
+            place: view.into(),
+            batch,
+            rows,
+        }
     }
 
     fn place(&self, item: usize) -> Place {
-        Place { offset: self.place.offset.wrapping_add_signed(self.batch.at(item)), ..self.place }
+        Place {
+            offset: self.place.offset.wrapping_add_signed(self.batch.at(item)),
+            ..self.place
+        }
     }
 }
 
@@ -52,17 +62,32 @@ pub struct Product {
 
 /// The epilogue with its operands looked up.
 pub unsafe fn finish(context: &Context, epilogue: &Epilogue) -> Finish {
-    let factor = epilogue.factor.as_ref().map_or(1.0, |factor| unsafe { *context.at(factor) });
+    let factor = epilogue
+        .factor
+        .as_ref()
+        .map_or(1.0, |factor| unsafe { *context.at(factor) });
     Finish {
         factor: if epilogue.negate { -factor } else { factor },
-        addend: epilogue.addend.as_ref().map_or(std::ptr::null(), |addend| context.at(addend)),
+        addend: epilogue
+            .addend
+            .as_ref()
+            .map_or(std::ptr::null(), |addend| context.at(addend)),
         relu: epilogue.relu,
     }
 }
 
 impl Product {
     pub fn new(step: compile::Product, quantized: bool) -> Self {
-        let compile::Product { a, b, out, batch_axes, row_axes, per_column, prepacked, epilogue } = step;
+        let compile::Product {
+            a,
+            b,
+            out,
+            batch_axes,
+            row_axes,
+            per_column,
+            prepacked,
+            epilogue,
+        } = step;
         let depth_axes = b.shape.len() - batch_axes - 1;
         Self {
             a_depth: Offsets::new(a.axes().skip(batch_axes + row_axes)),
@@ -70,7 +95,10 @@ impl Product {
             b_columns: Offsets::new(b.axes().next_back()),
             b: Matrix::new(&b, batch_axes, depth_axes),
             out: Matrix::new(&out, batch_axes + 1, row_axes),
-            addend: epilogue.addend.as_ref().map(|addend| Matrix::new(addend, batch_axes + 1, row_axes)),
+            addend: epilogue
+                .addend
+                .as_ref()
+                .map(|addend| Matrix::new(addend, batch_axes + 1, row_axes)),
             epilogue,
             per_column,
             prepacked,
@@ -79,28 +107,60 @@ impl Product {
     }
 
     pub fn flops(&self) -> usize {
-        2 * self.a.batch.count() * self.a.rows.count() * self.a_depth.count() * self.b_columns.count()
+        2 * self.a.batch.count()
+            * self.a.rows.count()
+            * self.a_depth.count()
+            * self.b_columns.count()
     }
 
     pub fn scratch(&self) -> Scratch {
-        Scratch { per_thread: TABLE_FLOATS + ROW_BLOCK * MAX_DEPTH + PACKED_BLOCK * if self.quantized { 2 } else { 1 }, shared: 0 }
+        Scratch {
+            per_thread: TABLE_FLOATS
+                + ROW_BLOCK * MAX_DEPTH
+                + PACKED_BLOCK * if self.quantized { 2 } else { 1 },
+            shared: 0,
+        }
     }
 
     pub unsafe fn run(&self, context: &Context) {
-        let (rows, columns, items) = (self.a.rows.count(), self.b_columns.count(), self.out.batch.count());
+        let (rows, columns, items) = (
+            self.a.rows.count(),
+            self.b_columns.count(),
+            self.out.batch.count(),
+        );
         let width = panel_width(context.isa);
         let tasks = context.tasks_for(self.flops() + 16 * items * rows * columns);
         // Tasks that share columns each pack them, which only many rows repay.
         let wanted = tasks.div_ceil(items);
-        let fewest_rows = if self.prepacked || self.per_column { 8 } else { 192 };
+        let fewest_rows = if self.prepacked || self.per_column {
+            8
+        } else {
+            192
+        };
         let row_parts = wanted.min(1 << (rows / fewest_rows).max(1).ilog2());
-        let column_parts = wanted.min(context.threads.count()).div_ceil(row_parts).min(columns.div_ceil(width));
-        let row_parts = row_parts.max(wanted.min(context.threads.count()).div_ceil(column_parts).min(rows.div_ceil(4)));
+        let column_parts = wanted
+            .min(context.threads.count())
+            .div_ceil(row_parts)
+            .min(columns.div_ceil(width));
+        let row_parts = row_parts.max(
+            wanted
+                .min(context.threads.count())
+                .div_ceil(column_parts)
+                .min(rows.div_ceil(4)),
+        );
         let each = row_parts * column_parts;
         let task = |task: usize, thread: usize| {
             let rows = share(rows, 4, row_parts, task % each / column_parts);
             let columns = share(columns, width, column_parts, task % column_parts);
-            unsafe { self.multiply(context, task / each, rows, columns, context.thread_scratch(thread)) }
+            unsafe {
+                self.multiply(
+                    context,
+                    task / each,
+                    rows,
+                    columns,
+                    context.thread_scratch(thread),
+                )
+            }
         };
         if tasks == 1 {
             (0..items).for_each(|item| task(item, 0));
@@ -109,22 +169,50 @@ impl Product {
         }
     }
 
-    unsafe fn multiply(&self, context: &Context, item: usize, rows: Range<usize>, columns: Range<usize>, scratch: *mut f32) {
+    unsafe fn multiply(
+        &self,
+        context: &Context,
+        item: usize,
+        rows: Range<usize>,
+        columns: Range<usize>,
+        scratch: *mut f32,
+    ) {
         let (batch, whole_depth) = (self.a.batch.count(), self.a_depth.count());
         let depth = share(whole_depth, 1, self.out.batch.count() / batch, item / batch);
         let blocks = depth.len().div_ceil(MAX_DEPTH).max(1);
         let (width, lanes) = (panel_width(context.isa), context.isa.lanes());
-        let (a, b_place, out) = (context.at(self.a.place(item % batch)), self.b.place(item % batch), context.at(self.out.place(item)));
-        let first = unsafe { finish(context, &self.epilogue) }.advanced(self.addend.as_ref().map_or(0, |addend| addend.batch.at(item)));
+        let (a, b_place, out) = (
+            context.at(self.a.place(item % batch)),
+            self.b.place(item % batch),
+            context.at(self.out.place(item)),
+        );
+        let first = unsafe { finish(context, &self.epilogue) }.advanced(
+            self.addend
+                .as_ref()
+                .map_or(0, |addend| addend.batch.at(item)),
+        );
         let packed_a = scratch.wrapping_add(TABLE_FLOATS);
         let packed_b = packed_a.wrapping_add(ROW_BLOCK * MAX_DEPTH);
 
         // `b` is read in place if that is as good as a panel, or if it is read only once.
-        let dense = self.b_columns.run().1 == 1 && columns.len().is_multiple_of(lanes) && !self.quantized;
-        let in_place = self.b.rows.even_stride().filter(|&stride| dense && (stride.unsigned_abs() <= 2 * width || rows.len() <= 8));
+        let dense =
+            self.b_columns.run().1 == 1 && columns.len().is_multiple_of(lanes) && !self.quantized;
+        let in_place = self
+            .b
+            .rows
+            .even_stride()
+            .filter(|&stride| dense && (stride.unsigned_abs() <= 2 * width || rows.len() <= 8));
         // Far-apart steps in depth compete for a few cache sets.
-        let packs_a = !self.per_column && self.a_depth.run().1.abs() >= 128 && columns.len() >= 4 * width;
-        let Tables { a_depth, b_depth, b_columns, a_rows, out_rows, addend_rows } = unsafe { &mut *scratch.cast::<Tables>() };
+        let packs_a =
+            !self.per_column && self.a_depth.run().1.abs() >= 128 && columns.len() >= 4 * width;
+        let Tables {
+            a_depth,
+            b_depth,
+            b_columns,
+            a_rows,
+            out_rows,
+            addend_rows,
+        } = unsafe { &mut *scratch.cast::<Tables>() };
 
         for block in 0..blocks {
             let part = share(depth.len(), 8, blocks, block);
@@ -136,16 +224,40 @@ impl Product {
                 relu: first.relu && block + 1 == blocks,
                 ..first
             };
-            for columns in pieces(columns.clone(), (PACKED_BLOCK / part.len().max(1)).min(MAX_SIDE) / width * width) {
+            for columns in pieces(
+                columns.clone(),
+                (PACKED_BLOCK / part.len().max(1)).min(MAX_SIDE) / width * width,
+            ) {
                 // Where the first panel starts, and the strides of columns and rows.
                 let (b, column_stride, b_stride) = match in_place {
-                    _ if self.prepacked => (context.at(b_place).wrapping_add(columns.start * whole_depth + part.start * width), whole_depth, width as isize),
+                    _ if self.prepacked => (
+                        context
+                            .at(b_place)
+                            .wrapping_add(columns.start * whole_depth + part.start * width),
+                        whole_depth,
+                        width as isize,
+                    ),
                     _ if self.per_column => (context.at(b_place).wrapping_add(columns.start), 1, 0),
-                    Some(stride) => (context.at(b_place).wrapping_offset(part.start as isize * stride).wrapping_add(columns.start), 1, stride),
+                    Some(stride) => (
+                        context
+                            .at(b_place)
+                            .wrapping_offset(part.start as isize * stride)
+                            .wrapping_add(columns.start),
+                        1,
+                        stride,
+                    ),
                     None => {
                         let columns = self.b_columns.list(columns.clone(), b_columns);
-                        let block = Block { source: std::ptr::null(), depth: b_depth, columns, width, out: packed_b };
-                        unsafe { pack(context, b_place, block, packed_b.wrapping_add(PACKED_BLOCK)) };
+                        let block = Block {
+                            source: std::ptr::null(),
+                            depth: b_depth,
+                            columns,
+                            width,
+                            out: packed_b,
+                        };
+                        unsafe {
+                            pack(context, b_place, block, packed_b.wrapping_add(PACKED_BLOCK))
+                        };
                         (packed_b, part.len(), width as isize)
                     }
                 };
@@ -157,15 +269,29 @@ impl Product {
                     };
                     let a_rows = self.a.rows.list(rows.clone(), a_rows);
                     if packs_a {
-                        context.isa.run(&Block { source: a, depth: a_depth, columns: a_rows, width: LINE, out: packed_a });
+                        context.isa.run(&Block {
+                            source: a,
+                            depth: a_depth,
+                            columns: a_rows,
+                            width: LINE,
+                            out: packed_a,
+                        });
                         for (row, offset) in a_rows.iter_mut().enumerate() {
                             *offset = (row / LINE * LINE * part.len() + row % LINE) as isize;
                         }
                     }
-                    let (a, a_depth) = if packs_a { (packed_a, &PACKED_DEPTH[..part.len()]) } else { (a, a_depth) };
+                    let (a, a_depth) = if packs_a {
+                        (packed_a, &PACKED_DEPTH[..part.len()])
+                    } else {
+                        (a, a_depth)
+                    };
                     for panel in pieces(columns.clone(), width) {
                         context.isa.run(&Strip {
-                            a: if self.per_column { a.wrapping_add(panel.start) } else { a },
+                            a: if self.per_column {
+                                a.wrapping_add(panel.start)
+                            } else {
+                                a
+                            },
                             a_rows,
                             a_depth,
                             b: b.wrapping_add((panel.start - columns.start) * column_stride),
@@ -205,11 +331,21 @@ pub unsafe fn prepack(context: &Context, matrix: &View, out: &View) {
     let tasks = context.tasks_for(16 * depth * columns);
     context.threads.run(tasks, &|task, _| {
         for panel in pieces(share(columns, width, tasks, task), width) {
-            let columns: [isize; 64] = std::array::from_fn(|column| (panel.start + column) as isize * column_stride);
+            let columns: [isize; 64] =
+                std::array::from_fn(|column| (panel.start + column) as isize * column_stride);
             for part in pieces(0..depth, MAX_DEPTH) {
-                let rows: [isize; MAX_DEPTH] = std::array::from_fn(|row| (part.start + row) as isize * depth_stride);
-                let out = context.at(out).wrapping_add(panel.start * depth + part.start * width);
-                context.isa.run(&Block { source: context.at(matrix), depth: &rows[..part.len()], columns: &columns[..panel.len()], width, out });
+                let rows: [isize; MAX_DEPTH] =
+                    std::array::from_fn(|row| (part.start + row) as isize * depth_stride);
+                let out = context
+                    .at(out)
+                    .wrapping_add(panel.start * depth + part.start * width);
+                context.isa.run(&Block {
+                    source: context.at(matrix),
+                    depth: &rows[..part.len()],
+                    columns: &columns[..panel.len()],
+                    width,
+                    out,
+                });
             }
         }
     });

@@ -39,13 +39,19 @@ impl Isa {
 
     /// The best that the machine has and the environment allows.
     pub fn detect() -> Result<Isa> {
-        let cap = match std::env::var(CAP_VARIABLE).unwrap_or_default().to_ascii_lowercase().as_str() {
+        let cap = match std::env::var(CAP_VARIABLE)
+            .unwrap_or_default()
+            .to_ascii_lowercase()
+            .as_str()
+        {
             "portable" => 0,
             "avx2" | "neon" => 1,
             "avx512" | "" => 2,
             other => bail!("{CAP_VARIABLE} is `{other}`; it can be portable, avx2, avx512 or neon"),
         };
-        let allowed = Self::available().into_iter().rfind(|&(rank, _)| rank <= cap);
+        let allowed = Self::available()
+            .into_iter()
+            .rfind(|&(rank, _)| rank <= cap);
         Ok(allowed.map_or(Isa::Portable, |(_, isa)| isa))
     }
 
@@ -121,7 +127,9 @@ impl<S: Simd> Vector<S> {
             return unsafe { Self::load(simd, from) };
         }
         let mask = simd.mask_between_m32s(0, count as u32).mask();
-        Self(simd, unsafe { simd.mask_load_ptr_f32s(pulp::MemMask::new(mask), from) })
+        Self(simd, unsafe {
+            simd.mask_load_ptr_f32s(pulp::MemMask::new(mask), from)
+        })
     }
 
     #[inline(always)]
@@ -134,7 +142,8 @@ impl<S: Simd> Vector<S> {
         if count >= S::F32_LANES {
             return unsafe { self.store(to) };
         }
-        self.0.partial_store_f32s(unsafe { std::slice::from_raw_parts_mut(to, count) }, self.1);
+        self.0
+            .partial_store_f32s(unsafe { std::slice::from_raw_parts_mut(to, count) }, self.1);
     }
 
     /// `self · factor + addend`, rounded once where the machine can.
@@ -177,12 +186,20 @@ impl<S: Simd> Vector<S> {
 
     #[inline(always)]
     pub fn if_less(self, other: Self, then: Self, otherwise: Self) -> Self {
-        Self(self.0, self.0.select_f32s(self.0.less_than_f32s(self.1, other.1), then.1, otherwise.1))
+        Self(
+            self.0,
+            self.0
+                .select_f32s(self.0.less_than_f32s(self.1, other.1), then.1, otherwise.1),
+        )
     }
 
     #[inline(always)]
     pub fn if_equal(self, other: Self, then: Self, otherwise: Self) -> Self {
-        Self(self.0, self.0.select_f32s(self.0.equal_f32s(self.1, other.1), then.1, otherwise.1))
+        Self(
+            self.0,
+            self.0
+                .select_f32s(self.0.equal_f32s(self.1, other.1), then.1, otherwise.1),
+        )
     }
 
     #[inline(always)]
@@ -231,7 +248,11 @@ pub struct FlushSubnormals(u64);
 impl FlushSubnormals {
     pub fn new() -> Self {
         // Flush-to-zero and denormals-are-zero in MXCSR; FZ in FPCR.
-        let flush = if cfg!(target_arch = "x86_64") { 0x8040 } else { 1 << 24 };
+        let flush = if cfg!(target_arch = "x86_64") {
+            0x8040
+        } else {
+            1 << 24
+        };
         Self(change_float_control(|control| control | flush))
     }
 }

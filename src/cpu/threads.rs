@@ -57,11 +57,16 @@ impl Threads {
             sleeping: (0..count).map(|_| Alone::default()).collect(),
             closing: Alone::default(),
         });
-        let mut threads = Self { shared, helpers: Vec::new() };
+        let mut threads = Self {
+            shared,
+            helpers: Vec::new(),
+        };
         for index in 1..count {
             let shared = threads.shared.clone();
             let helper = thread::Builder::new().spawn(move || shared.serve(index));
-            threads.helpers.push(helper.with_context(|| format!("cannot start {count} threads; lower --threads"))?);
+            threads.helpers.push(
+                helper.with_context(|| format!("cannot start {count} threads; lower --threads"))?,
+            );
         }
         Ok(threads)
     }
@@ -80,7 +85,9 @@ impl Threads {
         unsafe { *shared.work.0.get() = std::mem::transmute::<&Work, *const Work<'static>>(work) };
         let bound = |thread: usize| (tasks * thread).div_ceil(self.count()) as u64;
         for (thread, share) in shared.shares.iter().enumerate().rev() {
-            share.0.store((bound(thread) << 32) | bound(thread + 1), SeqCst);
+            share
+                .0
+                .store((bound(thread) << 32) | bound(thread + 1), SeqCst);
         }
         for (helper, sleeping) in self.helpers.iter().zip(&shared.sleeping[1..]) {
             if sleeping.0.load(SeqCst) {
@@ -111,7 +118,11 @@ fn has_task(share: u64) -> bool {
 
 fn pause(waited: &mut u32) {
     *waited = waited.saturating_add(1);
-    if *waited < SPINS { std::hint::spin_loop() } else { thread::yield_now() }
+    if *waited < SPINS {
+        std::hint::spin_loop()
+    } else {
+        thread::yield_now()
+    }
 }
 
 impl Shared {
@@ -120,10 +131,13 @@ impl Shared {
         let mut done = 0;
         let (earlier, later) = self.shares.split_at(thread);
         for share in later.iter().chain(earlier) {
-            while let Ok(taken) = share.0.fetch_update(AcqRel, Acquire, |share| has_task(share).then_some(share + (1 << 32))) {
+            while let Ok(taken) = share.0.fetch_update(AcqRel, Acquire, |share| {
+                has_task(share).then_some(share + (1 << 32))
+            }) {
                 let work = unsafe { &**self.work.0.get() };
                 // Unwinding would leave the other threads waiting, or working on a dead stack frame.
-                if catch_unwind(AssertUnwindSafe(|| work((taken >> 32) as usize, thread))).is_err() {
+                if catch_unwind(AssertUnwindSafe(|| work((taken >> 32) as usize, thread))).is_err()
+                {
                     std::process::abort();
                 }
                 done += 1;

@@ -10,7 +10,11 @@ use super::simd::{Isa, Vector, runs_with_simd};
 
 /// AVX-512 and NEON have 32 vector registers; the others get by with 16.
 const fn tile_vectors(lanes: usize) -> usize {
-    if lanes == 16 || cfg!(target_arch = "aarch64") { 4 } else { 2 }
+    if lanes == 16 || cfg!(target_arch = "aarch64") {
+        4
+    } else {
+        2
+    }
 }
 
 /// The most columns in a strip.
@@ -28,11 +32,18 @@ pub struct Finish {
 }
 
 impl Finish {
-    pub const PLAIN: Finish = Finish { factor: 1.0, addend: std::ptr::null(), relu: false };
+    pub const PLAIN: Finish = Finish {
+        factor: 1.0,
+        addend: std::ptr::null(),
+        relu: false,
+    };
 
     /// Adds to what is at `out`.
     pub fn onto(out: *const f32) -> Self {
-        Self { addend: out, ..Self::PLAIN }
+        Self {
+            addend: out,
+            ..Self::PLAIN
+        }
     }
 
     #[inline(always)]
@@ -42,16 +53,38 @@ impl Finish {
 
     /// With its addend starting further on.
     pub fn advanced(self, offset: isize) -> Self {
-        Self { addend: if self.addend.is_null() { self.addend } else { self.addend.wrapping_offset(offset) }, ..self }
+        Self {
+            addend: if self.addend.is_null() {
+                self.addend
+            } else {
+                self.addend.wrapping_offset(offset)
+            },
+            ..self
+        }
     }
 
     #[inline(always)]
-    pub unsafe fn store<S: Simd>(self, sum: Vector<S>, out: *mut f32, addend_offset: isize, count: usize) {
+    pub unsafe fn store<S: Simd>(
+        self,
+        sum: Vector<S>,
+        out: *mut f32,
+        addend_offset: isize,
+        count: usize,
+    ) {
         unsafe {
             let zero = sum.of(0.0);
-            let addend = if self.addend.is_null() { zero } else { Vector::load_some(sum.0, self.addend.offset(addend_offset), count) };
+            let addend = if self.addend.is_null() {
+                zero
+            } else {
+                Vector::load_some(sum.0, self.addend.offset(addend_offset), count)
+            };
             let value = sum * sum.of(self.factor) + addend;
-            if self.relu { value.at_least(zero) } else { value }.store_some(out, count);
+            if self.relu {
+                value.at_least(zero)
+            } else {
+                value
+            }
+            .store_some(out, count);
         }
     }
 }
@@ -108,7 +141,11 @@ impl Strip<'_> {
 
     /// Returns the columns that it covered.
     #[inline(always)]
-    unsafe fn rows<S: Simd, const ROWS: usize, const VECTORS: usize, const KIND: u8>(&self, simd: S, column: usize) -> usize {
+    unsafe fn rows<S: Simd, const ROWS: usize, const VECTORS: usize, const KIND: u8>(
+        &self,
+        simd: S,
+        column: usize,
+    ) -> usize {
         let (mut row, count) = (0, self.a_rows.len());
         unsafe {
             // Two tiles of four beat a full tile and a half-empty one.
@@ -130,15 +167,27 @@ impl Strip<'_> {
 
     #[inline(always)]
     #[allow(clippy::needless_range_loop)] // Plain counted loops unroll, which keeps the sums in registers.
-    unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize, const KIND: u8>(&self, simd: S, row: usize, column: usize) {
+    unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize, const KIND: u8>(
+        &self,
+        simd: S,
+        row: usize,
+        column: usize,
+    ) {
         let (lanes, columns) = (S::F32_LANES, self.columns - column);
         let zero = Vector::splat(simd, 0.0);
-        let readable = if KIND == PER_COLUMN_EDGE { columns } else { lanes };
+        let readable = if KIND == PER_COLUMN_EDGE {
+            columns
+        } else {
+            lanes
+        };
         let b_depth = self.per_column.unwrap_or_default();
         unsafe {
             let mut a_rows = [self.a; ROWS];
             for r in 0..ROWS {
-                a_rows[r] = self.a.wrapping_offset(*self.a_rows.get_unchecked(row + r)).wrapping_add(column);
+                a_rows[r] = self
+                    .a
+                    .wrapping_offset(*self.a_rows.get_unchecked(row + r))
+                    .wrapping_add(column);
             }
             let mut sums = [[zero; VECTORS]; ROWS];
             let mut b_row = self.b;
@@ -153,7 +202,11 @@ impl Strip<'_> {
                 for r in 0..ROWS {
                     let a = a_rows[r].wrapping_offset(offset);
                     for v in 0..VECTORS {
-                        let a = if KIND == SHARED { zero.of(*a) } else { Vector::load_some(simd, a.add(v * lanes), readable) };
+                        let a = if KIND == SHARED {
+                            zero.of(*a)
+                        } else {
+                            Vector::load_some(simd, a.add(v * lanes), readable)
+                        };
                         sums[r][v] = a.mul_add(b[v], sums[r][v]);
                     }
                 }
@@ -161,14 +214,23 @@ impl Strip<'_> {
             }
 
             let finish = self.finish.advanced(column as isize);
-            let out_row = |r: usize| self.out.offset(*self.out_rows.get_unchecked(row + r)).add(column);
+            let out_row = |r: usize| {
+                self.out
+                    .offset(*self.out_rows.get_unchecked(row + r))
+                    .add(column)
+            };
             let addend_row = |r: usize| *self.addend_rows.get_unchecked(row + r);
             if columns < VECTORS * lanes {
                 let spilled = std::hint::black_box(sums);
                 for r in 0..ROWS {
                     for v in 0..VECTORS {
                         let start = v * lanes;
-                        finish.store(spilled[r][v], out_row(r).add(start), addend_row(r) + start as isize, columns - start);
+                        finish.store(
+                            spilled[r][v],
+                            out_row(r).add(start),
+                            addend_row(r) + start as isize,
+                            columns - start,
+                        );
                     }
                 }
                 return;

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::context::Moment;
 use super::engine::{Engine, Fill, Weights};
 use super::executable::{Executable, StepProfile};
-use super::footprint::{Budget, Footprint, MemoryUse};
+use super::footprint::{Footprint, MemoryUse, budget};
 use super::simd::Isa;
 use crate::compile::{Learner, Options, Strategy, compile_training};
 use crate::ir::Graph;
@@ -29,13 +29,20 @@ pub struct LossScale {
 
 impl LossScale {
     pub fn new(scale: f32) -> Self {
-        Self { scale, good_steps: 0 }
+        Self {
+            scale,
+            good_steps: 0,
+        }
     }
 
     /// Returns false if it can go no lower.
     fn back_off(&mut self) -> bool {
         let lowered = self.scale > 1.0;
-        self.scale = if self.scale <= 1.5 { 1.0 } else { self.scale / 2.0 };
+        self.scale = if self.scale <= 1.5 {
+            1.0
+        } else {
+            self.scale / 2.0
+        };
         lowered
     }
 
@@ -77,7 +84,10 @@ struct Plan {
 
 impl Plan {
     fn programs(&self) -> impl Iterator<Item = &Executable> {
-        [&self.main].into_iter().chain(&self.remainder).chain(&self.update)
+        [&self.main]
+            .into_iter()
+            .chain(&self.remainder)
+            .chain(&self.update)
     }
 }
 
@@ -91,65 +101,117 @@ struct Planner<'a> {
 
 impl Planner<'_> {
     fn plan(&self, strategy: Strategy) -> Result<(Plan, Footprint)> {
-        let Self { lower, batch, ref learner, options, isa } = *self;
-        let build = |graph: Graph| Ok::<_, anyhow::Error>(Executable::new(compile_training(graph, learner.weights, options, strategy)?, isa));
+        let Self {
+            lower,
+            batch,
+            ref learner,
+            options,
+            isa,
+        } = *self;
+        let build = |graph: Graph| {
+            Ok::<_, anyhow::Error>(Executable::new(
+                compile_training(graph, learner.weights, options, strategy)?,
+                isa,
+            ))
+        };
         let rows = strategy.rows;
         let plan = if rows == batch {
-            Plan { rows, main: build(learner.step(lower(rows)?)?)?, remainder: None, update: None }
+            Plan {
+                rows,
+                main: build(learner.step(lower(rows)?)?)?,
+                remainder: None,
+                update: None,
+            }
         } else {
             let part = learner.part(lower(rows)?)?;
             let update = Some(build(learner.apply_sums(&part)?)?);
-            let remainder = (batch % rows > 0).then(|| build(learner.part(lower(batch % rows)?)?)).transpose()?;
-            Plan { rows, main: build(part)?, remainder, update }
+            let remainder = (batch % rows > 0)
+                .then(|| build(learner.part(lower(batch % rows)?)?))
+                .transpose()?;
+            Plan {
+                rows,
+                main: build(part)?,
+                remainder,
+                update,
+            }
         };
-        let trained: u64 = learner.weights.iter().filter(|spec| spec.trainable).map(|spec| 4 * spec.size() as u64).sum();
+        let trained: u64 = learner
+            .weights
+            .iter()
+            .filter(|spec| spec.trainable)
+            .map(|spec| 4 * spec.size() as u64)
+            .sum();
         let copies = learner.optimizer.state_names().len() + usize::from(rows < batch);
-        let footprint = Footprint::new(&plan.programs().collect::<Vec<_>>(), learner.weights, trained * copies as u64, options);
+        let footprint = Footprint::new(
+            &plan.programs().collect::<Vec<_>>(),
+            learner.weights,
+            trained * copies as u64,
+            options,
+        );
         Ok((plan, footprint))
     }
 
-    /// The first way that fits: as it is, split, recomputed, then both.
-    fn choose(&self, budget: &Budget) -> Result<(Plan, Footprint)> {
+    /// The first way that fits: as it is, split, recomputed, then both. Failing that, the smallest.
+    fn choose(&self, budget: u64) -> Result<(Plan, Footprint)> {
         // What changes stored values in the forward pass, such as batch statistics, couples the samples.
-        let separable = (self.lower)(1)?.updates.is_empty();
-        let mut splits = Strategy::splits(self.batch).take(if separable { usize::MAX } else { 1 }).peekable();
-        let smallest_part = if separable && self.batch > 1 { Strategy::recomputations(1).collect() } else { Vec::new() };
-        let mut smallest: Option<MemoryUse> = None;
-        let mut keep_if_smallest = |memory: MemoryUse| smallest = smallest.into_iter().chain([memory]).min_by_key(MemoryUse::total);
-
-        while let Some(strategy) = splits.next() {
+        let separable = (self.lower)(self.batch)?.updates.is_empty() && self.batch > 1;
+        let splits = Strategy::splits(self.batch).take(if separable { usize::MAX } else { 1 });
+        let both = Strategy::recomputations(1).filter(|_| separable);
+        let mut strategies = splits
+            .chain(Strategy::recomputations(self.batch))
+            .chain(both)
+            .peekable();
+        let mut smallest = (
+            u64::MAX,
+            Strategy {
+                rows: self.batch,
+                recompute: None,
+            },
+        );
+        while let Some(strategy) = strategies.next() {
             let mut best = self.plan(strategy)?;
-            keep_if_smallest(best.1.planned());
-            if best.1.planned().total() > budget.bytes {
+            let total = |(_, footprint): &(Plan, Footprint)| footprint.planned().total();
+            if total(&best) > budget {
+                smallest =
+                    std::cmp::min_by_key(smallest, (total(&best), strategy), |&(total, _)| total);
                 continue;
             }
             while best.1.planned().activations > COMFORTABLE_ACTIVATIONS
-                && let Some(strategy) = splits.next()
+                && let Some(strategy) = strategies.next_if(|strategy| strategy.recompute.is_none())
             {
                 // Each part reads all the weights again, so it must save a good share of the total.
                 let finer = self.plan(strategy)?;
-                if finer.1.planned().total() > best.1.planned().total() / 5 * 4 {
+                if total(&finer) > total(&best) / 5 * 4 {
                     break;
                 }
                 best = finer;
             }
             return Ok(best);
         }
-        for strategy in Strategy::recomputations(self.batch).chain(smallest_part) {
-            let (plan, footprint) = self.plan(strategy)?;
-            if footprint.planned().total() <= budget.bytes {
-                return Ok((plan, footprint));
-            }
-            keep_if_smallest(footprint.planned());
-        }
-        Err(budget.refusal(smallest.unwrap_or_default()))
+        let (plan, footprint) = self.plan(smallest.1)?;
+        footprint.planned().check_limit(self.options)?;
+        Ok((plan, footprint))
     }
 }
 
 impl Training {
     /// `lower` gives the forward graph for that many rows of the batch.
-    pub fn compile(lower: &dyn Fn(usize) -> Result<Graph>, batch: usize, optimizer: &Optimizer, weights: &[WeightSpec], options: &Options) -> Result<Self> {
-        Self::compile_as(lower, batch, optimizer, weights, options, Isa::detect()?, None)
+    pub fn compile(
+        lower: &dyn Fn(usize) -> Result<Graph>,
+        batch: usize,
+        optimizer: &Optimizer,
+        weights: &[WeightSpec],
+        options: &Options,
+    ) -> Result<Self> {
+        Self::compile_as(
+            lower,
+            batch,
+            optimizer,
+            weights,
+            options,
+            Isa::detect()?,
+            None,
+        )
     }
 
     /// With a given instruction set, and perhaps a given strategy.
@@ -162,11 +224,29 @@ impl Training {
         isa: Isa,
         strategy: Option<Strategy>,
     ) -> Result<Self> {
-        let learner = Learner { optimizer, weights, loss_scaling: options.half_activations };
-        let (planner, budget) = (Planner { lower, batch, learner, options, isa }, Budget::new(options));
-        let (plan, footprint) = strategy.map_or_else(|| planner.choose(&budget), |strategy| planner.plan(strategy))?;
-        let most_threads = footprint.threads_within(&budget);
-        tracing::debug!("{} of {batch} samples at a time, in {} steps, with {isa:?}", plan.rows, plan.main.step_count());
+        let learner = Learner {
+            optimizer,
+            weights,
+            loss_scaling: options.half_activations,
+        };
+        let (planner, budget) = (
+            Planner {
+                lower,
+                batch,
+                learner,
+                options,
+                isa,
+            },
+            budget(options),
+        );
+        let (plan, footprint) =
+            strategy.map_or_else(|| planner.choose(budget), |strategy| planner.plan(strategy))?;
+        let most_threads = footprint.threads_within(budget);
+        tracing::debug!(
+            "{} of {batch} samples at a time, in {} steps, with {isa:?}",
+            plan.rows,
+            plan.main.step_count()
+        );
         Ok(Self {
             plan,
             batch,
@@ -190,7 +270,13 @@ impl Training {
 
 impl Engine {
     /// One step; returns its loss. If that is not finite, no weight has changed and the step is not counted.
-    pub fn train(&mut self, training: &Training, store: &mut Store, state: &mut StepState, fill: Fill) -> Result<f32> {
+    pub fn train(
+        &mut self,
+        training: &Training,
+        store: &mut Store,
+        state: &mut StepState,
+        fill: Fill,
+    ) -> Result<f32> {
         self.limit_threads(training.most_threads)?;
         if let Some(folder) = &training.swap_folder {
             self.open_swap_file(folder)?;
@@ -215,8 +301,19 @@ impl Engine {
     }
 
     /// The loss, and whether every check passed.
-    fn attempt(&mut self, training: &Training, store: &mut Store, state: &StepState, fill: Fill) -> Result<(f32, bool)> {
-        let Plan { rows, main, remainder, update } = &training.plan;
+    fn attempt(
+        &mut self,
+        training: &Training,
+        store: &mut Store,
+        state: &StepState,
+        fill: Fill,
+    ) -> Result<(f32, bool)> {
+        let Plan {
+            rows,
+            main,
+            remainder,
+            update,
+        } = &training.plan;
         let mut scalars = training.optimizer.scalars(state.step);
         scalars.push(state.loss_scale.scale);
         if update.is_some() {
@@ -224,21 +321,46 @@ impl Engine {
         }
         let mut loss = 0.0;
         for part in super::offsets::pieces(0..training.batch, *rows) {
-            let program = remainder.as_ref().filter(|_| part.len() < *rows).unwrap_or(main);
-            let moment = Moment { seed: state.seed, step: state.step, first_row: part.start };
-            let checks = self.run(program, Weights::Training(store), moment, &scalars, |inputs| fill(part, inputs))?;
+            let program = remainder
+                .as_ref()
+                .filter(|_| part.len() < *rows)
+                .unwrap_or(main);
+            let moment = Moment {
+                seed: state.seed,
+                step: state.step,
+                first_row: part.start,
+            };
+            let checks = self.run(
+                program,
+                Weights::Training(store),
+                moment,
+                &scalars,
+                |inputs| fill(part, inputs),
+            )?;
             loss += self.output(program, 0)[0];
             if checks < program.outputs.len() || !loss.is_finite() {
                 return Ok((loss, false));
             }
         }
-        let Some(update) = update else { return Ok((loss, true)) };
-        let checks = self.run(update, Weights::Training(store), Moment::default(), &scalars, |_| Ok(()))?;
+        let Some(update) = update else {
+            return Ok((loss, true));
+        };
+        let checks = self.run(
+            update,
+            Weights::Training(store),
+            Moment::default(),
+            &scalars,
+            |_| Ok(()),
+        )?;
         Ok((loss, checks == update.outputs.len()))
     }
 
     /// Each step's totals since `start_profile`.
     pub fn profile(&self, training: &Training) -> Vec<StepProfile> {
-        training.plan.programs().flat_map(Executable::profile).collect()
+        training
+            .plan
+            .programs()
+            .flat_map(Executable::profile)
+            .collect()
     }
 }

@@ -38,8 +38,17 @@ impl Builder {
 
     /// Goes on building `graph`, whose nodes keep their ids.
     pub fn continuing(graph: Graph) -> Self {
-        let key = |(id, node): (Id, &Node)| ((node.op.clone(), node.inputs.clone(), node.shape.clone()), id);
-        Self { known: graph.iter().map(key).collect(), graph, ..Self::default() }
+        let key = |(id, node): (Id, &Node)| {
+            (
+                (node.op.clone(), node.inputs.clone(), node.shape.clone()),
+                id,
+            )
+        };
+        Self {
+            known: graph.iter().map(key).collect(),
+            graph,
+            ..Self::default()
+        }
     }
 
     /// Names the layer that the following nodes belong to.

@@ -15,7 +15,10 @@ pub enum Operation {
     Unary(Unary),
     Binary(Binary),
     Select,
-    Random { stream: u32, per_sample: usize },
+    Random {
+        stream: u32,
+        per_sample: usize,
+    },
     /// `a · b + c`
     MulAdd,
     /// `a · b − c`
@@ -25,14 +28,17 @@ pub enum Operation {
     /// `c` where `a < b`, else `d`.
     IfLess,
     /// Adds `a`, or `a · b`, to the result, for exactly the tile's elements.
-    Accumulate { product: bool },
+    Accumulate {
+        product: bool,
+    },
 }
 
 impl Operation {
     /// Roughly, in additions.
     pub fn cost(self) -> usize {
         match self {
-            Self::Unary(Unary::Sin | Unary::Cos | Unary::RoundToHalf) | Self::Binary(Binary::Pow) => 100,
+            Self::Unary(Unary::Sin | Unary::Cos | Unary::RoundToHalf)
+            | Self::Binary(Binary::Pow) => 100,
             Self::Unary(Unary::Neg | Unary::Abs | Unary::Relu) => 1,
             Self::Unary(_) | Self::Random { .. } => 8,
             Self::Binary(Binary::Div) => 3,
@@ -64,7 +70,14 @@ pub struct Extent {
 }
 
 #[inline(always)]
-pub unsafe fn execute<S: Simd>(simd: S, operation: Operation, operands: [Register; 4], out: *mut f32, extent: Extent, moment: &Moment) {
+pub unsafe fn execute<S: Simd>(
+    simd: S,
+    operation: Operation,
+    operands: [Register; 4],
+    out: *mut f32,
+    extent: Extent,
+    moment: &Moment,
+) {
     let (lanes, count) = (S::F32_LANES, extent.count);
     let block = BLOCK_VECTORS * lanes;
     let (zero, one) = (Vector::splat(simd, 0.0), Vector::splat(simd, 1.0));
@@ -105,7 +118,9 @@ pub unsafe fn execute<S: Simd>(simd: S, operation: Operation, operands: [Registe
         Operation::Binary(Binary::Div) => each!(|a 0, b 1| a / b),
         Operation::Binary(Binary::Max) => each!(|a 0, b 1| a.at_least(b)),
         Operation::Binary(Binary::Min) => each!(|a 0, b 1| a.at_most(b)),
-        Operation::Binary(Binary::Pow) => each!(|a 0, b 1| a.map_lanes(|lane, a| a.powf(b.lane(lane)))),
+        Operation::Binary(Binary::Pow) => {
+            each!(|a 0, b 1| a.map_lanes(|lane, a| a.powf(b.lane(lane))))
+        }
         Operation::Binary(Binary::Less) => each!(|a 0, b 1| a.if_less(b, one, zero)),
         Operation::Binary(Binary::Equal) => each!(|a 0, b 1| a.if_equal(b, one, zero)),
         Operation::Select => each!(|condition 0, a 1, b 2| condition.if_equal(zero, b, a)),
@@ -121,20 +136,43 @@ pub unsafe fn execute<S: Simd>(simd: S, operation: Operation, operands: [Registe
             }
         }
         Operation::Accumulate { product } => {
-            let operands = [operands[0], operands[1], Register { start: out, mask: usize::MAX }];
+            let operands = [
+                operands[0],
+                operands[1],
+                Register {
+                    start: out,
+                    mask: usize::MAX,
+                },
+            ];
             let (all, count) = (count, count / block * block);
             for start in (0..count).step_by(block) {
-                let [a, b, sum] = [operands[0].block(start), operands[1].block(start), operands[2].block(start)];
+                let [a, b, sum] = [
+                    operands[0].block(start),
+                    operands[1].block(start),
+                    operands[2].block(start),
+                ];
                 for at in (0..block).step_by(lanes) {
                     unsafe {
-                        let (a, earlier) = (Vector::load(simd, a.add(at)), Vector::load(simd, sum.add(at)));
-                        if product { a.mul_add(Vector::load(simd, b.add(at)), earlier) } else { a + earlier }.store(sum.add(at));
+                        let (a, earlier) = (
+                            Vector::load(simd, a.add(at)),
+                            Vector::load(simd, sum.add(at)),
+                        );
+                        if product {
+                            a.mul_add(Vector::load(simd, b.add(at)), earlier)
+                        } else {
+                            a + earlier
+                        }
+                        .store(sum.add(at));
                     }
                 }
             }
             for at in 0..all - count {
                 unsafe {
-                    let factor = if product { *operands[1].block(count).add(at) } else { 1.0 };
+                    let factor = if product {
+                        *operands[1].block(count).add(at)
+                    } else {
+                        1.0
+                    };
                     *out.add(count + at) += *operands[0].block(count).add(at) * factor;
                 }
             }

@@ -69,26 +69,37 @@ impl Reducer {
     }
 
     fn partial(&self, context: &Context, task: usize) -> *mut f32 {
-        context.scratch.wrapping_add(self.start + if self.per_task { task * self.room() } else { 0 })
+        context
+            .scratch
+            .wrapping_add(self.start + if self.per_task { task * self.room() } else { 0 })
     }
 
     unsafe fn clear(&self, context: &Context, task: usize) {
-        let neutral = if self.kind == Reduction::Max { f32::NEG_INFINITY } else { 0.0 };
-        unsafe { std::slice::from_raw_parts_mut(self.partial(context, task), self.kept.count()) }.fill(neutral);
+        let neutral = if self.kind == Reduction::Max {
+            f32::NEG_INFINITY
+        } else {
+            0.0
+        };
+        unsafe { std::slice::from_raw_parts_mut(self.partial(context, task), self.kept.count()) }
+            .fill(neutral);
     }
 
     unsafe fn finish(&self, context: &Context, tasks: usize, size: usize) {
         let count = self.kept.count();
         let total = unsafe { std::slice::from_raw_parts_mut(self.partial(context, 0), count) };
         for task in 1..if self.per_task { tasks } else { 1 } {
-            let pairs = total.iter_mut().zip(unsafe { std::slice::from_raw_parts(self.partial(context, task), count) });
+            let pairs = total
+                .iter_mut()
+                .zip(unsafe { std::slice::from_raw_parts(self.partial(context, task), count) });
             match self.kind {
                 Reduction::Max => pairs.for_each(|(total, part)| *total = total.max(*part)),
                 _ => pairs.for_each(|(total, part)| *total += part),
             }
         }
         if self.kind == Reduction::Mean {
-            total.iter_mut().for_each(|total| *total /= (size / count) as f32);
+            total
+                .iter_mut()
+                .for_each(|total| *total /= (size / count) as f32);
         }
         let out = context.at(self.out);
         if self.kept.even_stride() == Some(1) {
@@ -102,7 +113,13 @@ impl Reducer {
 
 impl Map {
     pub fn flops(&self) -> usize {
-        self.size * (self.instructions.len() + self.reducers.iter().filter(|reducer| !reducer.stream.invariant).count())
+        self.size
+            * (self.instructions.len()
+                + self
+                    .reducers
+                    .iter()
+                    .filter(|reducer| !reducer.stream.invariant)
+                    .count())
     }
 
     /// The floats that the table of each value's `Register` takes, at the front of a thread's scratch memory.
@@ -112,20 +129,39 @@ impl Map {
 
     pub fn scratch(&self) -> Scratch {
         let registers = self.registers.iter().max().map_or(0, |last| last + 1);
-        Scratch { per_thread: self.table_size() + registers * self.register_size, shared: self.shared_size }
+        Scratch {
+            per_thread: self.table_size() + registers * self.register_size,
+            shared: self.shared_size,
+        }
     }
 
     pub unsafe fn run(&self, context: &Context) {
         // Measured against a product's multiply-adds, each pass over an element costs about this much.
         const PASS: usize = 6;
-        let passes = self.instructions.iter().map(|instruction| instruction.operation.cost()).sum::<usize>() + self.loads.len() + self.stores.len();
-        let tasks = if self.reducers.is_empty() { context.tasks_for(self.size * passes * PASS).min(self.tiles) } else { self.reducing_tasks };
+        let passes = self
+            .instructions
+            .iter()
+            .map(|instruction| instruction.operation.cost())
+            .sum::<usize>()
+            + self.loads.len()
+            + self.stores.len();
+        let tasks = if self.reducers.is_empty() {
+            context.tasks_for(self.size * passes * PASS).min(self.tiles)
+        } else {
+            self.reducing_tasks
+        };
         for reducer in self.reducers.iter().filter(|reducer| !reducer.per_task) {
             unsafe { reducer.clear(context, 0) };
         }
         context.threads.run(tasks, &|task, thread| {
             let tiles = share(self.tiles, self.task_unit, tasks, task);
-            context.isa.run(&Task { map: self, context, task, tiles, scratch: context.thread_scratch(thread) });
+            context.isa.run(&Task {
+                map: self,
+                context,
+                task,
+                tiles,
+                scratch: context.thread_scratch(thread),
+            });
         });
         for reducer in &self.reducers {
             unsafe { reducer.finish(context, tasks, self.size) };
@@ -149,20 +185,33 @@ impl Task<'_> {
         let Self { map, context, .. } = *self;
         let block = BLOCK_VECTORS * S::F32_LANES;
         let first_register = self.scratch.wrapping_add(map.table_size());
-        let own = |value: usize| first_register.wrapping_add(map.registers[value] * map.register_size);
-        let address = |stream: &Stream, tile: usize| context.at(stream.place).wrapping_offset(stream.tiles.at(tile));
+        let own =
+            |value: usize| first_register.wrapping_add(map.registers[value] * map.register_size);
+        let address = |stream: &Stream, tile: usize| {
+            context
+                .at(stream.place)
+                .wrapping_offset(stream.tiles.at(tile))
+        };
         unsafe {
-            let values = std::slice::from_raw_parts_mut(self.scratch.cast::<Register>(), map.registers.len());
+            let values = std::slice::from_raw_parts_mut(
+                self.scratch.cast::<Register>(),
+                map.registers.len(),
+            );
             for (value, register) in values.iter_mut().enumerate() {
-                *register = Register { start: own(value), mask: usize::MAX };
+                *register = Register {
+                    start: own(value),
+                    mask: usize::MAX,
+                };
             }
             for load in map.loads.iter().filter(|load| load.invariant) {
                 // What is stored or folded is read as a whole tile.
                 if load.pattern.is_one_value() && !map.results().any(|value| value == load.value) {
-                    std::slice::from_raw_parts_mut(own(load.value), block).fill(*context.at(load.place));
+                    std::slice::from_raw_parts_mut(own(load.value), block)
+                        .fill(*context.at(load.place));
                     values[load.value].mask = 0;
                 } else {
-                    load.pattern.load(simd, context.at(load.place), own(load.value), map.tile_size);
+                    load.pattern
+                        .load(simd, context.at(load.place), own(load.value), map.tile_size);
                 }
             }
             for reducer in &map.reducers {
@@ -177,13 +226,17 @@ impl Task<'_> {
             let per_line = map.line_size.div_ceil(map.tile_size);
             for tile in self.tiles.clone() {
                 let within = tile % per_line * map.tile_size;
-                let extent = Extent { first: tile / per_line * map.line_size + within, count: map.tile_size.min(map.line_size - within) };
+                let extent = Extent {
+                    first: tile / per_line * map.line_size + within,
+                    count: map.tile_size.min(map.line_size - within),
+                };
                 let in_place = extent.count.is_multiple_of(block);
                 for load in map.loads.iter().filter(|load| !load.invariant) {
                     values[load.value].start = if in_place && load.pattern.is_contiguous() {
                         address(load, tile)
                     } else {
-                        load.pattern.load(simd, address(load, tile), own(load.value), extent.count);
+                        load.pattern
+                            .load(simd, address(load, tile), own(load.value), extent.count);
                         own(load.value)
                     };
                 }
@@ -192,19 +245,41 @@ impl Task<'_> {
                         Some(store) if in_place => address(&map.stores[store], tile),
                         _ => own(instruction.result),
                     };
-                    let mut operands = [Register { start: out, mask: 0 }; 4];
+                    let mut operands = [Register {
+                        start: out,
+                        mask: 0,
+                    }; 4];
                     for (operand, &value) in operands.iter_mut().zip(&instruction.operands) {
                         *operand = values[value];
                     }
-                    execute(simd, instruction.operation, operands, out, extent, &context.moment);
+                    execute(
+                        simd,
+                        instruction.operation,
+                        operands,
+                        out,
+                        extent,
+                        &context.moment,
+                    );
                     values[instruction.result].start = out;
                 }
-                for reducer in map.reducers.iter().filter(|reducer| !reducer.stream.invariant) {
+                for reducer in map
+                    .reducers
+                    .iter()
+                    .filter(|reducer| !reducer.stream.invariant)
+                {
                     let (stream, value) = (&reducer.stream, values[reducer.stream.value].start);
-                    let partial = reducer.partial(context, self.task).offset(stream.tiles.at(tile));
+                    let partial = reducer
+                        .partial(context, self.task)
+                        .offset(stream.tiles.at(tile));
                     match reducer.kind {
-                        Reduction::Max => stream.pattern.fold::<S, true>(simd, value, partial, extent.count),
-                        _ => stream.pattern.fold::<S, false>(simd, value, partial, extent.count),
+                        Reduction::Max => {
+                            stream
+                                .pattern
+                                .fold::<S, true>(simd, value, partial, extent.count)
+                        }
+                        _ => stream
+                            .pattern
+                            .fold::<S, false>(simd, value, partial, extent.count),
                     }
                 }
                 for store in &map.stores {
@@ -215,8 +290,17 @@ impl Task<'_> {
                 }
             }
 
-            for reducer in map.reducers.iter().filter(|reducer| reducer.stream.invariant) {
-                reducer.stream.pattern.fold::<S, false>(simd, own(reducer.stream.value), reducer.partial(context, self.task), map.tile_size);
+            for reducer in map
+                .reducers
+                .iter()
+                .filter(|reducer| reducer.stream.invariant)
+            {
+                reducer.stream.pattern.fold::<S, false>(
+                    simd,
+                    own(reducer.stream.value),
+                    reducer.partial(context, self.task),
+                    map.tile_size,
+                );
             }
         }
     }

@@ -16,11 +16,20 @@ pub struct Pattern {
 impl Pattern {
     pub fn new(tile: &Offsets, lanes: usize) -> Self {
         let (length, stride) = match tile.run() {
-            (length, stride @ (0 | 1)) if length >= lanes || length == tile.count() => (length, stride as usize),
+            (length, stride @ (0 | 1)) if length >= lanes || length == tile.count() => {
+                (length, stride as usize)
+            }
             _ => (1, 1),
         };
-        let starts = (0..tile.count()).step_by(length).map(|index| tile.at(index)).collect();
-        Self { starts, length, stride }
+        let starts = (0..tile.count())
+            .step_by(length)
+            .map(|index| tile.at(index))
+            .collect();
+        Self {
+            starts,
+            length,
+            stride,
+        }
     }
 
     pub fn is_contiguous(&self) -> bool {
@@ -35,11 +44,20 @@ impl Pattern {
     #[inline(always)]
     fn runs(&self, count: usize) -> impl Iterator<Item = (isize, usize, usize)> {
         let length = self.length;
-        self.starts.iter().zip((0..count).step_by(length)).map(move |(&start, at)| (start, at, length.min(count - at)))
+        self.starts
+            .iter()
+            .zip((0..count).step_by(length))
+            .map(move |(&start, at)| (start, at, length.min(count - at)))
     }
 
     #[inline(always)]
-    pub unsafe fn load<S: Simd>(&self, simd: S, memory: *const f32, register: *mut f32, count: usize) {
+    pub unsafe fn load<S: Simd>(
+        &self,
+        simd: S,
+        memory: *const f32,
+        register: *mut f32,
+        count: usize,
+    ) {
         unsafe {
             if self.length == 1 {
                 for (at, &start) in self.starts[..count].iter().enumerate() {
@@ -62,7 +80,13 @@ impl Pattern {
     }
 
     #[inline(always)]
-    pub unsafe fn store<S: Simd>(&self, simd: S, register: *const f32, memory: *mut f32, count: usize) {
+    pub unsafe fn store<S: Simd>(
+        &self,
+        simd: S,
+        register: *const f32,
+        memory: *mut f32,
+        count: usize,
+    ) {
         unsafe {
             if self.length == 1 {
                 for (at, &start) in self.starts[..count].iter().enumerate() {
@@ -78,7 +102,13 @@ impl Pattern {
 
     /// Adds the register to memory, or with `MAX` keeps the larger values.
     #[inline(always)]
-    pub unsafe fn fold<S: Simd, const MAX: bool>(&self, simd: S, register: *const f32, memory: *mut f32, count: usize) {
+    pub unsafe fn fold<S: Simd, const MAX: bool>(
+        &self,
+        simd: S,
+        register: *const f32,
+        memory: *mut f32,
+        count: usize,
+    ) {
         let lanes = S::F32_LANES;
         for (start, at, length) in self.runs(count) {
             let whole = length / lanes * lanes;
@@ -86,14 +116,22 @@ impl Pattern {
                 let (from, to) = (register.add(at), memory.offset(start));
                 if self.stride == 1 {
                     for lane in (0..whole).step_by(lanes) {
-                        combine::<S, MAX>(Vector::load(simd, from.add(lane)), Vector::load(simd, to.add(lane))).store(to.add(lane));
+                        combine::<S, MAX>(
+                            Vector::load(simd, from.add(lane)),
+                            Vector::load(simd, to.add(lane)),
+                        )
+                        .store(to.add(lane));
                     }
                 } else if whole > 0 {
                     let mut total = Vector::load(simd, from);
                     for lane in (lanes..whole).step_by(lanes) {
                         total = combine::<S, MAX>(Vector::load(simd, from.add(lane)), total);
                     }
-                    *to = if MAX { simd.reduce_max_f32s(total.1).max(*to) } else { simd.reduce_sum_f32s(total.1) + *to };
+                    *to = if MAX {
+                        simd.reduce_max_f32s(total.1).max(*to)
+                    } else {
+                        simd.reduce_sum_f32s(total.1) + *to
+                    };
                 }
                 for lane in whole..length {
                     let (value, to) = (*from.add(lane), to.add(lane * self.stride));
@@ -119,7 +157,10 @@ unsafe fn copy<S: Simd>(simd: S, from: *const f32, to: *mut f32, length: usize) 
         }
         let mut at = 0;
         while at + 2 * lanes <= length {
-            let pair = (Vector::load(simd, from.add(at)), Vector::load(simd, from.add(at + lanes)));
+            let pair = (
+                Vector::load(simd, from.add(at)),
+                Vector::load(simd, from.add(at + lanes)),
+            );
             pair.0.store(to.add(at));
             pair.1.store(to.add(at + lanes));
             at += 2 * lanes;

@@ -16,7 +16,11 @@ const B: f32 = 1.5;
 const A2: f32 = A * A;
 const B2: f32 = B * B;
 /// For 0, ±A and ±B: one over the product of the distances to the other finite points.
-const WEIGHTS: [f32; 3] = [1.0 / (A2 * B2), 0.5 / (A2 * (A2 - B2)), 0.5 / (B2 * (B2 - A2))];
+const WEIGHTS: [f32; 3] = [
+    1.0 / (A2 * B2),
+    0.5 / (A2 * (A2 - B2)),
+    0.5 / (B2 * (B2 - A2)),
+];
 
 /// The most channels in one call.
 pub const CHANNEL_BLOCK: usize = 64;
@@ -110,7 +114,14 @@ impl Transform<4, 6> for OutputGradient {
     fn line<S: Simd>(y: [Vector<S>; 4]) -> [Vector<S>; 6] {
         let (even_a, odd_a) = (y[2].scale_add(A2, y[0]), y[3].scale_add(A2, y[1]));
         let (even_b, odd_b) = (y[2].scale_add(B2, y[0]), y[3].scale_add(B2, y[1]));
-        [y[0], odd_a.scale_add(A, even_a), odd_a.scale_add(-A, even_a), odd_b.scale_add(B, even_b), odd_b.scale_add(-B, even_b), y[3]]
+        [
+            y[0],
+            odd_a.scale_add(A, even_a),
+            odd_a.scale_add(-A, even_a),
+            odd_b.scale_add(B, even_b),
+            odd_b.scale_add(-B, even_b),
+            y[3],
+        ]
     }
 }
 
@@ -121,7 +132,10 @@ impl Transform<6, 3> for FilterGradient {
     fn line<S: Simd>(u: [Vector<S>; 6]) -> [Vector<S>; 3] {
         let (even_a, odd_a, even_b, odd_b) = (u[1] + u[2], u[1] - u[2], u[3] + u[4], u[3] - u[4]);
         [
-            even_a.scale_add(WEIGHTS[1], even_b.scale_add(WEIGHTS[2], u[0] * u[0].of(WEIGHTS[0]))),
+            even_a.scale_add(
+                WEIGHTS[1],
+                even_b.scale_add(WEIGHTS[2], u[0] * u[0].of(WEIGHTS[0])),
+            ),
             odd_a.scale_add(A * WEIGHTS[1], odd_b * odd_b.of(B * WEIGHTS[2])),
             even_a.scale_add(A2 * WEIGHTS[1], even_b.scale_add(B2 * WEIGHTS[2], u[5])),
         ]
@@ -139,7 +153,11 @@ pub struct Planes {
 impl Planes {
     /// Planes are an odd number of cache lines apart, so that a tile's 36 values use different sets.
     pub fn new(start: *mut f32, rows: usize, row_stride: usize) -> Self {
-        Self { start, row_stride, plane_stride: ((rows * row_stride).div_ceil(16) | 1) * 16 }
+        Self {
+            start,
+            row_stride,
+            plane_stride: ((rows * row_stride).div_ceil(16) | 1) * 16,
+        }
     }
 
     pub fn size(rows: usize, row_stride: usize) -> usize {
@@ -148,7 +166,8 @@ impl Planes {
 
     #[inline(always)]
     pub fn at(&self, plane: usize, row: usize, column: usize) -> *mut f32 {
-        self.start.wrapping_add(plane * self.plane_stride + row * self.row_stride + column)
+        self.start
+            .wrapping_add(plane * self.plane_stride + row * self.row_stride + column)
     }
 }
 
@@ -206,7 +225,9 @@ impl<const SIDE: usize> TilesIn<SIDE> {
                 for j in 0..SIDE {
                     let x = (left + j).wrapping_sub(self.pad_before[1]);
                     if y < image.size[0] && x < image.size[1] {
-                        pixels[i][j] = image.start.wrapping_offset(offset(image.strides, [sample, y, x]));
+                        pixels[i][j] = image
+                            .start
+                            .wrapping_offset(offset(image.strides, [sample, y, x]));
                     }
                 }
             }
@@ -221,7 +242,14 @@ impl<const SIDE: usize> TilesIn<SIDE> {
     }
 
     #[inline(always)]
-    unsafe fn transform<S: Simd>(&self, simd: S, pixels: &[[*const f32; SIDE]; SIDE], row: usize, channel: usize, count: usize) {
+    unsafe fn transform<S: Simd>(
+        &self,
+        simd: S,
+        pixels: &[[*const f32; SIDE]; SIDE],
+        row: usize,
+        channel: usize,
+        count: usize,
+    ) {
         let out = self.out;
         unsafe {
             if SIDE == 6 {
@@ -254,7 +282,10 @@ impl TilesOut {
             let corner = self.tiling.locate(tile);
             let (height, width) = (image.size[0] - corner[1], image.size[1] - corner[2]);
             for channel in (0..self.channels).step_by(lanes) {
-                let out = image.start.wrapping_offset(offset(image.strides, corner)).wrapping_add(channel);
+                let out = image
+                    .start
+                    .wrapping_offset(offset(image.strides, corner))
+                    .wrapping_add(channel);
                 let addend = offset(self.addend_strides, corner) + channel as isize;
                 let count = self.channels - channel;
                 unsafe {
