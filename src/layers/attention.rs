@@ -69,13 +69,31 @@ const POSITIONS: Table = &[Property::new(
 .required()];
 
 pub const TYPES: &[LayerType] = &[
-    LayerType::new("attention", "softmax(q·kᵀ)·v, with no weights. Inputs: query, value and, if it differs from the value, key.", &[PLAIN], attention).inputs(2, 3),
-    LayerType::new("multi_head_attention", "Inputs: query, key, value, and optionally a heads:Tq:Tk mask that is added to the scores; its axes of size 1 broadcast.", &[MULTI_HEAD, DROPOUT, WEIGHT_KEYS], multi_head)
-        .inputs(3, 4)
-        .following_model_type()
-        .quantizable(),
+    LayerType::new(
+        "attention",
+        "softmax(q·kᵀ)·v, with no weights. Inputs: query, value and, if it differs from the \
+         value, key.",
+        &[PLAIN],
+        attention,
+    )
+    .inputs(2, 3),
+    LayerType::new(
+        "multi_head_attention",
+        "Inputs: query, key, value, and optionally a heads:Tq:Tk mask that is added to the \
+         scores; its axes of size 1 broadcast.",
+        &[MULTI_HEAD, DROPOUT, WEIGHT_KEYS],
+        multi_head,
+    )
+    .inputs(3, 4)
+    .following_model_type()
+    .quantizable(),
     mol_attention::TYPE,
-    LayerType::new("positional_encoding", "Adds a fixed table of sines and cosines to each row.", &[POSITIONS], positional_encoding),
+    LayerType::new(
+        "positional_encoding",
+        "Adds a fixed table of sines and cosines to each row.",
+        &[POSITIONS],
+        positional_encoding,
+    ),
 ];
 
 /// `q·kᵀ`, with the future hidden under `causal_mask`.

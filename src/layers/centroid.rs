@@ -13,7 +13,8 @@ const UNSEEN: f32 = -1e30;
 
 pub const TYPES: &[LayerType] = &[LayerType::new(
     "centroid_knn",
-    "1:1:F to minus the distance to each class's mean. Training only averages the samples, by their one-hot labels.",
+    "1:1:F to minus the distance to each class's mean. Training only averages the \
+         samples, by their one-hot labels.",
     &[&[Property::new("num_class", Kind::Positive, "The number of classes.").required()]],
     centroid_knn,
 )

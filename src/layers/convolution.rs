@@ -144,7 +144,8 @@ fn conv1d(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     let x = &inputs[0];
     ensure!(
         x.shape[1] == 1,
-        "its input must be channels:1:length, but is {}; a `permute` layer with `direction = 3,1,2` turns a 1:T:F sequence into that",
+        "its input must be channels:1:length, but is {}; a `permute` layer with `direction \
+         = 3,1,2` turns a 1:T:F sequence into that",
         spell(x.shape)
     );
     let [size, stride, dilation] =

@@ -31,7 +31,8 @@ pub const TRAIN_ONLY: Property = Property::new(
 pub const PREFIX: Property = Property::new(
     "prefix",
     Kind::Text,
-    "The module that holds this layer's tensors in a PyTorch file, if that is not the layer's name.",
+    "The module that holds this layer's tensors in a PyTorch file, if that is not the \
+         layer's name.",
 )
 .added();
 

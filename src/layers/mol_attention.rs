@@ -14,7 +14,8 @@ const KEYS: Table = &[
 
 pub const TYPE: LayerType = LayerType::new(
     "mol_attention",
-    "Mixture-of-logistics attention. Inputs: query 1:1:D, value 1:T:D, state 1:1:mol_k, and optionally a length 1:1:1. Output 1 is the next state.",
+    "Mixture-of-logistics attention. Inputs: query 1:1:D, value 1:T:D, state 1:1:mol_k, \
+         and optionally a length 1:1:1. Output 1 is the next state.",
     &[KEYS, WEIGHT_KEYS],
     mol_attention,
 )

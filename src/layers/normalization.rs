@@ -54,11 +54,27 @@ const LAYER: Table =
     &[Property::new("axis", Kind::List(&AXIS), "The axes to normalize over.").required()];
 
 pub const TYPES: &[LayerType] = &[
-    LayerType::new("batch_normalization", "Normalizes by the batch's statistics in training; by moving ones at inference and when frozen.", &[BATCH, GAMMA, BETA], batch_normalization)
-        .following_model_type(),
-    LayerType::new("layer_normalization", "Normalizes each sample over some of its axes.", &[LAYER, GAMMA, BETA], layer_normalization)
-        .following_model_type(),
-    LayerType::new("rms_norm", "Divides by the root mean square along the width, then scales.", &[GAMMA], rms_norm),
+    LayerType::new(
+        "batch_normalization",
+        "Normalizes by the batch's statistics in training; by moving ones at inference and \
+         when frozen.",
+        &[BATCH, GAMMA, BETA],
+        batch_normalization,
+    )
+    .following_model_type(),
+    LayerType::new(
+        "layer_normalization",
+        "Normalizes each sample over some of its axes.",
+        &[LAYER, GAMMA, BETA],
+        layer_normalization,
+    )
+    .following_model_type(),
+    LayerType::new(
+        "rms_norm",
+        "Divides by the root mean square along the width, then scales.",
+        &[GAMMA],
+        rms_norm,
+    ),
 ];
 
 fn spec(cx: &Context, name: &str, shape: &[usize], role: Role) -> WeightSpec {

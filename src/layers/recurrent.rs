@@ -45,7 +45,13 @@ const SEQUENCE: Table = &[Property::new(
 .default("false")];
 
 const LSTM: Table = &[
-    Property::new("bidirectional", Kind::Bool, "Also run backwards, doubling the width. Without return_sequences, both halves come from the last position.").default("false"),
+    Property::new(
+        "bidirectional",
+        Kind::Bool,
+        "Also run backwards, doubling the width. Without return_sequences, both halves come \
+         from the last position.",
+    )
+    .default("false"),
     Property::new("max_timestep", Kind::Positive, "No effect."),
 ];
 
@@ -84,17 +90,55 @@ const ZONEOUT: Table = &[
 ];
 
 pub const TYPES: &[LayerType] = &[
-    LayerType::new("rnn", "A plain recurrent layer: 1:T:F to 1:1:unit. Time is the height.", &[STATE, SEQUENCE, DROPOUT, WEIGHT_KEYS], |cx, x| over_time(cx, x, Family::Rnn)),
-    LayerType::new("gru", "A GRU, with gates z, r, g: 1:T:F to 1:1:unit.", &[STATE, GATES, RESET, SEQUENCE, DROPOUT, WEIGHT_KEYS], |cx, x| over_time(cx, x, Family::Gru)),
-    LayerType::new("lstm", "An LSTM, with gates i, f, g, o: 1:T:F to 1:1:unit.", &[STATE, GATES, SEQUENCE, LSTM, DROPOUT, WEIGHT_KEYS], |cx, x| over_time(cx, x, Family::Lstm))
-        .following_model_type(),
-    LayerType::new("rnncell", "One rnn step: x and h to the next h.", &[STATE, DROPOUT, WEIGHT_KEYS], |cx, x| cell(cx, x, Family::Rnn)).inputs(2, 2),
-    LayerType::new("grucell", "One gru step: x and h to the next h.", &[STATE, GATES, RESET, DROPOUT, WEIGHT_KEYS], |cx, x| cell(cx, x, Family::Gru)).inputs(2, 2),
-    LayerType::new("lstmcell", "One lstm step: x, h and c to the next h and c.", &[STATE, GATES, DROPOUT, WEIGHT_KEYS], |cx, x| cell(cx, x, Family::Lstm))
-        .inputs(3, 3)
-        .following_model_type(),
-    LayerType::new("zoneout_lstmcell", "An lstmcell whose state elements may keep their old values in training; at inference, old and new are mixed by the rate.", &[STATE, GATES, ZONEOUT, WEIGHT_KEYS], zoneout_cell)
-        .inputs(3, 3),
+    LayerType::new(
+        "rnn",
+        "A plain recurrent layer: 1:T:F to 1:1:unit. Time is the height.",
+        &[STATE, SEQUENCE, DROPOUT, WEIGHT_KEYS],
+        |cx, x| over_time(cx, x, Family::Rnn),
+    ),
+    LayerType::new(
+        "gru",
+        "A GRU, with gates z, r, g: 1:T:F to 1:1:unit.",
+        &[STATE, GATES, RESET, SEQUENCE, DROPOUT, WEIGHT_KEYS],
+        |cx, x| over_time(cx, x, Family::Gru),
+    ),
+    LayerType::new(
+        "lstm",
+        "An LSTM, with gates i, f, g, o: 1:T:F to 1:1:unit.",
+        &[STATE, GATES, SEQUENCE, LSTM, DROPOUT, WEIGHT_KEYS],
+        |cx, x| over_time(cx, x, Family::Lstm),
+    )
+    .following_model_type(),
+    LayerType::new(
+        "rnncell",
+        "One rnn step: x and h to the next h.",
+        &[STATE, DROPOUT, WEIGHT_KEYS],
+        |cx, x| cell(cx, x, Family::Rnn),
+    )
+    .inputs(2, 2),
+    LayerType::new(
+        "grucell",
+        "One gru step: x and h to the next h.",
+        &[STATE, GATES, RESET, DROPOUT, WEIGHT_KEYS],
+        |cx, x| cell(cx, x, Family::Gru),
+    )
+    .inputs(2, 2),
+    LayerType::new(
+        "lstmcell",
+        "One lstm step: x, h and c to the next h and c.",
+        &[STATE, GATES, DROPOUT, WEIGHT_KEYS],
+        |cx, x| cell(cx, x, Family::Lstm),
+    )
+    .inputs(3, 3)
+    .following_model_type(),
+    LayerType::new(
+        "zoneout_lstmcell",
+        "An lstmcell whose state elements may keep their old values in training; at \
+         inference, old and new are mixed by the rate.",
+        &[STATE, GATES, ZONEOUT, WEIGHT_KEYS],
+        zoneout_cell,
+    )
+    .inputs(3, 3),
 ];
 
 fn over_time(cx: &mut Context, inputs: &[Tensor], family: Family) -> Result<Vec<Tensor>> {

@@ -65,14 +65,52 @@ const SHUFFLE: Table =
     &[Property::new("split_number", Kind::Positive, "The number of groups.").required()];
 
 pub const TYPES: &[LayerType] = &[
-    LayerType::new("flatten", "Merges axes, by default to 1:1:C·H·W.", &[FLATTEN], flatten),
-    LayerType::new("reshape", "The same values in the same order, in another shape.", &[RESHAPE], reshape),
+    LayerType::new(
+        "flatten",
+        "Merges axes, by default to 1:1:C·H·W.",
+        &[FLATTEN],
+        flatten,
+    ),
+    LayerType::new(
+        "reshape",
+        "The same values in the same order, in another shape.",
+        &[RESHAPE],
+        reshape,
+    ),
     LayerType::new("permute", "Reorders the axes.", &[PERMUTE], permute),
-    LayerType::new("concat", "Joins its inputs along an axis.", &[CONCAT], concat).any_inputs(),
-    LayerType::new("split", "Cuts an axis into equal parts, one per output.", &[REQUIRED_AXIS, SPLIT], split),
-    LayerType::new("slice", "Keeps a range of an axis.", &[REQUIRED_AXIS, SLICE, PRINT], slice),
-    LayerType::new("gather", "Inputs: data and indices. Picks along an axis by indices that count from 0; their other axes of size 1 broadcast.", &[REQUIRED_AXIS, PRINT], gather).inputs(2, 2),
-    LayerType::new("channel_shuffle", "Interleaves groups of channels.", &[SHUFFLE, WEIGHT_KEYS], channel_shuffle),
+    LayerType::new(
+        "concat",
+        "Joins its inputs along an axis.",
+        &[CONCAT],
+        concat,
+    )
+    .any_inputs(),
+    LayerType::new(
+        "split",
+        "Cuts an axis into equal parts, one per output.",
+        &[REQUIRED_AXIS, SPLIT],
+        split,
+    ),
+    LayerType::new(
+        "slice",
+        "Keeps a range of an axis.",
+        &[REQUIRED_AXIS, SLICE, PRINT],
+        slice,
+    ),
+    LayerType::new(
+        "gather",
+        "Inputs: data and indices. Picks along an axis by indices that count from 0; their \
+         other axes of size 1 broadcast.",
+        &[REQUIRED_AXIS, PRINT],
+        gather,
+    )
+    .inputs(2, 2),
+    LayerType::new(
+        "channel_shuffle",
+        "Interleaves groups of channels.",
+        &[SHUFFLE, WEIGHT_KEYS],
+        channel_shuffle,
+    ),
 ];
 
 fn reshaped(cx: &mut Context, x: &Tensor, shape: Shape) -> Result<Vec<Tensor>> {

@@ -44,13 +44,47 @@ pub const BACKBONE_KEYS: Table = &[
 ];
 
 pub const UNROLL_KEYS: Table = &[
-    Property::new("unroll_for", Kind::Between(1, 20_000), "The number of steps. Step t's layers are named SECTION/LAYER/t, and share one set of weights.").required(),
-    Property::new("start_layers", CONNECTIONS, "For each of input_layers, the input of the cell that it feeds. Left out, those of the first layer."),
-    Property::new("end_layers", CONNECTIONS, "The outputs that later layers can read, as SECTION/LAYER. Left out, the last layer."),
-    Property::new("recurrent_input", CONNECTIONS, "The inputs that read the step before, from step 1 on.").required(),
-    Property::new("recurrent_output", CONNECTIONS, "For each of those, the output that it reads.").required(),
-    Property::new("as_sequence", CONNECTIONS, "Those of end_layers that give every step, joined as concat joins them."),
-    Property::new("input_is_sequence", CONNECTIONS, "Those of input_layers of which step t reads row t, or the layer SECTION/NAME/t if there is one."),
+    Property::new(
+        "unroll_for",
+        Kind::Between(1, 20_000),
+        "The number of steps. Step t's layers are named SECTION/LAYER/t, and share one set \
+         of weights.",
+    )
+    .required(),
+    Property::new(
+        "start_layers",
+        CONNECTIONS,
+        "For each of input_layers, the input of the cell that it feeds. Left out, those of \
+         the first layer.",
+    ),
+    Property::new(
+        "end_layers",
+        CONNECTIONS,
+        "The outputs that later layers can read, as SECTION/LAYER. Left out, the last layer.",
+    ),
+    Property::new(
+        "recurrent_input",
+        CONNECTIONS,
+        "The inputs that read the step before, from step 1 on.",
+    )
+    .required(),
+    Property::new(
+        "recurrent_output",
+        CONNECTIONS,
+        "For each of those, the output that it reads.",
+    )
+    .required(),
+    Property::new(
+        "as_sequence",
+        CONNECTIONS,
+        "Those of end_layers that give every step, joined as concat joins them.",
+    ),
+    Property::new(
+        "input_is_sequence",
+        CONNECTIONS,
+        "Those of input_layers of which step t reads row t, or the layer SECTION/NAME/t if \
+         there is one.",
+    ),
     Property::new("dynamic_time_seq", Kind::Bool, "No effect."),
 ];
 
@@ -308,7 +342,10 @@ fn with_external_model(section: &Section) -> Result<Section, Diagnostic> {
             &entry.value_span,
             format!("`{}` cannot be a backbone", entry.value),
         );
-        return Err(error.help("a backbone is an .ini or a .tflite file; other formats need NNStreamer, which is not supported"));
+        return Err(error.help(
+            "a backbone is an .ini or a .tflite file; other formats need NNStreamer, which is \
+         not supported",
+        ));
     }
     if let Some(kind) = section
         .get("type")

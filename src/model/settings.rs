@@ -14,30 +14,113 @@ pub const MODEL_KEYS: Table = &[
     Property::new("type", Kind::Text, "No effect."),
     Property::new("epochs", Kind::Positive, "Passes over the training set.").default("1"),
     Property::new("batch_size", Kind::Positive, "Samples per step.").default("1"),
-    Property::new("loss", Kind::Choice(&["mse", "cross", "kld", "mae", "huber"]), "The loss of each output that has none. cross needs a final softmax or sigmoid."),
+    Property::new(
+        "loss",
+        Kind::Choice(&["mse", "cross", "kld", "mae", "huber"]),
+        "The loss of each output that has none. cross needs a final softmax or sigmoid.",
+    ),
     Loss::LABEL_SMOOTHING,
     Loss::HUBER_DELTA,
-    Property::new("class_weights", Kind::Text, "How much each class counts in training: balanced, or a number per class.").added(),
-    Property::new("input_layers", NAMES, "The order of the inputs. Left out, the execution order: usually the file's, reversed."),
-    Property::new("label_layers", NAMES, "The order of the labels, by their losses or outputs. Left out, the execution order."),
-    Property::new("save_path", Kind::Path, "A copy of the weights, written after each epoch."),
-    Property::new("save_best_path", Kind::Path, "A copy of the best weights so far."),
-    Property::new("continue_train", Kind::Bool, "Go on from the epoch, step and optimizer state of the loaded weights.").default("false"),
-    Property::new("clip_grad_by_norm", Kind::NonNegative, "The largest joint norm of all gradients; 0 is off. It overrides each layer's."),
-    Property::new("freeze", PATTERNS, "Freeze the layers whose name, prefix or backbone section matches; * stands for any text.").added(),
+    Property::new(
+        "class_weights",
+        Kind::Text,
+        "How much each class counts in training: balanced, or a number per class.",
+    )
+    .added(),
+    Property::new(
+        "input_layers",
+        NAMES,
+        "The order of the inputs. Left out, the execution order: usually the file's, reversed.",
+    ),
+    Property::new(
+        "label_layers",
+        NAMES,
+        "The order of the labels, by their losses or outputs. Left out, the execution order.",
+    ),
+    Property::new(
+        "save_path",
+        Kind::Path,
+        "A copy of the weights, written after each epoch.",
+    ),
+    Property::new(
+        "save_best_path",
+        Kind::Path,
+        "A copy of the best weights so far.",
+    ),
+    Property::new(
+        "continue_train",
+        Kind::Bool,
+        "Go on from the epoch, step and optimizer state of the loaded weights.",
+    )
+    .default("false"),
+    Property::new(
+        "clip_grad_by_norm",
+        Kind::NonNegative,
+        "The largest joint norm of all gradients; 0 is off. It overrides each layer's.",
+    ),
+    Property::new(
+        "freeze",
+        PATTERNS,
+        "Freeze the layers whose name, prefix or backbone section matches; * stands for any \
+         text.",
+    )
+    .added(),
     TRAIN_ONLY,
-    Property::new("lora", PATTERNS, "Give lora_rank and lora_alpha to the dense and attention layers that match, as for freeze.").added(),
+    Property::new(
+        "lora",
+        PATTERNS,
+        "Give lora_rank and lora_alpha to the dense and attention layers that match, as for \
+         freeze.",
+    )
+    .added(),
     LORA[0].added(),
     LORA[1].added(),
-    Property::new("model_tensor_type", Kind::Text, "The weights' type, a dash, and the activations' type, which is FP32 or FP16.").default("FP32-FP32"),
-    Property::new("loss_scale", Kind::AboveZero, "With FP16, the first factor by which gradients are kept from underflowing."),
-    Property::new("bin_cpu", Kind::Choice(&["x86_64", "arm"]), "The CPU that a .bin file's Q4_0 blocks are arranged for.").default("x86_64").added(),
-    Property::new("tensor_type", Kind::Choice(&["FP32"]), "No effect; see model_tensor_type."),
-    Property::new("tensor_format", Kind::Choice(&["NCHW"]), "The order of the axes in shapes."),
-    Property::new("memory_limit", Kind::Bytes, "The most memory that the process may use.").added(),
-    Property::new("memory_optimization", Kind::Bool, "Reuse buffers whose values are no longer needed.").default("true"),
+    Property::new(
+        "model_tensor_type",
+        Kind::Text,
+        "The weights' type, a dash, and the activations' type, which is FP32 or FP16.",
+    )
+    .default("FP32-FP32"),
+    Property::new(
+        "loss_scale",
+        Kind::AboveZero,
+        "With FP16, the first factor by which gradients are kept from underflowing.",
+    ),
+    Property::new(
+        "bin_cpu",
+        Kind::Choice(&["x86_64", "arm"]),
+        "The CPU that a .bin file's Q4_0 blocks are arranged for.",
+    )
+    .default("x86_64")
+    .added(),
+    Property::new(
+        "tensor_type",
+        Kind::Choice(&["FP32"]),
+        "No effect; see model_tensor_type.",
+    ),
+    Property::new(
+        "tensor_format",
+        Kind::Choice(&["NCHW"]),
+        "The order of the axes in shapes.",
+    ),
+    Property::new(
+        "memory_limit",
+        Kind::Bytes,
+        "The most memory that the process may use.",
+    )
+    .added(),
+    Property::new(
+        "memory_optimization",
+        Kind::Bool,
+        "Reuse buffers whose values are no longer needed.",
+    )
+    .default("true"),
     Property::new("fsu", Kind::Bool, "Allow swapping to storage.").default("false"),
-    Property::new("fsu_path", Kind::Path, "The folder to swap to. Left out, the working directory."),
+    Property::new(
+        "fsu_path",
+        Kind::Path,
+        "The folder to swap to. Left out, the working directory.",
+    ),
     Property::new("fsu_lookahead", Kind::Count, "No effect."),
 ];
 

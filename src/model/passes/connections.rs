@@ -46,7 +46,8 @@ fn report_unknown_names(net: &Net, names: &HashSet<String>, errors: &mut Diagnos
             let line = node.keys().span_of("shared_from");
             if names.contains(owner) {
                 tracing::warn!(
-                    "{line}: [{owner}] has its own `shared_from`, which is not followed, so nothing is shared"
+                    "{line}: [{owner}] has its own `shared_from`, which is not followed, so nothing is \
+         shared"
                 );
             }
             named.push((owner, line));

@@ -79,8 +79,14 @@ fn cycle_error(cycle: &[&Node]) -> Diagnostic {
     let last = cycle[cycle.len() - 1].name();
     let closing = cycle[0].inputs.iter().find(|link| link.from.layer == last);
     let span = closing.map_or(cycle[0].span(), |link| &link.span);
-    Diagnostic::new(span, format!("the layers form a cycle: {}", names.join(" -> ")))
-        .help("a layer without `input_layers` reads the one above it; to feed a result back, unroll a cell")
+    Diagnostic::new(
+        span,
+        format!("the layers form a cycle: {}", names.join(" -> ")),
+    )
+    .help(
+        "a layer without `input_layers` reads the one above it; to feed a result back, \
+         unroll a cell",
+    )
 }
 
 /// The model's inputs or labels, as `key` orders them, or else in execution order.
