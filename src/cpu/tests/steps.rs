@@ -1,0 +1,136 @@
+//! What a whole training step promises.
+
+use anyhow::Result;
+
+use super::harness::{Case, Net, Setup, assert_close, first_step, optimizer, widened, window};
+use super::ops::indices;
+use crate::cpu::simd::Isa;
+use crate::cpu::{IndexOutOfRange, LossScale};
+use crate::ir::{Id, Unary};
+use crate::layers::Optimizer;
+use crate::weights::Store;
+
+/// Large enough that every kind of step is shared among threads.
+fn residual_net(net: &mut Net) -> Result<Id> {
+    let mut x = net.input(&[16, 16, 24])?;
+    for size in [3, 1, 3, 2, 3, 1] {
+        let (filter, gamma, beta) = (
+            net.weight(&[size, size, 24, 24])?,
+            net.weight(&[24])?,
+            net.weight(&[24])?,
+        );
+        let y = net.b.conv(
+            x,
+            filter,
+            window(
+                [size; 2],
+                [1, 1],
+                [1, 1],
+                [(size - 1) / 2, size / 2, (size - 1) / 2, size / 2],
+            ),
+            1,
+        )?;
+        let normal = net.b.norm(y, gamma, beta, &[0, 1, 2], 1e-3)?;
+        let sum = net.b.add(normal, x)?;
+        x = net.b.unary(Unary::Tanh, sum)?;
+    }
+    let (flat, weight) = (
+        net.b.reshape(x, &[net.rows, 16 * 16 * 24])?,
+        net.weight(&[16 * 16 * 24, 37])?,
+    );
+    net.b.matmul(flat, weight)
+}
+
+/// After its first step, the velocity is the gradient.
+fn momentum() -> Optimizer {
+    optimizer(&[("type", "sgd"), ("momentum", "0.9")])
+}
+
+fn setup(threads: usize) -> Setup {
+    Setup::new(Isa::detect().unwrap(), threads)
+}
+
+fn assert_same_gradients(found: &Store, expected: &Store, tolerance: f64) {
+    for (found, expected) in found.weights.iter().zip(&expected.weights) {
+        assert_close(
+            &widened(&found.state[0]),
+            &widened(&expected.state[0]),
+            tolerance,
+            &found.spec.name,
+        );
+    }
+}
+
+#[test]
+fn the_bits_do_not_depend_on_threads_or_swapping() {
+    let (case, adam) = (
+        Case::new("net", 0, 16, &residual_net),
+        optimizer(&[("type", "adam")]),
+    );
+    let alone = case.step(&adam, &setup(1), &mut first_step()).unwrap();
+    let (folder, mut swapping) = (tempfile::tempdir().unwrap(), setup(2));
+    swapping.options.swap_folder = Some(folder.path().to_owned());
+    for setup in [&setup(2), &setup(7), &swapping] {
+        assert!(
+            case.step(&adam, setup, &mut first_step()).unwrap() == alone,
+            "{setup:?}"
+        );
+    }
+    let activations = |setup: &Setup| case.training(&adam, setup).unwrap().memory().activations;
+    assert!(activations(&swapping) < activations(&setup(2)) / 2);
+}
+
+#[test]
+fn half_activations_save_memory_and_the_loss_scale_backs_off() {
+    let case = Case::new("net", 0, 16, &residual_net);
+    let (_, exact) = case
+        .step(&momentum(), &setup(2), &mut first_step())
+        .unwrap();
+    let (mut half, mut state) = (setup(2), first_step());
+    (half.options.half_activations, state.loss_scale) = (true, LossScale::new(65536.0));
+    let (_, rounded) = case.step(&momentum(), &half, &mut state).unwrap();
+    assert_same_gradients(&rounded, &exact, 5e-3);
+
+    let largest = exact
+        .weights
+        .iter()
+        .flat_map(|weight| &weight.state[0])
+        .fold(0.0, |largest, slope| slope.abs().max(largest));
+    assert!(
+        (32752.0..=65504.0).contains(&(largest * state.loss_scale.scale)),
+        "{largest} with {state:?}"
+    );
+    assert_eq!(state.step, 1);
+    let activations = |setup: &Setup| {
+        case.training(&momentum(), setup)
+            .unwrap()
+            .memory()
+            .activations
+    };
+    assert!(activations(&half) < activations(&setup(2)));
+}
+
+#[test]
+fn a_loss_that_is_not_finite_changes_nothing() {
+    let build = |net: &mut Net| {
+        let x = net.probe(&[50])?;
+        net.b.unary(Unary::Log, x)
+    };
+    let (case, mut state) = (Case::new("log", 0, 4, &build), first_step());
+    let (loss, store) = case.step(&momentum(), &setup(1), &mut state).unwrap();
+    assert!(loss.is_nan());
+    assert_eq!((store, state.step), (case.store(&momentum()), 0));
+}
+
+#[test]
+fn an_index_out_of_range_is_an_error() {
+    let build = |net: &mut Net| {
+        let (table, ids) = (net.weight(&[5, 4])?, indices(net, &[20], 6)?);
+        net.b.gather(table, ids, 0, 0)
+    };
+    let error = Case::new("gather", 0, 4, &build)
+        .step(&momentum(), &setup(1), &mut first_step())
+        .unwrap_err();
+    let error = error.downcast::<IndexOutOfRange>().unwrap();
+    assert_eq!((error.value, error.limit), (5.0, 5));
+}
