@@ -1,0 +1,93 @@
+//! The figures that sum up an evaluation, and which epoch they make the best.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::{EpochRecord, Target, Task};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Metric {
+    Loss,
+    Accuracy,
+    F1,
+    Mae,
+    Rmse,
+}
+
+impl Metric {
+    pub const ALL: [Self; 5] = [Self::Loss, Self::Accuracy, Self::F1, Self::Mae, Self::Rmse];
+    /// In the order of `ALL`.
+    pub const NAMES: &[&str] = &["loss", "accuracy", "f1", "mae", "rmse"];
+
+    pub fn name(self) -> &'static str {
+        Self::NAMES[self as usize]
+    }
+
+    pub fn applies_to(self, targets: &[Target]) -> bool {
+        let is_regression = |target: &Target| matches!(target.task, Task::Regression { .. });
+        match self {
+            Self::Loss => true,
+            Self::Accuracy | Self::F1 => !targets.iter().all(is_regression),
+            Self::Mae | Self::Rmse => targets.iter().any(is_regression),
+        }
+    }
+
+    /// Lower is better, and the loss breaks ties.
+    fn rank(self, record: &EpochRecord) -> Option<(f64, f64)> {
+        let loss = record.valid(Self::Loss)?;
+        let rank = match (self, record.valid(self)) {
+            (_, None) => f64::MAX,
+            (Self::Accuracy | Self::F1, Some(value)) => -value,
+            (Self::Loss | Self::Mae | Self::Rmse, Some(value)) => value,
+        };
+        Some((rank, loss))
+    }
+}
+
+impl fmt::Display for Metric {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(self.name())
+    }
+}
+
+/// The epoch that `best.safetensors` holds.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Best {
+    pub epoch: usize,
+    rank: (f64, f64),
+}
+
+impl Best {
+    /// The new best, if `record` was validated and beats `best`.
+    pub fn improved(best: Option<Self>, record: &EpochRecord, metric: Metric) -> Option<Self> {
+        let (epoch, rank) = (record.epoch, metric.rank(record)?);
+        let beaten = best.is_none_or(|best| rank < best.rank);
+        beaten.then_some(Self { epoch, rank })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn best_epoch(metric: Metric, epochs: &[(f64, f64)]) -> usize {
+        let mut best = None;
+        for (index, (accuracy, loss)) in epochs.iter().enumerate() {
+            let record = serde_json::json!({
+                "epoch": index + 1, "steps": 1, "train_loss": 1.0,
+                "valid_accuracy": accuracy, "valid_loss": loss,
+            });
+            let record = serde_json::from_value(record).unwrap();
+            best = Best::improved(best, &record, metric).or(best);
+        }
+        best.unwrap().epoch
+    }
+
+    #[test]
+    fn the_metric_decides_and_the_loss_breaks_ties() {
+        let epochs = [(0.5, 0.1), (0.9, 0.4), (0.9, 0.3), (0.9, 0.3), (0.8, 0.2)];
+        assert_eq!(best_epoch(Metric::Accuracy, &epochs), 3);
+        assert_eq!(best_epoch(Metric::Loss, &epochs), 1);
+    }
+}

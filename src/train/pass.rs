@@ -1,0 +1,72 @@
+//! One run of a model over every sample of a set, in order, with no weight changed.
+
+use std::ops::Range;
+
+use anyhow::Result;
+
+use super::{Event, Feed, Listener, Stage};
+use crate::compile::Options;
+use crate::cpu::{Engine, Inference, MemoryUse};
+use crate::ir::Graph;
+use crate::weights::{Store, WeightSpec};
+
+pub struct Pass {
+    full: Inference,
+    /// For the samples that do not fill a batch.
+    remainder: Option<Inference>,
+}
+
+impl Pass {
+    /// Takes `most_rows` at a time, or fewer if the memory limit needs it.
+    pub fn compile(
+        lower: &dyn Fn(usize) -> Result<Graph>,
+        most_rows: usize,
+        samples: usize,
+        specs: &[WeightSpec],
+        options: &Options,
+    ) -> Result<Self> {
+        let full = Inference::fitting(lower, most_rows.min(samples), specs, options)?;
+        full.memory().check_machine()?;
+        let remainder = match samples % full.rows() {
+            0 => None,
+            rows => Some(Inference::compile(&lower(rows)?, specs, options)?),
+        };
+        Ok(Self { full, remainder })
+    }
+
+    pub(super) fn memory(&self) -> MemoryUse {
+        self.full.memory()
+    }
+
+    /// Gives `visit` each batch's place in the set, and the graph's outputs for it.
+    pub fn run(
+        &self,
+        engine: &mut Engine,
+        store: &Store,
+        feed: &Feed,
+        stage: Stage,
+        listener: Listener,
+        mut visit: impl FnMut(Range<usize>, &[&[f32]]) -> Result<()>,
+    ) -> Result<()> {
+        let (mut done, samples) = (0, feed.set.len());
+        listener(Event::Pass {
+            stage,
+            done,
+            samples,
+        })?;
+        let mut loader = feed.set.in_order(self.full.rows());
+        while let Some(rows) = loader.advance()? {
+            let remainder = self.remainder.as_ref().filter(|_| rows < self.full.rows());
+            let program = remainder.unwrap_or(&self.full);
+            let outputs = engine
+                .infer(program, store, &mut |rows, slots| {
+                    feed.fill(&mut loader, rows, slots)
+                })
+                .map_err(|error| feed.name_sample(&loader, error))?;
+            visit(done..done + rows, &outputs)?;
+            done += rows;
+            listener(Event::Progress { done, loss: None })?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,196 @@
+//! Compiles what a run needs, before any weight is allocated.
+
+use anyhow::{Context, Result};
+
+use super::evaluate::require_loss;
+use super::{Evaluator, Pass};
+use crate::compile::{FrozenFront, Options};
+use crate::cpu::{MemoryUse, Training};
+use crate::data::{self, Sets};
+use crate::ir::Graph;
+use crate::layers::{Mode, Optimizer};
+use crate::model::Model;
+
+/// Past this, recomputing the frozen layers is kinder than filling the disk.
+const MOST_CACHE_BYTES: u64 = 8 << 30;
+
+/// How the model's settings ask for it to be compiled.
+pub fn options(model: &Model, threads: usize) -> Options {
+    let settings = &model.settings;
+    Options {
+        memory_limit: settings.memory_limit,
+        reserved_bytes: data::memory_bytes(model),
+        reuse_buffers: settings.memory_optimization,
+        swap_folder: settings.swap_folder.clone(),
+        half_activations: settings.half_activations,
+
+        threads,
+    }
+}
+
+/// The peak memory of `train`, from the model alone.
+pub fn memory_use(model: &Model, threads: usize) -> Result<MemoryUse> {
+    let (batch, options) = (model.settings.batch_size, options(model, threads));
+    let optimizer = model.optimizer.clone().unwrap_or_default();
+    let lowering = Lowering::cut(model, Mode::Train { batch }, batch)?;
+    let training = lowering.training(batch, &optimizer, &options)?.memory();
+    let front = lowering.front(batch, &beside(&training, &options))?;
+    let caching = front.map(|front| MemoryUse {
+        optimizer: training.optimizer,
+        data: training.data,
+        ..front.memory()
+    });
+    let is_peak = |caching: &MemoryUse| caching.total() > training.total();
+    Ok(caching.filter(is_peak).unwrap_or(training))
+}
+
+/// For programs that run while the optimizer's state is in memory.
+fn beside(training: &MemoryUse, options: &Options) -> Options {
+    Options {
+        reserved_bytes: options.reserved_bytes + training.optimizer,
+        ..options.clone()
+    }
+}
+
+pub struct Programs {
+    pub optimizer: Optimizer,
+    /// For each size that an epoch's batches come in, largest first.
+    pub training: Vec<(usize, Training)>,
+    pub validation: Option<Evaluator>,
+    pub test: Option<Evaluator>,
+    /// The frozen layers, which must run over each set before the programs above can.
+    pub training_front: Option<Pass>,
+    pub validation_front: Option<Pass>,
+}
+
+impl Programs {
+    pub fn compile(
+        model: &Model,
+        sets: &Sets,
+        optimizer: Optimizer,
+        threads: usize,
+    ) -> Result<Self> {
+        let options = options(model, threads);
+        let (batch, samples) = (model.settings.batch_size, sets.train.len());
+        let mut lowering = Lowering::cut(model, Mode::Train { batch }, samples)?;
+        let mut training = Vec::new();
+        for batch in sets.train.training_rows(batch) {
+            lowering.mode = Mode::Train { batch };
+            training.push((batch, lowering.training(batch, &optimizer, &options)?));
+        }
+        lowering.mode = Mode::Train { batch };
+        let largest = &training[0].1;
+        largest.memory().check_machine()?;
+        let options = beside(&largest.memory(), &options);
+        // With no more rows than training takes at once, measuring never sets the peak.
+        let evaluator = |lowering: &Lowering, set: &data::Set| {
+            Evaluator::with_lowering(
+                lowering,
+                &sets.fitted,
+                set.clone(),
+                largest.rows(),
+                &options,
+            )
+        };
+        let (mut validation, mut validation_front) = (None, None);
+        if let Some(set) = &sets.valid {
+            let lowering = Lowering::cut(model, Mode::Eval, set.len())?;
+            validation = Some(evaluator(&lowering, set)?);
+            validation_front = lowering.front(set.len(), &options)?;
+        }
+        let whole = Lowering::whole(model, Mode::Eval);
+        Ok(Self {
+            test: sets
+                .test
+                .as_ref()
+                .map(|set| evaluator(&whole, set))
+                .transpose()?,
+            training_front: lowering.front(samples, &options)?,
+            optimizer,
+            training,
+            validation,
+            validation_front,
+        })
+    }
+}
+
+/// A model without trainable weights, such as a frozen one under `centroid_knn`, needs none.
+pub fn require_optimizer(model: &Model) -> Result<Optimizer> {
+    require_loss(model)?;
+    let is_frozen = model.weights.iter().all(|weight| !weight.trainable);
+    let optimizer = model
+        .optimizer
+        .clone()
+        .or(is_frozen.then(Optimizer::default));
+    optimizer.with_context(|| {
+        format!(
+            "{} has no optimizer\nhelp: add an [Optimizer] section with `type = adam`",
+            model.path.display()
+        )
+    })
+}
+
+/// A model's graphs for one mode: whole, or cut after the frozen layers at its front.
+pub struct Lowering<'a> {
+    pub model: &'a Model,
+    mode: Mode,
+    frozen_front: Option<FrozenFront>,
+}
+
+impl<'a> Lowering<'a> {
+    pub fn whole(model: &'a Model, mode: Mode) -> Self {
+        Self {
+            model,
+            mode,
+            frozen_front: None,
+        }
+    }
+
+    /// Cut, if the front's outputs for a set of that many `samples` can be kept.
+    fn cut(model: &'a Model, mode: Mode, samples: usize) -> Result<Self> {
+        let mut lowering = Self::whole(model, mode);
+        let may_cut = model.settings.keys.get::<bool>("cache_frozen_layers")
+            && model.weights.iter().any(|weight| !weight.trainable)
+            && (matches!(mode, Mode::Eval) || data::repeats_exactly(model));
+        if may_cut {
+            let front = FrozenFront::find(&|rows| lowering.graph(rows), &model.weights)?;
+            let bytes = |front: &FrozenFront| 4 * front.sample_sizes.iter().sum::<usize>() as u64;
+            lowering.frozen_front =
+                front.filter(|front| bytes(front) <= MOST_CACHE_BYTES / samples as u64);
+        }
+        Ok(lowering)
+    }
+
+    /// For `Mode::Eval`, the labels follow the outputs, so that they need no second copy.
+    fn graph(&self, rows: usize) -> Result<Graph> {
+        let mut graph = self.model.lower(self.mode, rows)?;
+        if matches!(self.mode, Mode::Eval) {
+            let labels = graph.inputs().split_off(self.model.inputs.len());
+            graph.outputs.extend(labels);
+        }
+        Ok(graph)
+    }
+
+    /// All that comes after the cut.
+    pub fn rest(&self, rows: usize) -> Result<Graph> {
+        let graph = self.graph(rows)?;
+        match &self.frozen_front {
+            Some(front) => Ok(front.split(&graph, rows)?.rest),
+            None => Ok(graph),
+        }
+    }
+
+    fn front(&self, samples: usize, options: &Options) -> Result<Option<Pass>> {
+        let Some(front) = &self.frozen_front else {
+            return Ok(None);
+        };
+        let (batch, specs) = (self.model.settings.batch_size, &self.model.weights);
+        let lower = |rows| Ok(front.split(&self.graph(rows)?, rows)?.front);
+        Pass::compile(&lower, batch, samples, specs, options).map(Some)
+    }
+
+    fn training(&self, batch: usize, optimizer: &Optimizer, options: &Options) -> Result<Training> {
+        let lower = |rows| self.rest(rows);
+        Training::compile(&lower, batch, optimizer, &self.model.weights, options)
+    }
+}

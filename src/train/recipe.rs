@@ -1,0 +1,107 @@
+//! Everything that decides a run's weights, so that a resumed run can say what changed.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use crate::data::{Set, Sets};
+use crate::model::Model;
+
+/// `[Model]` keys that decide how long a run lasts or what it costs, and not what it computes.
+const FREE_MODEL_KEYS: &[&str] = &[
+    "epochs",
+    "early_stopping_patience",
+    "save_every_steps",
+    "continue_train",
+    "cache_frozen_layers",
+    "memory_limit",
+    "memory_optimization",
+    "fsu",
+    "fsu_lookahead",
+];
+const MOST_CHANGES_SHOWN: usize = 12;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Recipe {
+    /// By section, then key.
+    sections: BTreeMap<String, BTreeMap<String, String>>,
+    /// Fingerprints, by set.
+    data: BTreeMap<String, String>,
+}
+
+impl Recipe {
+    pub fn new(model: &Model, sets: &Sets) -> Self {
+        let sets = [
+            ("training", Some(&sets.train)),
+            ("validation", sets.valid.as_ref()),
+        ];
+        let print = |(name, set): (&str, Option<&Set>)| Some((name.to_owned(), set?.fingerprint()));
+        let data = sets.into_iter().filter_map(print).collect();
+        Self {
+            data,
+            ..Self::of_settings(model)
+        }
+    }
+
+    /// The part that is known before any data is read.
+    pub fn of_settings(model: &Model) -> Self {
+        let mut sections = BTreeMap::<_, BTreeMap<_, _>>::new();
+        for (section, key, value) in model.spelt_out() {
+            let section = section.to_lowercase();
+            // Files may move: the data is known by its fingerprint.
+            let is_free = key.ends_with("path")
+                || key == "buffer_size"
+                || section == "test_set"
+                || (section == "model" && FREE_MODEL_KEYS.contains(&key.as_str()));
+            if !is_free {
+                sections.entry(section).or_default().insert(key, value);
+            }
+        }
+        Self {
+            sections,
+            ..Self::default()
+        }
+    }
+
+    /// One line for each difference in the model file.
+    pub fn changed_settings(&self, saved: &Self) -> Vec<String> {
+        let mut changes = Vec::new();
+        for (section, before, now) in differences(&saved.sections, &self.sections) {
+            let (Some(before), Some(now)) = (before, now) else {
+                let change = if now.is_some() { "is new" } else { "is gone" };
+                changes.push(format!("[{section}] {change}"));
+                continue;
+            };
+            for (key, before, now) in differences(before, now) {
+                let [before, now] =
+                    [before, now].map(|value| value.map_or("not set", String::as_str));
+                changes.push(format!("[{section}] {key} was {before}, and is now {now}"));
+            }
+        }
+        if changes.len() > MOST_CHANGES_SHOWN {
+            let others = changes.split_off(MOST_CHANGES_SHOWN).len();
+            changes.push(format!("and {others} more"));
+        }
+        changes
+    }
+
+    /// One line for each set whose samples differ.
+    pub fn changed_data(&self, saved: &Self) -> Vec<String> {
+        let describe = |(set, before, now): (&String, Option<&String>, Option<&String>)| {
+            let [before, now] = [before, now].map(|print| print.map_or("none", String::as_str));
+            format!("the {set} data was {before}, and is now {now}")
+        };
+        differences(&saved.data, &self.data).map(describe).collect()
+    }
+}
+
+fn differences<'a, T: PartialEq>(
+    before: &'a BTreeMap<String, T>,
+    now: &'a BTreeMap<String, T>,
+) -> impl Iterator<Item = (&'a String, Option<&'a T>, Option<&'a T>)> {
+    let keys: BTreeSet<_> = before.keys().chain(now.keys()).collect();
+    let pairs = keys
+        .into_iter()
+        .map(|key| (key, before.get(key), now.get(key)));
+    pairs.filter(|(_, before, now)| before != now)
+}
