@@ -1,6 +1,13 @@
 //! Arguments, all printing, and exit codes.
 
+mod eval;
+mod load;
 mod output;
+mod predict;
+mod predictions;
+mod profile;
+mod progress;
+mod train;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -8,6 +15,9 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser, Subcommand};
 use tracing::Level;
+
+use crate::config::{Override, parse_size};
+use crate::train::Interrupted;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -21,6 +31,7 @@ Examples:
 Exit status: 0 done, 1 bad input or a failed run, 2 wrong usage, 130 interrupted after saving.";
 
 const SHARED_OPTIONS: &str = "Options of every command";
+const INTERRUPTED: u8 = 130;
 const MOST_THREADS: u64 = 1024;
 
 #[derive(Parser)]
@@ -34,6 +45,15 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Train a model, and write its checkpoints and report to the run directory
+    #[command(after_help = train::EXAMPLES)]
+    Train(train::Args),
+    /// Measure trained weights on the test or validation set
+    #[command(after_help = eval::EXAMPLES)]
+    Eval(eval::Args),
+    /// Run a trained model on new inputs
+    #[command(after_help = predict::EXAMPLES)]
+    Predict(predict::Args),
     /// Print a completion script for a shell
     #[command(after_help = "Example:\n  source <(trainer completions bash)")]
     Completions { shell: clap_complete::Shell },
@@ -44,15 +64,15 @@ enum Command {
 struct Globals {
     /// The `--set` values, in order.
     #[arg(skip)]
-    set: Vec<String>,
+    set: Vec<Override>,
     /// Keep the whole process within this much memory, such as 150MB
-    #[arg(long, global = true, value_name = "SIZE")]
-    memory_limit: Option<String>,
+    #[arg(long, global = true, value_name = "SIZE", value_parser = parse_size)]
+    memory_limit: Option<u64>,
     /// Threads to compute on; results do not depend on it [default: one per core]
     #[arg(long, global = true, value_name = "N")]
     #[arg(value_parser = clap::builder::RangedU64ValueParser::<usize>::new().range(1..=MOST_THREADS))]
     threads: Option<usize>,
-    /// Seed of initial weights, splits, shuffling and dropout [default: the checkpoint's, else 0]
+    /// Seed of initial weights, shuffling, augmentation and dropout [default: 0]
     #[arg(long, global = true, value_name = "N")]
     seed: Option<u64>,
     /// Print JSON Lines on stdout, and nothing else
@@ -87,6 +107,7 @@ fn command_line() -> clap::Command {
     let set = Arg::new("set")
         .long("set")
         .value_name("SECTION.KEY=VALUE")
+        .value_parser(clap::value_parser!(Override))
         .action(ArgAction::Append)
         .help("Override or add one key of the model file; repeatable")
         .help_heading(SHARED_OPTIONS);
@@ -99,7 +120,7 @@ fn parse_arguments() -> Cli {
     let matches = command_line().get_matches();
     let mut cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     let levels = std::iter::successors(Some(&matches), |level| Some(level.subcommand()?.1));
-    let values = levels.filter_map(|level| level.get_many::<String>("set"));
+    let values = levels.filter_map(|level| level.get_many::<Override>("set"));
     cli.globals.set = values.flatten().cloned().collect();
     cli
 }
@@ -107,6 +128,9 @@ fn parse_arguments() -> Cli {
 fn run(Cli { command, globals }: Cli) -> Result<()> {
     output::start_logging(globals.log_level());
     match command {
+        Command::Train(args) => train::run(args, &globals),
+        Command::Eval(args) => eval::run(args, &globals),
+        Command::Predict(args) => predict::run(args, &globals),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut command_line(), "trainer", &mut script);
@@ -119,6 +143,7 @@ pub fn main() -> ExitCode {
     match run(parse_arguments()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if output::is_closed_pipe(&error) => ExitCode::SUCCESS,
+        Err(error) if error.is::<Interrupted>() => INTERRUPTED.into(),
         Err(error) => {
             // With stderr closed too, the exit status is all that can be said.
             let _ = writeln!(io::stderr(), "error: {error:#}");

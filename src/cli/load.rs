@@ -1,0 +1,154 @@
+//! How every command finds its model and its weights.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail};
+use tracing::info;
+
+use super::Globals;
+use crate::data::{self, Fitted};
+use crate::model::{Extensions, Model};
+use crate::train::{self, Metadata, RunDirectory, WeightFiles};
+use crate::weights::{Initializer, Store};
+
+pub const EXTENSIONS: Extensions = Extensions {
+    model_keys: train::MODEL_KEYS,
+    data_section: data::parse_section,
+};
+
+pub fn model(path: &Path, globals: &Globals) -> Result<Model> {
+    let mut model = Model::load(path, &globals.set, &EXTENSIONS)?;
+    let limit = &mut model.settings.memory_limit;
+    *limit = globals.memory_limit.or(*limit);
+    Ok(model)
+}
+
+/// With nothing to train, 16-bit weights need no 32-bit master copy.
+pub fn frozen_model(path: &Path, globals: &Globals) -> Result<Model> {
+    let mut model = model(path, globals)?;
+    model
+        .weights
+        .iter_mut()
+        .for_each(|weight| weight.trainable = false);
+    Ok(model)
+}
+
+#[derive(clap::Args)]
+pub struct WeightArgs {
+    /// A .safetensors or .bin file to take the weights from
+    #[arg(long, value_name = "FILE")]
+    pub weights: Option<PathBuf>,
+    /// An adapter to load over --weights
+    #[arg(long, value_name = "FILE", requires = "weights")]
+    pub adapter: Option<PathBuf>,
+    /// The run directory [default: runs/<the model file's stem>]
+    #[arg(long, value_name = "DIR")]
+    pub out: Option<PathBuf>,
+}
+
+impl WeightArgs {
+    pub fn given(&self) -> Option<WeightFiles> {
+        let (base, adapter) = (self.weights.clone()?, self.adapter.clone());
+        Some(WeightFiles { base, adapter })
+    }
+
+    pub fn directory(&self, model: &Model) -> RunDirectory {
+        RunDirectory::new(self.out.as_deref(), &model.path)
+    }
+
+    /// Picks the trained weights, and says which. Only their description is read yet.
+    pub fn choose(&self, model: &Model) -> Result<Chosen> {
+        let directory = self.directory(model);
+        let saved = [
+            Some(directory.best()),
+            Some(directory.last()),
+            model.settings.save_path.clone(),
+        ];
+        let mut saved = saved.into_iter().flatten();
+        let found = saved.find(|path| !model.weights.is_empty() && path.exists());
+        let Some(files) = self.given().or(found.map(|base| WeightFiles {
+            base,
+            adapter: None,
+        })) else {
+            // A .tflite backbone brings its values with it.
+            if !model
+                .weights
+                .iter()
+                .all(|weight| matches!(weight.initializer, Initializer::Values(_)))
+            {
+                return Err(untrained(
+                    model,
+                    &format!("{} holds no checkpoint", directory.path.display()),
+                ));
+            }
+            let metadata = Metadata::refit(model)?;
+            return Ok(Chosen {
+                files: None,
+                metadata,
+            });
+        };
+        let path = files.base.display();
+        let metadata = match files.metadata()? {
+            Some(metadata) if metadata.untrained && self.weights.is_none() => {
+                bail!(untrained(
+                    model,
+                    &format!("{path} was saved before the first step")
+                ))
+            }
+            Some(metadata) => {
+                info!(
+                    "Using {path} (epoch {}, step {})",
+                    metadata.epoch, metadata.steps
+                );
+                metadata.without_resume()
+            }
+            None => {
+                info!("Using {path}");
+                Metadata::refit(model)?
+            }
+        };
+        Ok(Chosen {
+            files: Some(files),
+            metadata,
+        })
+    }
+}
+
+fn untrained(model: &Model, cause: &str) -> anyhow::Error {
+    anyhow::anyhow!(
+        "the model has no trained weights: {cause}\n\
+         help: run `trainer train {}` first, or name the weights with --weights FILE or --out DIR",
+        model.path.display()
+    )
+}
+
+pub struct Chosen {
+    files: Option<WeightFiles>,
+    pub metadata: Metadata,
+}
+
+impl Chosen {
+    /// Call it after compiling, which refuses a model that does not fit in memory.
+    pub fn load(&self, model: &Model) -> Result<Store> {
+        let Some(files) = &self.files else {
+            return Ok(Store::initialize(&model.weights, 0));
+        };
+        let loaded = files.load(model)?;
+        if let Some(report) = loaded.report {
+            info!("{report}");
+        }
+        Ok(loaded.store)
+    }
+}
+
+pub struct Trained {
+    pub store: Store,
+    pub fitted: Fitted,
+}
+
+pub fn trained(model: &Model, args: &WeightArgs) -> Result<Trained> {
+    let chosen = args.choose(model)?;
+    let store = chosen.load(model)?;
+    let fitted = chosen.metadata.fitted;
+    Ok(Trained { store, fitted })
+}

@@ -1,0 +1,117 @@
+//! `trainer predict`.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use super::Globals;
+use super::load::{self, WeightArgs};
+use super::predictions::{self, Meaning, OutputForm};
+use super::progress::Progress;
+use crate::cpu::Engine;
+use crate::data::{Fitted, Set};
+use crate::layers::{Loss, Mode};
+use crate::model::{Model, Port};
+use crate::train::{self, Event, Feed, Pass, Stage};
+
+pub const EXAMPLES: &str = "\
+Examples:
+  trainer predict model.ini new.csv              Print classes with probabilities
+  trainer predict model.ini photo.jpg more/ --json
+  trainer predict model.ini inputs.dat -o outputs.dat
+  trainer predict model.tflite new.csv -o answers.csv";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// An INI file, or a .tflite
+    model: PathBuf,
+    /// Tables, arrays, images, clips, or folders of images or clips
+    #[arg(value_name = "INPUT", required = true)]
+    inputs: Vec<PathBuf>,
+    #[command(flatten)]
+    weights: WeightArgs,
+    /// Write to this .dat or .csv file instead of printing
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+}
+
+pub fn run(args: Args, globals: &Globals) -> Result<()> {
+    let model = load::frozen_model(&args.model, globals)?;
+    let chosen = args.weights.choose(&model)?;
+    let fitted = &chosen.metadata.fitted;
+    let feed = Feed::new(Set::for_prediction(&model.inputs, &args.inputs, fitted)?);
+    let options = train::options(&model, globals.threads());
+    let lower = |rows| model.lower(Mode::Infer, rows);
+    let pass = Pass::compile(
+        &lower,
+        model.settings.batch_size,
+        feed.set.len(),
+        &model.weights,
+        &options,
+    )?;
+    let store = chosen.load(&model)?;
+    let mut engine = Engine::new(globals.threads())?;
+
+    let forms: Vec<_> = model
+        .outputs
+        .iter()
+        .map(|port| form(&model, port, fitted))
+        .collect();
+    let mut sample: Vec<_> = forms.iter().map(|form| vec![0.0; form.size]).collect();
+    predictions::deliver(&forms, args.output.as_deref(), globals.json, |emit| {
+        // Lines on stdout show the progress themselves.
+        let mut progress = Progress::listener(globals);
+        let mut listener = |event: Event| {
+            if args.output.is_some() {
+                progress(event)
+            } else {
+                Ok(())
+            }
+        };
+        pass.run(
+            &mut engine,
+            &store,
+            &feed,
+            Stage::Predicting,
+            &mut listener,
+            |samples, outputs| {
+                for (row, index) in samples.enumerate() {
+                    for ((values, batch), form) in sample.iter_mut().zip(outputs).zip(&forms) {
+                        values.copy_from_slice(&batch[row * form.size..][..form.size]);
+                        if let Some(units) = fitted.output_affine(&form.name) {
+                            units.apply(values);
+                        }
+                    }
+                    emit(
+                        &feed.set.name(index)?,
+                        &Vec::from_iter(sample.iter().map(Vec::as_slice)),
+                    )?;
+                }
+                Ok(())
+            },
+        )
+    })
+}
+
+pub fn form(model: &Model, port: &Port, fitted: &Fitted) -> OutputForm {
+    let (name, size) = (port.name.clone(), port.size());
+    let label = model.labels.iter().find(|label| label.port.name == name);
+    let is_choice = label.is_some_and(|label| matches!(label.loss, Loss::CrossSoftmax | Loss::Kld));
+    let names = fitted
+        .value_names(&name)
+        .filter(|names| names.len() == size);
+    let meaning = match (fitted.classes(&name), names) {
+        // Several rows per sample, as in a sequence.
+        _ if size != port.shape[2] => Meaning::Plain,
+        (Some(classes), _) if classes.len() == size.max(2) => Meaning::OneClassOf(classes.to_vec()),
+        (_, Some(names)) if is_choice => Meaning::OneClassOf(names.to_vec()),
+        (_, Some(names)) => Meaning::Named(names.to_vec()),
+        _ if is_choice => Meaning::OneClassOf((0..size).map(|class| class.to_string()).collect()),
+        _ => Meaning::Plain,
+    };
+    OutputForm {
+        name,
+        size,
+        meaning,
+    }
+}
