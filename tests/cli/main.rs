@@ -1,5 +1,11 @@
 //! Tests that drive the real executable, and the helpers that they share.
 
+mod command_line;
+mod metrics;
+mod resume;
+mod samples;
+mod training;
+
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
