@@ -1,6 +1,8 @@
 //! Arguments, all printing, and exit codes.
 
 mod eval;
+mod inspect;
+mod layers;
 mod load;
 mod output;
 mod predict;
@@ -54,6 +56,12 @@ enum Command {
     /// Run a trained model on new inputs
     #[command(after_help = predict::EXAMPLES)]
     Predict(predict::Args),
+    /// Show a model's layers, shapes, parameters and planned memory
+    #[command(after_help = inspect::EXAMPLES)]
+    Inspect(inspect::Args),
+    /// List the layer types, or the keys of one
+    #[command(after_help = layers::EXAMPLES)]
+    Layers(layers::Args),
     /// Print a completion script for a shell
     #[command(after_help = "Example:\n  source <(trainer completions bash)")]
     Completions { shell: clap_complete::Shell },
@@ -131,6 +139,8 @@ fn run(Cli { command, globals }: Cli) -> Result<()> {
         Command::Train(args) => train::run(args, &globals),
         Command::Eval(args) => eval::run(args, &globals),
         Command::Predict(args) => predict::run(args, &globals),
+        Command::Inspect(args) => inspect::run(args, &globals),
+        Command::Layers(args) => layers::run(args, &globals),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut command_line(), "trainer", &mut script);

@@ -1,7 +1,10 @@
 //! Tests that drive the real executable, and the helpers that they share.
 
 mod command_line;
+mod inspect;
+mod language;
 mod metrics;
+mod passes;
 mod resume;
 mod samples;
 mod training;
