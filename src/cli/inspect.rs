@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::output::{Table, print_json, print_line};
 use super::{Globals, load};
-use crate::compile::MemoryUse;
+use crate::cpu::MemoryUse;
 use crate::ir::{Graph, Id, Node, Op};
 use crate::layers::{Mode, spell};
 use crate::model::{LayerSummary, Model, pass_names};
