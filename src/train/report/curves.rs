@@ -62,7 +62,8 @@ fn draw(curves: &[Curve], svg: &mut String) -> Result<()> {
         .build_cartesian_2d(1..last_epoch.max(2), low - margin..high + margin)?;
     chart
         .configure_mesh()
-        .max_light_lines(0)
+        .max_light_lines(1)
+        .light_line_style(TRANSPARENT)
         .bold_line_style(GRID)
         .label_style(FONT)
         .y_labels(7)
