@@ -1,6 +1,7 @@
 //! Arguments, all printing, and exit codes.
 
 mod eval;
+mod export;
 mod inspect;
 mod layers;
 mod load;
@@ -9,6 +10,7 @@ mod predict;
 mod predictions;
 mod profile;
 mod progress;
+mod tflite_model;
 mod train;
 
 use std::io::{self, Write};
@@ -62,6 +64,9 @@ enum Command {
     /// List the layer types, or the keys of one
     #[command(after_help = layers::EXAMPLES)]
     Layers(layers::Args),
+    /// Write a .tflite, NNTrainer's .bin, the full INI file, or an adapter
+    #[command(after_help = export::EXAMPLES)]
+    Export(export::Args),
     /// Print a completion script for a shell
     #[command(after_help = "Example:\n  source <(trainer completions bash)")]
     Completions { shell: clap_complete::Shell },
@@ -141,6 +146,7 @@ fn run(Cli { command, globals }: Cli) -> Result<()> {
         Command::Predict(args) => predict::run(args, &globals),
         Command::Inspect(args) => inspect::run(args, &globals),
         Command::Layers(args) => layers::run(args, &globals),
+        Command::Export(args) => export::run(args, &globals),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut command_line(), "trainer", &mut script);

@@ -4,10 +4,10 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use super::Globals;
 use super::load::{self, WeightArgs};
 use super::predictions::{self, Meaning, OutputForm};
 use super::progress::Progress;
+use super::{Globals, tflite_model};
 use crate::cpu::Engine;
 use crate::data::{Fitted, Set};
 use crate::layers::{Loss, Mode};
@@ -36,6 +36,14 @@ pub struct Args {
 }
 
 pub fn run(args: Args, globals: &Globals) -> Result<()> {
+    if tflite_model::is_tflite(&args.model) {
+        let has_weights = args.weights.weights.is_some() || args.weights.out.is_some();
+        anyhow::ensure!(
+            !has_weights,
+            "a .tflite file holds its own weights; leave out --weights and --out"
+        );
+        return tflite_model::predict(&args.model, &args.inputs, args.output.as_deref(), globals);
+    }
     let model = load::frozen_model(&args.model, globals)?;
     let chosen = args.weights.choose(&model)?;
     let fitted = &chosen.metadata.fitted;

@@ -58,17 +58,29 @@ fn backbone(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     }
 
     let declare = |ops: &mut Builder, weight: Learnable| {
-        let role = if weight.is_bias { Role::Bias } else { Role::Kernel };
+        let role = if weight.is_bias {
+            Role::Bias
+        } else {
+            Role::Kernel
+        };
         let first = Initializer::Values(weight.values);
         let effects = &mut *cx.effects;
-        Context { ops, effects, ..*cx }.declare(WeightSpec::new(&weight.name, &weight.shape, role, first))
+        Context {
+            ops,
+            effects,
+            ..*cx
+        }
+        .declare(WeightSpec::new(&weight.name, &weight.shape, role, first))
     };
     let import = Import {
         model: &file,
         results: &results,
         calls,
         as_runtime: false,
-        declare: cx.keys.get::<bool>("trainable").then(|| Box::new(declare) as _),
+        declare: cx
+            .keys
+            .get::<bool>("trainable")
+            .then(|| Box::new(declare) as _),
     };
     let outputs = import.build(cx.ops, &fed).map_err(at_path)?;
     let output = |id| as_tensor(cx, id, calls * batch, image_order);
@@ -84,7 +96,11 @@ fn results(cx: &Context, file: &tflite::Model) -> Result<Vec<usize>> {
     }
     let tensors = file.operators.iter().flat_map(|operator| &operator.outputs);
     let tensors = tensors.map(|&index| (&*file.tensors[index].name, index));
-    let named = || tensors.clone().chain(file.outputs.iter().map(|end| (&*end.name, end.tensor)));
+    let named = || {
+        tensors
+            .clone()
+            .chain(file.outputs.iter().map(|end| (&*end.name, end.tensor)))
+    };
     let find = |name: &str| {
         // Google's converter joins names with `;`, which would start a comment here.
         let matches = |full: &str| full == name || full.split(';').next() == Some(name);
@@ -92,8 +108,12 @@ fn results(cx: &Context, file: &tflite::Model) -> Result<Vec<usize>> {
         let found = found.or_else(|| named().find(|&(full, _)| matches(full)));
         found.map(|(_, index)| index).ok_or_else(|| {
             let advice = did_you_mean(name, named().map(|(name, _)| name));
-            let advice = advice.map_or("`trainer inspect FILE` lists them".to_owned(), |name| format!("did you mean `{name}`?"));
-            let error = cx.keys.error("output_tensor", format!("the file has no tensor `{name}`"));
+            let advice = advice.map_or("`trainer inspect FILE` lists them".to_owned(), |name| {
+                format!("did you mean `{name}`?")
+            });
+            let error = cx
+                .keys
+                .error("output_tensor", format!("the file has no tensor `{name}`"));
             error.help(advice).into()
         })
     };
@@ -136,6 +156,10 @@ fn as_tensor(cx: &mut Context, id: Id, samples: usize, image_order: Order) -> Re
     );
     let id = cx.ops.reshape(id, &shape)?;
     let id = cx.ops.slice(id, 0, 0, cx.rows)?;
-    let order = if stacked.len() == 4 { image_order } else { Order::PLANAR };
+    let order = if stacked.len() == 4 {
+        image_order
+    } else {
+        Order::PLANAR
+    };
     Ok(Tensor::new(cx.ops, id, order))
 }

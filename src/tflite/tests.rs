@@ -67,7 +67,8 @@ fn conv_transpose(builder: &mut Builder, x: Id, window: Window, size: [usize; 2]
 }
 
 fn adapter(builder: &mut Builder, x: Id) -> Result<Id> {
-    let [matrix, bias, down, up] = [&[4, 9][..], &[9], &[4, 2], &[2, 9]].map(|it| weight(builder, it));
+    let [matrix, bias, down, up] =
+        [&[4, 9][..], &[9], &[4, 2], &[2, 9]].map(|it| weight(builder, it));
     let base = builder.matmul(x, matrix?)?;
     let base = builder.add(base, bias?)?;
     let change = builder.matmul(x, down?)?;
@@ -81,7 +82,10 @@ fn recurrence(builder: &mut Builder, x: Id) -> Result<Id> {
     let mut state = builder.filled(0.0, &[builder.shape(x)[0], 1, 6, 4])?;
     let mut states = vec![state];
     for step in 0..14 {
-        let (input, carried) = (builder.slice(x, 1, step % 7, 1)?, builder.matmul(state, matrix)?);
+        let (input, carried) = (
+            builder.slice(x, 1, step % 7, 1)?,
+            builder.matmul(state, matrix)?,
+        );
         let sum = builder.add(input, carried)?;
         state = builder.unary(Unary::Tanh, sum)?;
         states.push(state);
@@ -94,21 +98,55 @@ const CASES: &[(&str, Case)] = &[
     ("adapter", adapter),
     ("recurrence", recurrence),
     ("identity", |_, x| Ok(x)),
-    ("uneven padding", |b, x| conv(b, x, window([3, 2], [2, 1], [[2, 0], [0, 1]]), 1)),
-    ("grouped", |b, x| conv(b, x, window([1, 3], [1, 2], [[0; 2]; 2]), 2)),
+    ("uneven padding", |b, x| {
+        conv(b, x, window([3, 2], [2, 1], [[2, 0], [0, 1]]), 1)
+    }),
+    ("grouped", |b, x| {
+        conv(b, x, window([1, 3], [1, 2], [[0; 2]; 2]), 2)
+    }),
     ("dilated depthwise", |b, x| {
         let window = window([2, 2], [1, 1], [[1, 1], [1, 2]]);
-        conv(b, x, Window { dilation: [2, 3], ..window }, 4)
+        conv(
+            b,
+            x,
+            Window {
+                dilation: [2, 3],
+                ..window
+            },
+            4,
+        )
     }),
-    ("transposed", |b, x| conv_transpose(b, x, window([3, 3], [2, 2], [[0, 0], [1, 1]]), [14, 12])),
+    ("transposed", |b, x| {
+        conv_transpose(b, x, window([3, 3], [2, 2], [[0, 0], [1, 1]]), [14, 12])
+    }),
     ("cropped transposed", |b, x| {
         let window = window([2, 3], [3, 2], [[1, 2], [0, 0]]);
-        conv_transpose(b, x, Window { dilation: [2, 1], ..window }, [22, 11])
+        conv_transpose(
+            b,
+            x,
+            Window {
+                dilation: [2, 1],
+                ..window
+            },
+            [22, 11],
+        )
     }),
-    ("padded maximum", |b, x| b.pool(Pooling::Max, x, window([3, 3], [2, 2], [[2, 1], [1, 2]]))),
-    ("padded average", |b, x| b.pool(Pooling::Average, x, window([3, 2], [2, 1], [[2, 1], [0, 0]]))),
+    ("padded maximum", |b, x| {
+        b.pool(Pooling::Max, x, window([3, 3], [2, 2], [[2, 1], [1, 2]]))
+    }),
+    ("padded average", |b, x| {
+        b.pool(
+            Pooling::Average,
+            x,
+            window([3, 2], [2, 1], [[2, 1], [0, 0]]),
+        )
+    }),
     ("resize", |b, x| {
-        let resize = Resize { bilinear: true, align_corners: false, half_pixel: true };
+        let resize = Resize {
+            bilinear: true,
+            align_corners: false,
+            half_pixel: true,
+        };
         b.resize(x, resize, [14, 18])
     }),
     ("norm", |b, x| {
@@ -168,7 +206,11 @@ fn exported(case: Case, rows: usize) -> Result<Model> {
         inputs: vec![port("x", INPUT)],
         outputs: vec![port("y", [1, 1, graph[graph.outputs[0]].size() / rows])],
     };
-    export(&graph, &|_| unreachable!("the cases use constants"), &interface)
+    export(
+        &graph,
+        &|_| unreachable!("the cases use constants"),
+        &interface,
+    )
 }
 
 fn bytes_of(mut model: Model) -> Vec<u8> {
@@ -218,14 +260,22 @@ fn int8_of(float: &Model) -> Model {
 }
 
 fn kinds(file: &Model) -> Vec<Builtin> {
-    file.operators.iter().map(|operator| operator.kind).collect()
+    file.operators
+        .iter()
+        .map(|operator| operator.kind)
+        .collect()
 }
 
 #[test]
 fn every_case_reads_back_at_any_batch_size() {
     for &(name, case) in CASES {
         for (batch, rows) in [(1, 1), (1, 3), (2, 4)] {
-            let error = error(case, &read_back(exported(case, batch).unwrap()), rows, batch);
+            let error = error(
+                case,
+                &read_back(exported(case, batch).unwrap()),
+                rows,
+                batch,
+            );
             assert!(error < 1e-5, "{name}, {rows} rows by {batch}: {error}");
         }
     }
@@ -237,7 +287,11 @@ fn a_free_batch_marks_its_axes_and_reads_back() {
         let file = read_back(with_free_batch(|rows| exported(case, rows)).expect(name));
         for end in file.inputs.iter().chain(&file.outputs) {
             let tensor = &file.tensors[end.tensor];
-            assert_eq!((tensor.shape[0], &tensor.free_axes[..]), (1, &[0][..]), "{name}");
+            assert_eq!(
+                (tensor.shape[0], &tensor.free_axes[..]),
+                (1, &[0][..]),
+                "{name}"
+            );
         }
         assert!(error(case, &file, 2, 1) < 1e-5, "{name}");
     }
@@ -255,7 +309,10 @@ fn quantized_cases_stay_close() {
         ];
         for (file, tolerance) in files {
             let error = error(case, &read_back(file), 2, 1);
-            assert!(error < tolerance, "{name}: {error} is not below {tolerance}");
+            assert!(
+                error < tolerance,
+                "{name}: {error} is not below {tolerance}"
+            );
         }
     }
 }
@@ -266,15 +323,23 @@ fn a_conv_net_is_fused_and_has_no_transpose() {
     let float = exported(conv_net, 1).unwrap();
     let expected = [Conv2D, MaxPool2D, Mul, Reshape, FullyConnected, Softmax];
     assert_eq!(kinds(&float), expected);
-    assert_eq!(kinds(&int8_of(&float)), [&[Quantize], &expected[..], &[Dequantize]].concat());
+    assert_eq!(
+        kinds(&int8_of(&float)),
+        [&[Quantize], &expected[..], &[Dequantize]].concat()
+    );
 }
 
 #[test]
 fn an_adapter_is_merged_and_steps_share_their_matrix() {
     let products = |case| {
         let file = read_back(exported(case, 1).unwrap());
-        let products = file.operators.iter().filter(|op| op.kind == Builtin::FullyConnected);
-        products.map(|operator| operator.input(1)).collect::<Vec<_>>()
+        let products = file
+            .operators
+            .iter()
+            .filter(|op| op.kind == Builtin::FullyConnected);
+        products
+            .map(|operator| operator.input(1))
+            .collect::<Vec<_>>()
     };
     assert_eq!(products(adapter).len(), 1);
     let steps = products(recurrence);
@@ -328,7 +393,10 @@ fn unsupported_ops_are_listed_together_unless_they_are_cut_off() {
     model.operators[2].kind = Builtin::Other(0);
     model.operators[4].kind = Builtin::Other(1);
     let error = runnable_graph(&model, &model.output_tensors(), 1).unwrap_err();
-    assert!(error.to_string().ends_with("WHILE, Warp (custom)"), "{error}");
+    assert!(
+        error.to_string().ends_with("WHILE, Warp (custom)"),
+        "{error}"
+    );
     let graph = runnable_graph(&model, &model.operators[1].outputs, 1).unwrap();
     assert!(matches!(graph[graph.outputs[0]].op, Op::Pool { .. }));
 }
@@ -337,9 +405,13 @@ fn unsupported_ops_are_listed_together_unless_they_are_cut_off() {
 #[test]
 fn damaged_files_give_errors_and_never_panic() {
     let rounds = std::env::var("FUZZ_ROUNDS").map_or(6000, |rounds| rounds.parse().unwrap());
-    let mut files = vec![bytes_of(with_metadata(int8_of(&exported(conv_net, 1).unwrap())))];
+    let mut files = vec![bytes_of(with_metadata(int8_of(
+        &exported(conv_net, 1).unwrap(),
+    )))];
     for &(_, case) in CASES {
-        files.push(bytes_of(with_free_batch(|rows| exported(case, rows)).unwrap()));
+        files.push(bytes_of(
+            with_free_batch(|rows| exported(case, rows)).unwrap(),
+        ));
     }
     let mut random = fastrand::Rng::with_seed(7);
     let mut refused = 0;
@@ -347,7 +419,9 @@ fn damaged_files_give_errors_and_never_panic() {
         let mut bytes = files[round % files.len()].clone();
         for _ in 0..random.usize(1..4) {
             let at = random.usize(..bytes.len() - 4);
-            let word = random.choice([0, 1, 2, 5, -1, -2, 1 << 16, i32::MAX, i32::MIN]).unwrap();
+            let word = random
+                .choice([0, 1, 2, 5, -1, -2, 1 << 16, i32::MAX, i32::MIN])
+                .unwrap();
             match random.u8(..8) {
                 0 => bytes.truncate(at.max(8)),
                 1..=3 => bytes[at] = random.u8(..),

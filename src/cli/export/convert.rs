@@ -1,0 +1,240 @@
+//! `export --tflite`: convert, quantize, read back, check, and only then write.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail, ensure};
+use wildmatch::WildMatch;
+
+use super::compare::{Comparison, Judge};
+use super::describe::Subject;
+use super::report::Report;
+use super::runner::Machine;
+use super::samples::Samples;
+use super::{Args, Batch, Quantization, TfliteArgs, same_file};
+use crate::cli::{Globals, load, tflite_model};
+use crate::data::Split;
+use crate::diagnostic::{did_you_mean, write_atomically};
+use crate::ir::{Op, Unary};
+use crate::model::Model;
+use crate::tflite::quantize::{self, Int8Ends, Plan, Range};
+use crate::tflite::{self, micro};
+
+/// A float file may differ from the model by this share of an output's largest value.
+const FLOAT_TOLERANCE: f32 = 1e-3;
+/// The same for a model that rounds its activations to FP16, which the file does not.
+const HALF_TOLERANCE: f32 = 3e-2;
+const FLOAT_CHECK_SAMPLES: usize = 64;
+/// Training samples that a quantized file is measured on when there is no other set.
+const TRAINING_CHECK_SAMPLES: usize = 1000;
+
+pub fn run(args: &Args, globals: &Globals) -> Result<()> {
+    let options = &args.options;
+    ensure!(
+        !options.int8_io || options.quantize == Some(Quantization::Int8),
+        "--int8-io needs --quantize int8"
+    );
+    let model = load::frozen_model(&args.model, globals)?;
+    let path = checked_destination(args, &model)?;
+    let chosen = args.weights.choose(&model)?;
+    let subject = Subject::new(&model, &chosen.metadata.fitted, options)?;
+    let batch = match options.batch {
+        Batch::Fixed(size) => size,
+        Batch::Free => 1,
+    };
+    let graph = subject.lower(batch)?;
+    let calls = tflite_model::calls_at_once(&graph, batch, usize::MAX);
+    let mut machine = Machine::new(globals.threads(), batch, calls)?;
+    let inference = machine.compile_model(&subject)?;
+    let store = chosen.load(&model)?;
+
+    let weights = |index: usize| store.weights[index].to_floats().into();
+    let export = |graph: &_| tflite::export(graph, &weights, &subject.interface);
+    let mut float = match options.batch {
+        Batch::Fixed(_) => export(&graph)?,
+        Batch::Free => tflite::with_free_batch(|rows| export(&subject.lower(rows)?))?,
+    };
+    float.metadata = subject.metadata()?;
+    let quantizer = options
+        .quantize
+        .map(|mode| Quantizer::new(mode, &float, &subject, options, &mut machine));
+    let quantizer = quantizer.transpose()?;
+
+    let judge = Judge {
+        subject: &subject,
+        samples: Samples::for_checking(&model, &chosen.metadata.fitted),
+        inference,
+        store: &store,
+    };
+    let (mut bytes, mut file) = written_and_read(float.clone())?;
+    let mut comparison = judge.compare(&mut machine, &file, FLOAT_CHECK_SAMPLES, false)?;
+    let rounds = graph
+        .nodes
+        .iter()
+        .any(|x| x.op == Op::Unary(Unary::RoundToHalf));
+    check_match(
+        &model,
+        &comparison,
+        if rounds {
+            HALF_TOLERANCE
+        } else {
+            FLOAT_TOLERANCE
+        },
+    )?;
+
+    let float_bytes = bytes.len();
+    let mut losses = Vec::new();
+    if let Some(quantizer) = &quantizer {
+        (bytes, file) = written_and_read(quantizer.apply(&quantizer.plan, quantizer.ends)?)?;
+        let most = match judge.samples.set {
+            Some((Split::Train, _)) => TRAINING_CHECK_SAMPLES,
+            _ => usize::MAX,
+        };
+        comparison = judge.compare(&mut machine, &file, most, true)?;
+        let only = |layers: &[&str]| quantizer.apply(&quantizer.plan.only(&float, layers), None);
+        losses = judge.layer_losses(&mut machine, &quantizer.plan.layers(&float), only)?;
+    }
+
+    write_atomically(&path, |out| Ok(out.write_all(&bytes)?))?;
+    if let Some(header) = &options.header {
+        let stem = header.file_stem().unwrap_or_default().to_string_lossy();
+        write_atomically(header, |out| micro::write_header(out, &file, &bytes, &stem))?;
+    }
+    let report = Report {
+        path: &path,
+        options,
+        file: &file,
+        bytes: bytes.len(),
+        float_bytes,
+        split: judge.samples.set.as_ref().map(|&(split, _)| split),
+        comparison,
+        losses,
+        float_layers: quantizer.map(|it| it.plan.float_layers).unwrap_or_default(),
+    };
+    report.print(globals)
+}
+
+fn checked_destination(args: &Args, model: &Model) -> Result<PathBuf> {
+    let path = args.destination("tflite")?;
+    let written = [Some(&path), args.options.header.as_ref()];
+    for (_, key, value) in model.spelt_out() {
+        let is_written = |path: &&PathBuf| same_file(path, &model.path.with_file_name(&value));
+        if let ("model_path", Some(path)) = (&*key, written.into_iter().flatten().find(is_written))
+        {
+            bail!(
+                "{} is this model's backbone; name another file with -o",
+                path.display()
+            );
+        }
+    }
+    if let Some(header) = &args.options.header {
+        args.check_destination(header)?;
+        ensure!(*header != path, "--header and -o name the same file");
+    }
+    Ok(path)
+}
+
+/// A model's bytes, and the model that they read back as.
+fn written_and_read(mut model: tflite::Model) -> Result<(Vec<u8>, tflite::Model)> {
+    model.tidy();
+    let bytes = model.to_bytes()?;
+    let file = tflite::Model::from_bytes(&bytes).context("the export does not read back")?;
+    Ok((bytes, file))
+}
+
+fn check_match(model: &Model, comparison: &Comparison, tolerance: f32) -> Result<()> {
+    for (difference, port) in comparison.differences.iter().zip(&model.outputs) {
+        ensure!(
+            difference.largest <= tolerance * difference.scale.max(0.01),
+            "the export does not match the trained model, so nothing was written: \
+             `{}` differs by up to {:.3e}, where its values reach {:.3e}",
+            port.name,
+            difference.largest,
+            difference.scale
+        );
+    }
+    Ok(())
+}
+
+struct Quantizer<'a> {
+    mode: Quantization,
+    float: &'a tflite::Model,
+    plan: Plan,
+    /// For each tensor, with int8.
+    ranges: Vec<Range>,
+    ends: Option<Int8Ends>,
+}
+
+impl<'a> Quantizer<'a> {
+    fn new(
+        mode: Quantization,
+        float: &'a tflite::Model,
+        subject: &Subject,
+        options: &TfliteArgs,
+        machine: &mut Machine,
+    ) -> Result<Self> {
+        let patterns = layer_patterns(&options.keep_float, float)?;
+        let kept = |layer: &str| patterns.iter().any(|pattern| pattern.matches(layer));
+        let mut ranges = Vec::new();
+        let plan = if mode == Quantization::Int8 {
+            ranges = calibrate(float, subject, options.calibration_samples.get(), machine)?;
+            Plan::for_int8(float, &ranges, !options.int8_io, &kept)?
+        } else {
+            Plan::for_weights(float, mode == Quantization::Dynamic, &kept)
+        };
+        let states = subject.states;
+        Ok(Self {
+            mode,
+            float,
+            plan,
+            ranges,
+            ends: options.int8_io.then_some(Int8Ends { states }),
+        })
+    }
+
+    fn apply(&self, plan: &Plan, ends: Option<Int8Ends>) -> Result<tflite::Model> {
+        match self.mode {
+            Quantization::Fp16 => quantize::half(self.float, plan),
+            Quantization::Dynamic => quantize::dynamic(self.float, plan),
+            Quantization::Int8 => quantize::int8(self.float, plan, &self.ranges, ends),
+        }
+    }
+}
+
+fn layer_patterns(names: &[String], float: &tflite::Model) -> Result<Vec<WildMatch>> {
+    let layers = || float.operators.iter().map(|operator| &*operator.layer);
+    let pattern = |name: &String| {
+        let pattern = WildMatch::new_case_insensitive(name.trim());
+        if layers().any(|layer| pattern.matches(layer)) {
+            return Ok(pattern);
+        }
+        let advice = match did_you_mean(name, layers()) {
+            Some(layer) => format!("did you mean `{layer}`?"),
+            None => "a batch norm or a ReLU is part of the layer before it".to_owned(),
+        };
+        bail!("--keep-float: the export has no layer `{name}`\nhelp: {advice}")
+    };
+    names.iter().map(pattern).collect()
+}
+
+fn calibrate(
+    float: &tflite::Model,
+    subject: &Subject,
+    most_samples: usize,
+    machine: &mut Machine,
+) -> Result<Vec<Range>> {
+    let samples = Samples::for_calibration(subject.model, subject.fitted)?;
+    let watched = quantize::activations(float);
+    let program = machine.compile_file(float, &watched)?;
+    let mut ranges = vec![Range::default(); float.tensors.len()];
+    samples.each(machine.rows, most_samples, |batch| {
+        let mut widen = |values: &[&[f32]]| {
+            for (&tensor, values) in watched.iter().zip(values) {
+                ranges[tensor].include(values);
+            }
+        };
+        machine
+            .run_file(subject, &program, &batch.raw, &mut widen)
+            .map(drop)
+    })?;
+    Ok(ranges)
+}
