@@ -1,6 +1,7 @@
 //! Tests that drive the real executable, and the helpers that they share.
 
 mod command_line;
+mod export;
 mod inspect;
 mod language;
 mod metrics;

@@ -1,0 +1,37 @@
+"""Every conformance case in every mode, in LiteRT, in TFLite Micro and read back."""
+
+import json
+
+import numpy as np
+import pytest
+from runtimes import SHARED, export, predict, run_litert, run_micro
+
+CASES = sorted(path.parent for path in SHARED.glob("conformance/cases/*/case.json"))
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_case(trainer, tmp_path, case):
+    spec = json.loads((case / "case.json").read_text())
+    width = sum(np.prod(tensor["shape"]) for tensor in spec["inputs"])
+    rows = np.fromfile(case / "input.dat", "<f4").reshape(-1, width)
+    expected = np.fromfile(case / "output.dat", "<f4").reshape(len(rows), -1)
+    largest = np.abs(expected).max()
+    weights = ["--weights", case / "init.bin"] if spec["weights"] else []
+    arguments = [case / "model.ini", *weights, "--layout=nchw", "--header=model.h"]
+    file = tmp_path / "model.tflite"
+
+    for mode in (None, "fp16", "dynamic", "int8"):
+        report = export(trainer, *arguments, *([f"--quantize={mode}"] if mode else []))
+        ours = predict(trainer, tmp_path, file, rows)
+        results = [run_litert(file, rows, xnnpack) for xnnpack in (True, False)]
+        if not report["micro_obstacles"]:
+            results.append(run_micro(file, rows, report["arena_bytes"]))
+        if mode is None:
+            tolerances = spec["tolerances"]
+            for outputs in (ours, *results):
+                np.testing.assert_allclose(
+                    outputs, expected, tolerances["output_rtol"], tolerances["output_atol"]
+                )
+        # Runtimes round differently from each other, by a step or two in each operator.
+        for outputs in results:
+            assert np.abs(outputs - ours).mean() <= 0.02 * largest, mode
