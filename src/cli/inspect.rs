@@ -8,7 +8,7 @@ use indicatif::HumanCount;
 use serde_json::{Value, json};
 
 use super::output::{Table, print_json, print_line};
-use super::{Globals, load};
+use super::{Globals, load, tflite_model};
 use crate::cpu::MemoryUse;
 use crate::ir::{Graph, Id, Node, Op};
 use crate::layers::{Mode, spell};
@@ -51,6 +51,13 @@ pub fn run(args: Args, globals: &Globals) -> Result<()> {
         args.format
     };
     match args.after.as_deref() {
+        after if tflite_model::is_tflite(&args.model) => {
+            anyhow::ensure!(
+                after.is_none(),
+                "--after shows the passes of an INI file, not of a .tflite"
+            );
+            tflite_model::inspect(&args.model, format, globals)
+        }
         None => show_model(&args, format, globals),
         Some(LOWER) => {
             let model = load::model(&args.model, globals)?;

@@ -9,6 +9,7 @@ use tracing::warn;
 
 use super::Globals;
 use super::export::Reading;
+use super::inspect::{Format, dot};
 use super::output::{Table, print_json, print_line};
 use super::predictions::{self, Meaning, OutputForm};
 use crate::compile::Options;
@@ -33,7 +34,7 @@ fn has_extension(path: &Path, wanted: &str) -> bool {
 }
 
 /// The file, and its ops for one call.
-pub fn open(path: &Path, globals: &Globals) -> Result<(Model, Graph)> {
+fn open(path: &Path, globals: &Globals) -> Result<(Model, Graph)> {
     ensure!(
         globals.set.is_empty(),
         "--set changes an INI file, not a .tflite"
@@ -96,19 +97,19 @@ pub fn ends_table(file: &Model) -> Table {
 
 /// An operator, under the name of its first output.
 #[derive(Serialize)]
-pub struct Row<'a> {
-    pub name: &'a str,
+struct Row<'a> {
+    name: &'a str,
     #[serde(rename = "type")]
-    pub kind: &'a str,
-    pub inputs: Vec<&'a str>,
-    pub output_shapes: Vec<&'a [usize]>,
+    kind: &'a str,
+    inputs: Vec<&'a str>,
+    output_shapes: Vec<&'a [usize]>,
     output_type: &'a str,
     parameters: usize,
     flops: u64,
 }
 
 /// The operators that read more than constants. Each weight counts for the first that uses it.
-pub fn rows<'a>(file: &'a Model, graph: &Graph) -> Vec<Row<'a>> {
+fn rows<'a>(file: &'a Model, graph: &Graph) -> Vec<Row<'a>> {
     let mut flops = vec![0u64; file.operators.len() + 1];
     for (id, node) in graph.iter() {
         flops[node.layer] = flops[node.layer].saturating_add(graph.flops(id));
@@ -160,7 +161,19 @@ pub fn rows<'a>(file: &'a Model, graph: &Graph) -> Vec<Row<'a>> {
     rows
 }
 
-pub fn inspect(file: &Model, rows: &[Row], as_json: bool) -> Result<()> {
+pub fn inspect(path: &Path, format: Format, globals: &Globals) -> Result<()> {
+    let (file, graph) = &open(path, globals)?;
+    let rows = &rows(file, graph);
+    if format == Format::Dot {
+        return print_line(dot(rows.iter().map(|row| {
+            let label = format!("{}\n{} {:?}", row.name, row.kind, row.output_shapes[0]);
+            (
+                row.name.to_owned(),
+                label,
+                row.inputs.iter().map(|&name| name.to_owned()).collect(),
+            )
+        })));
+    }
     let parameters: usize = rows.iter().map(|row| row.parameters).sum();
     let flops = rows
         .iter()
@@ -175,7 +188,7 @@ pub fn inspect(file: &Model, rows: &[Row], as_json: bool) -> Result<()> {
         .collect();
     let metadata = &file.metadata;
     let ports = metadata.inputs.iter().chain(&metadata.outputs);
-    if as_json {
+    if format == Format::Json {
         let describe = |port: &tflite::PortMetadata| json!({"name": port.name, "description": port.description, "labels": port.labels});
         return print_json(&json!({
             "layers": rows,
