@@ -2,6 +2,7 @@
 
 mod eval;
 mod export;
+mod init;
 mod inspect;
 mod layers;
 mod load;
@@ -49,6 +50,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Look at a CSV file or a folder, and write a model file that fits it
+    Init(init::Args),
     /// Train a model, and write its checkpoints and report to the run directory
     #[command(after_help = train::EXAMPLES)]
     Train(train::Args),
@@ -141,6 +144,7 @@ fn parse_arguments() -> Cli {
 fn run(Cli { command, globals }: Cli) -> Result<()> {
     output::start_logging(globals.log_level());
     match command {
+        Command::Init(args) => init::run(args, &globals),
         Command::Train(args) => train::run(args, &globals),
         Command::Eval(args) => eval::run(args, &globals),
         Command::Predict(args) => predict::run(args, &globals),

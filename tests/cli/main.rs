@@ -1,7 +1,9 @@
 //! Tests that drive the real executable, and the helpers that they share.
 
 mod command_line;
+mod data;
 mod export;
+mod init;
 mod inspect;
 mod language;
 mod metrics;
