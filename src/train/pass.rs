@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::{Event, Feed, Listener, Stage};
 use crate::compile::Options;
-use crate::cpu::{Engine, Inference, MemoryUse};
+use crate::cpu::{Engine, Inference};
 use crate::ir::Graph;
 use crate::weights::{Store, WeightSpec};
 
@@ -32,10 +32,6 @@ impl Pass {
             rows => Some(Inference::compile(&lower(rows)?, specs, options)?),
         };
         Ok(Self { full, remainder })
-    }
-
-    pub(super) fn memory(&self) -> MemoryUse {
-        self.full.memory()
     }
 
     /// Gives `visit` each batch's place in the set, and the graph's outputs for it.

@@ -5,7 +5,7 @@ use anyhow::{Context, Result};
 use super::evaluate::require_loss;
 use super::{Evaluator, Pass};
 use crate::compile::{FrozenFront, Options};
-use crate::cpu::{MemoryUse, Training};
+use crate::cpu::{Inference, MemoryUse, Training};
 use crate::data::{self, Sets};
 use crate::ir::Graph;
 use crate::layers::{Mode, Optimizer};
@@ -34,14 +34,17 @@ pub fn memory_use(model: &Model, threads: usize) -> Result<MemoryUse> {
     let optimizer = model.optimizer.clone().unwrap_or_default();
     let lowering = Lowering::cut(model, Mode::Train { batch }, batch)?;
     let training = lowering.training(batch, &optimizer, &options)?.memory();
-    let front = lowering.front(batch, &beside(&training, &options))?;
-    let caching = front.map(|front| MemoryUse {
+    let Some(front) = &lowering.frozen_front else {
+        return Ok(training);
+    };
+    let lower = |rows| Ok(front.split(&lowering.graph(rows)?, rows)?.front);
+    let front = Inference::fitting(&lower, batch, &model.weights, &beside(&training, &options))?;
+    let caching = MemoryUse {
         optimizer: training.optimizer,
         data: training.data,
         ..front.memory()
-    });
-    let is_peak = |caching: &MemoryUse| caching.total() > training.total();
-    Ok(caching.filter(is_peak).unwrap_or(training))
+    };
+    Ok(std::cmp::max_by_key(training, caching, MemoryUse::total))
 }
 
 /// For programs that run while the optimizer's state is in memory.
