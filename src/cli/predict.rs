@@ -1,5 +1,6 @@
 //! `trainer predict`.
 
+use std::ops::Range;
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -12,7 +13,7 @@ use crate::cpu::Engine;
 use crate::data::{Fitted, Set};
 use crate::layers::{Loss, Mode};
 use crate::model::{Model, Port};
-use crate::train::{self, Event, Feed, Pass, Stage};
+use crate::train::{self, Feed, Listener, Pass, Stage};
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -68,36 +69,25 @@ pub fn run(args: Args, globals: &Globals) -> Result<()> {
     let mut sample: Vec<_> = forms.iter().map(|form| vec![0.0; form.size]).collect();
     predictions::deliver(&forms, args.output.as_deref(), globals.json, |emit| {
         // Lines on stdout show the progress themselves.
-        let mut progress = Progress::listener(globals);
-        let mut listener = |event: Event| {
-            if args.output.is_some() {
-                progress(event)
-            } else {
-                Ok(())
-            }
+        let listener: Listener = match args.output {
+            Some(_) => &mut Progress::listener(globals),
+            None => &mut |_| Ok(()),
         };
-        pass.run(
-            &mut engine,
-            &store,
-            &feed,
-            Stage::Predicting,
-            &mut listener,
-            |samples, outputs| {
-                for (row, index) in samples.enumerate() {
-                    for ((values, batch), form) in sample.iter_mut().zip(outputs).zip(&forms) {
-                        values.copy_from_slice(&batch[row * form.size..][..form.size]);
-                        if let Some(units) = fitted.output_affine(&form.name) {
-                            units.apply(values);
-                        }
+        let emit_batch = |samples: Range<usize>, outputs: &[&[f32]]| {
+            for (row, index) in samples.enumerate() {
+                for ((values, batch), form) in sample.iter_mut().zip(outputs).zip(&forms) {
+                    values.copy_from_slice(&batch[row * form.size..][..form.size]);
+                    if let Some(units) = fitted.output_affine(&form.name) {
+                        units.apply(values);
                     }
-                    emit(
-                        &feed.set.name(index)?,
-                        &Vec::from_iter(sample.iter().map(Vec::as_slice)),
-                    )?;
                 }
-                Ok(())
-            },
-        )
+                let outputs: Vec<_> = sample.iter().map(Vec::as_slice).collect();
+                emit(&feed.set.name(index)?, &outputs)?;
+            }
+            Ok(())
+        };
+        let stage = Stage::Predicting;
+        pass.run(&mut engine, &store, &feed, stage, listener, emit_batch)
     })
 }
 

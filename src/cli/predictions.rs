@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
-use tracing::info;
+use tracing::{info, warn};
 
 use super::output::{print_json, print_line};
 use crate::diagnostic::write_atomically;
@@ -44,6 +44,17 @@ pub fn deliver(
     json: bool,
     predict: impl FnOnce(Emit) -> Result<()>,
 ) -> Result<()> {
+    let mut has_warned = false;
+    let predict = |emit: Emit| {
+        predict(&mut |sample, outputs| {
+            let mut values = outputs.iter().copied().flatten();
+            if !has_warned && let Some(value) = values.find(|value| !value.is_finite()) {
+                warn!("the model gives {value} for {sample}, and perhaps for later samples");
+                has_warned = true;
+            }
+            emit(sample, outputs)
+        })
+    };
     let Some(path) = file else {
         return predict(&mut |sample, outputs| match json {
             true => print_json(&as_json(forms, sample, outputs)),

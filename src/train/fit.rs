@@ -28,7 +28,9 @@ use crate::weights::{Store, Values};
 /// Trains the model, and writes the run directory. Nothing there changes until every check has passed.
 pub fn fit(mut model: Model, request: &Request, listener: Listener) -> Result<Outcome> {
     let optimizer = require_optimizer(&model)?;
-    let directory = request.directory.clone().lock()?;
+    // A folder that exists is claimed before it is read; a new one is made only for a run that starts.
+    let lock = || request.directory.clone().lock();
+    let claimed = request.directory.path.exists().then(lock).transpose()?;
     let earlier = Earlier::find(&model, request)?;
     let sets = Sets::open(&model)?;
     if matches!(model.settings.class_weights, ClassWeights::Balanced) {
@@ -41,6 +43,7 @@ pub fn fit(mut model: Model, request: &Request, listener: Listener) -> Result<Ou
         .map(|evaluator| &*evaluator.targets);
     let settings = Settings::read(&model, validated)?;
     prepare_copies(&model)?;
+    let directory = claimed.map_or_else(lock, Ok)?;
 
     let mut state = match earlier {
         Some(earlier) => earlier.restore(&model, &sets, &programs.optimizer, &directory)?,

@@ -3,7 +3,8 @@
 use std::fs;
 use std::path::Path;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
+use tracing::warn;
 
 use super::{Metric, Target};
 use crate::config::{Kind, Property, Table};
@@ -34,7 +35,7 @@ pub const MODEL_KEYS: Table = &[
     .default("true"),
 ];
 
-const VALIDATION_KEYS: [&str; 3] = ["best_metric", "early_stopping_patience", "save_best_path"];
+const VALIDATION_KEYS: [&str; 2] = ["best_metric", "early_stopping_patience"];
 
 pub struct Settings {
     pub best_metric: Metric,
@@ -53,6 +54,9 @@ impl Settings {
             bail!(
                 error.help("add a [valid_set] section, or `validation_split = 0.2` to [train_set]")
             );
+        }
+        if validated.is_none() && keys.is_set("save_best_path") {
+            warn!("without a validation set no epoch is best, so `save_best_path` is not written");
         }
         let fits = |metric: &Metric| metric.applies_to(validated.unwrap_or_default());
         let fitting: Vec<_> = Metric::ALL.into_iter().filter(fits).collect();
@@ -83,7 +87,7 @@ pub fn prepare_copies(model: &Model) -> Result<()> {
         if Format::of(path)? == Format::Bin {
             weights::check_bin(&model.weights)?;
         }
-        anyhow::ensure!(!path.is_dir(), "it is a folder");
+        ensure!(!path.is_dir(), "it is a folder");
         path.parent().map(fs::create_dir_all).transpose()?;
         Ok(())
     };

@@ -121,6 +121,14 @@ fn a_model_without_weights_needs_none() {
 }
 
 #[test]
+fn a_prediction_that_is_not_finite_gets_a_warning() {
+    let project = Project::with_model("[Model]\n[square]\ntype = pow\nexponent = 2\ninput_shape = 1");
+    project.write_floats("inputs.dat", &[1.0, 1e30]);
+    let predicted = project.ok(&["predict", "model.ini", "inputs.dat", "-o", "outputs.dat"]);
+    assert!(predicted.stderr.contains("warning: the model gives inf"), "{}", predicted.stderr);
+}
+
+#[test]
 fn every_command_refuses_a_memory_limit_that_it_cannot_meet() {
     let project = classifier();
     project.ok(&["train"]);

@@ -5,7 +5,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use crate::samples::{CLASSIFIER, class_of, classifier, labelled};
-use crate::{Project, json_lines, random_floats};
+use crate::{Finished, Project, json_lines, random_floats};
 
 const ENDLESS: &[&str] = &[
     "train",
@@ -237,6 +237,23 @@ fn ctrl_c_saves_and_exits_with_130() {
             .success()
     );
     assert_eq!(child.wait_with_output().unwrap().status.code(), Some(130));
+    assert_ends_as_unbroken(&project);
+}
+
+#[cfg(unix)]
+#[test]
+fn a_full_disk_keeps_the_previous_checkpoint() {
+    let project = classifier();
+    project.ok(&["train", "--set", "Model.epochs=1"]);
+    let saved = project.read("runs/model/last.safetensors");
+    // A limit on the size of files makes a write fail part-way, as a full disk does.
+    let script = "trap '' XFSZ; ulimit -f 4; exec \"$0\" train --resume";
+    let mut command = Command::new("sh");
+    command.args(["-c", script, env!("CARGO_BIN_EXE_trainer")]);
+    let failed = Finished::from(command.current_dir(project.path("")).output().unwrap());
+    assert_eq!(failed.code, Some(1));
+    assert!(failed.stderr.contains("cannot write runs/model/last.safetensors"), "{}", failed.stderr);
+    assert!(project.read("runs/model/last.safetensors") == saved);
     assert_ends_as_unbroken(&project);
 }
 

@@ -128,7 +128,7 @@ fn settings_that_cannot_work_are_refused_at_their_line() {
     );
     project.write("model.ini", CLASSIFIER.replace("loss = cross", ""));
     project.fails(&["train"], &["has no loss"]);
-    assert!(!project.path(LAST).exists());
+    assert!(!project.path("runs").exists());
 }
 
 #[test]
