@@ -46,7 +46,7 @@ impl Set {
         let mut checksum = crc32fast::Hasher::new();
         for_each_sample(&*source, ports, |index, sample| {
             checksum.update(bytemuck::cast_slice(sample));
-            check_finite(&*source, ports, index, sample)
+            check_finite(&*source, ports, &scaling, index, sample)
         })?;
         Ok(Self {
             source,
@@ -135,7 +135,13 @@ pub fn for_each_sample(
     })
 }
 
-fn check_finite(source: &dyn Source, ports: &Ports, index: usize, sample: &[f32]) -> Result<()> {
+fn check_finite(
+    source: &dyn Source,
+    ports: &Ports,
+    scaling: &[Option<Affine>],
+    index: usize,
+    sample: &[f32],
+) -> Result<()> {
     // A fold, unlike `all`, is vectorized.
     if sample
         .iter()
@@ -143,8 +149,15 @@ fn check_finite(source: &dyn Source, ports: &Ports, index: usize, sample: &[f32]
     {
         return Ok(());
     }
-    let is_bad = |value: &f32| value.is_infinite() || value.is_nan() && !source.is_padded();
-    for (port, values) in ports.all().zip(ports.cut(sample)) {
+    let inputs = ports.inputs.len();
+    for (slot, (port, values)) in ports.all().zip(ports.cut(sample)).enumerate() {
+        // An attention mask, which is an input beside others, hides a position with minus infinity.
+        let may_be_mask = inputs > 1 && slot < inputs && scaling[slot].is_none();
+        let is_bad = |value: &f32| match *value {
+            f32::NEG_INFINITY => !may_be_mask,
+            value => value.is_infinite() || value.is_nan() && !source.is_padded(),
+        };
+
         if let Some(place) = values.iter().position(is_bad) {
             bail!(
                 "{}: value {} of {} is {}; data must be finite numbers",

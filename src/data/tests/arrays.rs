@@ -36,6 +36,22 @@ fn a_dat_holds_inputs_then_labels() {
 }
 
 #[test]
+fn minus_infinity_is_allowed_only_where_it_may_be_a_mask() {
+    let project = Project::new("2", 1);
+    let paths = [project.write("x.dat", bytemuck::cast_slice(&[1.0, f32::NEG_INFINITY]))];
+    let input = |size| crate::model::Port {
+        name: "x".to_owned(),
+        shape: [1, 1, size],
+    };
+    let open = |inputs: &[_]| Set::for_prediction(inputs, &paths, &Fitted::default());
+    assert_refused(open(&[input(2)]), &["value 2", "-inf"]);
+    assert_eq!(
+        samples(&open(&[input(1), input(1)]).unwrap()),
+        [[[1.0], [f32::NEG_INFINITY]]]
+    );
+}
+
+#[test]
 fn idx_class_numbers_become_one_hot() {
     let project = Project::new("1:1:2", 3);
     let images = idx(&[2, 1, 2], &[1, 2, 3, 255]);
