@@ -3,6 +3,7 @@
 mod command_line;
 mod data;
 mod export;
+mod finetune;
 mod init;
 mod inspect;
 mod language;
