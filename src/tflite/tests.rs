@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::format::Builtin;
+use super::format::{Builtin, Operator, Type};
 use super::quantize::{self, Plan, Range};
 use super::*;
 use crate::ir::{
@@ -399,6 +399,27 @@ fn unsupported_ops_are_listed_together_unless_they_are_cut_off() {
     );
     let graph = runnable_graph(&model, &model.operators[1].outputs, 1).unwrap();
     assert!(matches!(graph[graph.outputs[0]].op, Op::Pool { .. }));
+}
+
+#[test]
+fn a_constant_that_keeps_doubling_is_refused() {
+    let mut model = Model::default();
+    let mut tensor = model.add(Tensor::new("seed", Type::FLOAT32, &[1024]).holding(&[1f32; 1024]));
+    for doublings in 1..20 {
+        let doubled = model.add(Tensor::new("doubled", Type::FLOAT32, &[1024 << doublings]));
+        model.operators.push(Operator::new(
+            Builtin::Concatenation,
+            &[tensor; 2],
+            doubled,
+            "",
+        ));
+        tensor = doubled;
+    }
+    let error = runnable_graph(&model, &[tensor], 1).unwrap_err();
+    assert!(
+        format!("{error:#}").contains("far larger than the file"),
+        "{error:#}"
+    );
 }
 
 /// Set `FUZZ_ROUNDS` for a longer run.

@@ -84,9 +84,9 @@ def test_files_from_googles_quantizer_match(trainer, tmp_path, name):
 
 
 def conv4_model(folder, settings, head, train, test):
-    """A model over the conv4 backbone, on these digits enlarged to its 84x84 colour input."""
+    """A model over the conv4 backbone, on these digits enlarged to its 32x32 colour input."""
     pixels, labels = digits()
-    grid = np.arange(84) * 8 // 84
+    grid = np.arange(32) // 4
     for name, chosen in [("train", train), ("test", test)]:
         images = pixels[chosen].reshape(-1, 1, 8, 8)[:, :, grid][:, :, :, grid].repeat(3, axis=1)
         np.save(folder / f"{name}.npy", images)
@@ -94,7 +94,7 @@ def conv4_model(folder, settings, head, train, test):
     data = "[{0}_set]\ntype=npy\npath={0}.npy\nlabel_path={0}_labels.npy\nscale=0.0625\n"
     (folder / "model.ini").write_text(
         f"{settings}\n{data.format('train')}{data.format('test')}"
-        f"[image]\ntype=input\ninput_shape=3:84:84\n[conv4]\nbackbone={CONV4}\n{sections(head)}"
+        f"[image]\ntype=input\ninput_shape=3:32:32\n[conv4]\nbackbone={CONV4}\n{sections(head)}"
     )
     return np.load(folder / "test.npy")
 

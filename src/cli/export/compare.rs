@@ -4,6 +4,7 @@ use anyhow::Result;
 use serde::Serialize;
 
 use super::describe::Subject;
+use super::quantizer::Quantizer;
 use super::runner::{Machine, Values};
 use super::samples::Samples;
 use crate::cpu::Inference;
@@ -13,7 +14,9 @@ use crate::weights::Store;
 
 /// Each layer's loss takes a run of the model, so past this many, neighbours are measured together.
 const MOST_GROUPS: usize = 32;
-const SAMPLES_PER_GROUP: usize = 64;
+/// A large model is run on fewer samples, to keep each run within this much work.
+const SAMPLES_PER_GROUP: u64 = 64;
+const FLOPS_PER_GROUP: u64 = 10_000_000_000;
 /// Values this large stand for "never", as a masked score does, and say nothing about scale.
 const SENTINEL: f32 = 1e30;
 
@@ -117,24 +120,26 @@ impl Judge<'_> {
         })
     }
 
-    /// The worst first. `quantize` gives the file with only the layers it is given quantized.
+    /// The worst first.
     pub fn layer_losses(
         &self,
         machine: &mut Machine,
-        layers: &[&str],
-        quantize: impl Fn(&[&str]) -> Result<tflite::Model>,
+        quantizer: &Quantizer,
     ) -> Result<Vec<LayerLoss>> {
+        let layers = quantizer.layers();
+        let flops = self.subject.model.layers.iter().map(|layer| layer.flops);
+        let affordable = FLOPS_PER_GROUP / flops.fold(1, u64::saturating_add);
+        let samples = affordable.clamp(2, SAMPLES_PER_GROUP) as usize;
         let mut batches: Vec<(usize, Values, Values)> = Vec::new();
-        self.samples
-            .each(machine.rows, SAMPLES_PER_GROUP, |batch| {
-                let expected =
-                    machine.run_model(self.subject, &self.inference, self.store, &batch.scaled)?;
-                batches.push((batch.count, batch.raw.clone(), expected));
-                Ok(())
-            })?;
+        self.samples.each(machine.rows, samples, |batch| {
+            let expected =
+                machine.run_model(self.subject, &self.inference, self.store, &batch.scaled)?;
+            batches.push((batch.count, batch.raw.clone(), expected));
+            Ok(())
+        })?;
         let mut losses = Vec::new();
         for group in layers.chunks(layers.len().div_ceil(MOST_GROUPS).max(1)) {
-            let program = machine.compile_file(&quantize(group)?, &[])?;
+            let program = machine.compile_file(&quantizer.only(group)?, &[])?;
             let mut differences = vec![Difference::default(); self.subject.model.outputs.len()];
             for (count, inputs, expected) in &batches {
                 let actual = machine.run_file(self.subject, &program, inputs, &mut |_| {})?;

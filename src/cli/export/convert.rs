@@ -3,20 +3,19 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
-use wildmatch::WildMatch;
 
 use super::compare::{Comparison, Judge};
 use super::describe::Subject;
+use super::quantizer::Quantizer;
 use super::report::Report;
 use super::runner::Machine;
 use super::samples::Samples;
-use super::{Args, Batch, Quantization, TfliteArgs, same_file};
+use super::{Args, Batch, Quantization, same_file};
 use crate::cli::{Globals, load, tflite_model};
 use crate::data::Split;
-use crate::diagnostic::{did_you_mean, write_atomically};
+use crate::diagnostic::write_atomically;
 use crate::ir::{Op, Unary};
 use crate::model::Model;
-use crate::tflite::quantize::{self, Int8Ends, Plan, Range};
 use crate::tflite::{self, micro};
 
 /// A float file may differ from the model by this share of an output's largest value.
@@ -33,6 +32,11 @@ pub fn run(args: &Args, globals: &Globals) -> Result<()> {
         !options.int8_io || options.quantize == Some(Quantization::Int8),
         "--int8-io needs --quantize int8"
     );
+    if globals.memory_limit.is_some() {
+        tracing::warn!(
+            "--memory-limit does not apply to export, which holds the whole file in memory"
+        );
+    }
     let model = load::frozen_model(&args.model, globals)?;
     let path = checked_destination(args, &model)?;
     let chosen = args.weights.choose(&model)?;
@@ -84,14 +88,13 @@ pub fn run(args: &Args, globals: &Globals) -> Result<()> {
     let float_bytes = bytes.len();
     let mut losses = Vec::new();
     if let Some(quantizer) = &quantizer {
-        (bytes, file) = written_and_read(quantizer.apply(&quantizer.plan, quantizer.ends)?)?;
+        (bytes, file) = written_and_read(quantizer.whole()?)?;
         let most = match judge.samples.set {
             Some((Split::Train, _)) => TRAINING_CHECK_SAMPLES,
             _ => usize::MAX,
         };
         comparison = judge.compare(&mut machine, &file, most, true)?;
-        let only = |layers: &[&str]| quantizer.apply(&quantizer.plan.only(&float, layers), None);
-        losses = judge.layer_losses(&mut machine, &quantizer.plan.layers(&float), only)?;
+        losses = judge.layer_losses(&mut machine, quantizer)?;
     }
 
     write_atomically(&path, |out| Ok(out.write_all(&bytes)?))?;
@@ -108,7 +111,7 @@ pub fn run(args: &Args, globals: &Globals) -> Result<()> {
         split: judge.samples.set.as_ref().map(|&(split, _)| split),
         comparison,
         losses,
-        float_layers: quantizer.map(|it| it.plan.float_layers).unwrap_or_default(),
+        float_layers: quantizer.map(|it| it.float_layers()).unwrap_or_default(),
     };
     report.print(globals)
 }
@@ -153,88 +156,4 @@ fn check_match(model: &Model, comparison: &Comparison, tolerance: f32) -> Result
         );
     }
     Ok(())
-}
-
-struct Quantizer<'a> {
-    mode: Quantization,
-    float: &'a tflite::Model,
-    plan: Plan,
-    /// For each tensor, with int8.
-    ranges: Vec<Range>,
-    ends: Option<Int8Ends>,
-}
-
-impl<'a> Quantizer<'a> {
-    fn new(
-        mode: Quantization,
-        float: &'a tflite::Model,
-        subject: &Subject,
-        options: &TfliteArgs,
-        machine: &mut Machine,
-    ) -> Result<Self> {
-        let patterns = layer_patterns(&options.keep_float, float)?;
-        let kept = |layer: &str| patterns.iter().any(|pattern| pattern.matches(layer));
-        let mut ranges = Vec::new();
-        let plan = if mode == Quantization::Int8 {
-            ranges = calibrate(float, subject, options.calibration_samples.get(), machine)?;
-            Plan::for_int8(float, &ranges, !options.int8_io, &kept)?
-        } else {
-            Plan::for_weights(float, mode == Quantization::Dynamic, &kept)
-        };
-        let states = subject.states;
-        Ok(Self {
-            mode,
-            float,
-            plan,
-            ranges,
-            ends: options.int8_io.then_some(Int8Ends { states }),
-        })
-    }
-
-    fn apply(&self, plan: &Plan, ends: Option<Int8Ends>) -> Result<tflite::Model> {
-        match self.mode {
-            Quantization::Fp16 => quantize::half(self.float, plan),
-            Quantization::Dynamic => quantize::dynamic(self.float, plan),
-            Quantization::Int8 => quantize::int8(self.float, plan, &self.ranges, ends),
-        }
-    }
-}
-
-fn layer_patterns(names: &[String], float: &tflite::Model) -> Result<Vec<WildMatch>> {
-    let layers = || float.operators.iter().map(|operator| &*operator.layer);
-    let pattern = |name: &String| {
-        let pattern = WildMatch::new_case_insensitive(name.trim());
-        if layers().any(|layer| pattern.matches(layer)) {
-            return Ok(pattern);
-        }
-        let advice = match did_you_mean(name, layers()) {
-            Some(layer) => format!("did you mean `{layer}`?"),
-            None => "a batch norm or a ReLU is part of the layer before it".to_owned(),
-        };
-        bail!("--keep-float: the export has no layer `{name}`\nhelp: {advice}")
-    };
-    names.iter().map(pattern).collect()
-}
-
-fn calibrate(
-    float: &tflite::Model,
-    subject: &Subject,
-    most_samples: usize,
-    machine: &mut Machine,
-) -> Result<Vec<Range>> {
-    let samples = Samples::for_calibration(subject.model, subject.fitted)?;
-    let watched = quantize::activations(float);
-    let program = machine.compile_file(float, &watched)?;
-    let mut ranges = vec![Range::default(); float.tensors.len()];
-    samples.each(machine.rows, most_samples, |batch| {
-        let mut widen = |values: &[&[f32]]| {
-            for (&tensor, values) in watched.iter().zip(values) {
-                ranges[tensor].include(values);
-            }
-        };
-        machine
-            .run_file(subject, &program, &batch.raw, &mut widen)
-            .map(drop)
-    })?;
-    Ok(ranges)
 }

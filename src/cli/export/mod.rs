@@ -3,6 +3,7 @@
 mod compare;
 mod convert;
 mod describe;
+mod quantizer;
 mod report;
 mod runner;
 mod samples;

@@ -193,6 +193,7 @@ fn product_without_transpose(
     let axes = [reordering.inverse(), vec![reordering.axes.len()]].concat();
     let blocks = builder.transpose(blocks, &axes)?;
     let matrix = builder.reshape(blocks, &[rows, columns])?;
-    let flat = builder.reshape(source, &builder.shape(x).to_vec())?;
+    let shape = builder.shape(x).to_vec();
+    let flat = builder.reshape(source, &shape)?;
     builder.copy(node, &[flat, matrix]).map(Some)
 }

@@ -148,7 +148,7 @@ impl Model {
             BroadcastTo => 2 + i32::from(int8),
             Transpose | StridedSlice | Pad | PadV2 if input.shape.len() > 4 => 4,
             Slice if input.shape.len() > 4 => 5,
-            Quantize | Reshape | LeakyRelu | HardSwish | Elu => 1,
+            Quantize | Reshape | LeakyRelu | HardSwish | Elu | Shape => 1,
             _ => 1 + i32::from(int8),
         }
     }

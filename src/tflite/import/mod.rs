@@ -82,7 +82,8 @@ impl Import<'_> {
             values: vec![None; model.tensors.len()],
             learned: HashMap::new(),
             position: 0,
-            constant_bytes_left: 4 * model.constant_bytes() + (1 << 24),
+            filters: HashMap::new(),
+            constants_left: 8 * model.constant_bytes() + (1 << 22),
         };
         for (input, &id) in model.inputs.iter().zip(inputs) {
             let value = importer.batched(id, &model.tensors[input.tensor].shape)?;
@@ -127,8 +128,11 @@ struct Importer<'a> {
     learned: HashMap<Vec<usize>, Id>,
     /// The index of the operator at hand.
     position: usize,
-    /// Tensors that share a buffer each get a copy, which a damaged file must not multiply.
-    constant_bytes_left: usize,
+    /// Each filter in our order, by the node and the transpose that gave it.
+    filters: HashMap<(Id, Vec<usize>), Id>,
+    /// How many more values of constants may be made. A small file must not fill the memory by
+    /// sharing one buffer among many tensors, or by joining a constant to itself again and again.
+    constants_left: usize,
 }
 
 impl Importer<'_> {
@@ -138,6 +142,7 @@ impl Importer<'_> {
         if self.as_runtime {
             self.builder.set_layer(&self.position.to_string());
         }
+        self.charge_for_folding(operator)?;
         let moved = self.movement(operator)?;
         let computes = moved.is_none();
         let results = match moved {

@@ -51,12 +51,32 @@ impl Importer<'_> {
         }
         let tensor = &self.model.tensors[index];
         let name = &tensor.name;
-        let data = tensor.data.as_ref();
-        let data = data.with_context(|| format!("the tensor `{name}` is read before it is set"))?;
-        let left = self.constant_bytes_left.checked_sub(data.len());
-        self.constant_bytes_left = left.context("the same data is used for too many tensors")?;
+        ensure!(
+            tensor.is_constant(),
+            "the tensor `{name}` is read before it is set"
+        );
+        self.charge(tensor.size())?;
         let value = self.constant(tensor.floats()?, &tensor.shape)?;
         Ok(self.values[index].insert(value).clone())
+    }
+
+    fn charge(&mut self, values: usize) -> Result<()> {
+        let left = self.constants_left.checked_sub(values);
+        self.constants_left = left.context("its constants are far larger than the file")?;
+        Ok(())
+    }
+
+    /// The builder computes an operator of constants at once, up to the size of its operands.
+    pub fn charge_for_folding(&mut self, operator: &Operator) -> Result<()> {
+        let mut size = 0usize;
+        for tensor in operator.operands() {
+            let id = self.value(tensor)?.id;
+            let Some(values) = self.builder.graph().constant(id) else {
+                return Ok(());
+            };
+            size = size.saturating_add(values.len());
+        }
+        self.charge(size)
     }
 
     pub fn operand(&mut self, operator: &Operator, position: usize) -> Result<Value> {

@@ -1,5 +1,7 @@
 //! Imports convolutions, matrix products, pools and resizing.
 
+use std::collections::hash_map::Entry;
+
 use anyhow::{Context, Result, bail, ensure};
 
 use super::{Importer, Value};
@@ -50,7 +52,10 @@ impl Importer<'_> {
     fn filter(&mut self, operator: &Operator, axes: &[usize]) -> Result<Id> {
         let filter = self.operand(operator, 1)?;
         ensure!(!filter.batched, "its weights depend on the model's input");
-        let filter = self.builder.transpose(filter.id, axes)?;
+        let filter = match self.filters.entry((filter.id, axes.to_vec())) {
+            Entry::Occupied(entry) => *entry.get(),
+            Entry::Vacant(entry) => *entry.insert(self.builder.transpose(filter.id, axes)?),
+        };
         self.learnable(filter, operator.input(1).as_slice(), "weight")
     }
 

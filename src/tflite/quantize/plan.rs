@@ -83,12 +83,8 @@ impl Plan {
             on_floats(operator) && !exact && !held
         });
         let able: Vec<_> = able.collect();
-        Ok(Self::new(
-            model,
-            worthwhile(model, &able),
-            &holds,
-            on_floats,
-        ))
+        let quantized = worthwhile(model, &able, float_ends && !holds.is_empty());
+        Ok(Self::new(model, quantized, &holds, on_floats))
     }
 
     fn new<'a>(
@@ -112,20 +108,17 @@ impl Plan {
         }
     }
 
-    /// The layers with quantized operators, in run order.
-    pub fn layers<'a>(&self, model: &'a Model) -> Vec<&'a str> {
-        let mut seen = HashSet::new();
+    /// The layer of each quantized operator, in run order.
+    pub fn layers<'a>(&self, model: &'a Model) -> impl Iterator<Item = &'a str> {
         let operators = model.operators.iter().zip(&self.quantized);
-        let layers = operators.filter_map(|(op, &quantized)| quantized.then_some(&*op.layer));
-        layers.filter(|&layer| seen.insert(layer)).collect()
+        operators.filter_map(|(operator, &quantized)| quantized.then_some(&*operator.layer))
     }
 
-    /// This plan for some layers only.
-    pub fn only(&self, model: &Model, layers: &[&str]) -> Self {
-        let layers: HashSet<_> = layers.iter().copied().collect();
+    /// This plan for the chosen layers only.
+    pub fn only(&self, model: &Model, chosen: impl Fn(&str) -> bool) -> Self {
         let mut plan = self.clone();
         for (quantized, operator) in plan.quantized.iter_mut().zip(&model.operators) {
-            *quantized &= layers.contains(&*operator.layer);
+            *quantized &= chosen(&operator.layer);
         }
         plan
     }
@@ -231,9 +224,12 @@ pub(super) fn shares_grid(kind: Builtin) -> bool {
 
 /// Of the operators that are `able` to run in int8: those with weights, those that only lead to
 /// int8 operators, and those that continue from one. Rounding any other would gain nothing.
-fn worthwhile(model: &Model, able: &[bool]) -> Vec<bool> {
+fn worthwhile(model: &Model, able: &[bool], float_outputs: bool) -> Vec<bool> {
     let mut quantized = vec![false; able.len()];
     let mut read_as_float = vec![false; model.tensors.len()];
+    for output in &model.outputs {
+        read_as_float[output.tensor] = float_outputs;
+    }
     for (index, operator) in model.operators.iter().enumerate().rev() {
         let has_weight = weight_of(model, operator).is_some();
         quantized[index] = able[index] && (has_weight || !read_as_float[operator.outputs[0]]);

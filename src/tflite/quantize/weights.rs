@@ -27,19 +27,21 @@ pub fn half(float: &Model, plan: &Plan) -> Result<Model> {
     let mut model = float.clone();
     model.operators.clear();
     for (operator, &chosen) in float.operators.iter().zip(&plan.quantized) {
-        if let (true, Some((_, index))) = (chosen, weight_of(&model, operator)) {
-            let weight = &float.tensors[index];
-            let values: Vec<_> = weight.floats()?.into_iter().map(f16::from_f32).collect();
-            if values.iter().all(|value| value.is_finite()) {
-                let stored = Tensor::new(&weight.name, Type::FLOAT16, &weight.shape);
-                let stored = model.add(stored.holding(&values));
-                model.tensors[index].data = None;
-                let widen = Operator::new(Builtin::Dequantize, &[stored], index, &operator.layer);
-                model.operators.push(widen);
-            }
+        // A shared weight is no constant any more once its first user has been here.
+        let (true, Some((_, index))) = (chosen, weight_of(&model, operator)) else {
+            continue;
+        };
+        let weight = &float.tensors[index];
+        let values: Vec<_> = weight.floats()?.into_iter().map(f16::from_f32).collect();
+        if values.iter().all(|value| value.is_finite()) {
+            let stored = Tensor::new(&weight.name, Type::FLOAT16, &weight.shape);
+            let stored = model.add(stored.holding(&values));
+            model.tensors[index].data = None;
+            let widen = Operator::new(Builtin::Dequantize, &[stored], index, &operator.layer);
+            model.operators.push(widen);
         }
-        model.operators.push(operator.clone());
     }
+    model.operators.extend_from_slice(&float.operators);
     Ok(model)
 }
 
