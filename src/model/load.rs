@@ -189,13 +189,13 @@ fn with_legacy_optimizer(
         "epsilon",
     ];
     let entries: Vec<_> = keys.iter().filter_map(|key| model.remove(key)).collect();
-    match (kind, section, entries.first()) {
-        (Some(kind), Some(section), _) => Err(Diagnostic::new(
+    match (kind, section) {
+        (Some(kind), Some(section)) => Err(Diagnostic::new(
             &kind.key_span,
             "the optimizer is named twice",
         )
         .related(&section.span, "also here")),
-        (Some(kind), None, _) => {
+        (Some(kind), None) => {
             let mut section = Section {
                 entries,
                 ..Section::new("optimizer", kind.key_span.clone())
@@ -206,11 +206,13 @@ fn with_legacy_optimizer(
             });
             Ok(Some(section))
         }
-        (None, _, Some(stray)) => {
-            let message = format!("`{}` in [Model] needs `optimizer` beside it", stray.key);
-            Err(Diagnostic::new(&stray.key_span, message).help("move it to [Optimizer]"))
+        (None, section) => {
+            // One of NNTrainer's own examples has such a key, so it cannot be an error.
+            for Entry { key, key_span, .. } in entries {
+                tracing::warn!("{key_span}: `{key}` has no effect here; move it to [Optimizer]");
+            }
+            Ok(section)
         }
-        (None, section, None) => Ok(section),
     }
 }
 

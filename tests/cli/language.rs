@@ -118,7 +118,6 @@ fn each_bad_setting_names_its_cause() {
     let project = project(START, &[]);
     for (setting, cause) in [
         ("Model.loss=cross", "needs a softmax or a sigmoid"),
-        ("Model.learning_rate=0.1", "move it to [Optimizer]"),
         ("Model.label_smoothing=0.1", "needs a cross entropy"),
         ("Model.class_weights=balanced", "needs a cross entropy"),
         (
@@ -136,6 +135,8 @@ fn each_bad_setting_names_its_cause() {
     ] {
         project.fails(&["inspect", "--set", setting], &[cause, setting]);
     }
+    let warned = project.ok(&["inspect", "--set", "Model.learning_rate=0.1"]);
+    assert!(warned.stderr.contains("move it to [Optimizer]"));
 }
 
 #[test]
