@@ -190,9 +190,22 @@ impl Executable {
         Ok(checks)
     }
 
+    /// With `-v`, it logs each step too.
     pub fn profile(&self) -> impl Iterator<Item = StepProfile> {
         self.steps.iter().map(|step| {
             let (kind, flops) = step.kernel.describe();
+            let microseconds =
+                step.nanoseconds.load(Relaxed) as f64 / 1e3 / step.runs.load(Relaxed).max(1) as f64;
+            let sizes = match &step.kernel {
+                Prepared::Map(map) => map.to_string(),
+                Prepared::Product(product) => product.to_string(),
+                _ => String::new(),
+            };
+            tracing::debug!(
+                "{microseconds:9.1} µs {:6.1} GFLOP/s  {} {kind} {sizes}",
+                flops as f64 / microseconds / 1e3,
+                self.layers[step.layer]
+            );
             StepProfile {
                 layer: self.layers[step.layer].clone(),
                 kind,

@@ -25,7 +25,7 @@ mod tile;
 mod training;
 mod winograd;
 
-pub use engine::{Engine, Fill};
+pub use engine::Engine;
 pub use executable::StepProfile;
 pub use footprint::MemoryUse;
 pub use gather::IndexOutOfRange;

@@ -31,10 +31,11 @@ fn is_run(offsets: &[isize], stride: isize) -> bool {
 /// expanded into `staging`, which must then have room for the block.
 pub unsafe fn pack(context: &Context, place: Place, block: Block, staging: *mut f32) {
     let Some((matrix, width)) = context.packed(place.buffer) else {
-        return context.isa.run(&Block {
+        return Block {
             source: context.at(place),
             ..block
-        });
+        }
+        .run_on(context.isa);
     };
     // Whichever side of the block runs along the weight's rows does so in the staged copy too.
     let by_rows = is_run(block.columns, 1) && (block.columns.len() > 1 || !is_run(block.depth, 1));
@@ -72,12 +73,13 @@ pub unsafe fn pack(context: &Context, place: Place, block: Block, staging: *mut 
     } else {
         (&along, &across)
     };
-    context.isa.run(&Block {
+    Block {
         source: staging,
         depth: &depth[..block.depth.len()],
         columns: &columns[..block.columns.len()],
         ..block
-    });
+    }
+    .run_on(context.isa);
 }
 
 impl Block<'_> {

@@ -23,11 +23,12 @@ pub unsafe fn run(step: &Pool, context: &Context) {
     let samples = step.image.shape[0];
     let tasks = context.tasks_for(16 * flops(step)).min(samples);
     context.threads.run(tasks, &|task, _| {
-        context.isa.run(&Task {
+        Task {
             step,
             context,
             samples: share(samples, 1, tasks, task),
-        })
+        }
+        .run_on(context.isa)
     });
 }
 

@@ -269,13 +269,14 @@ impl Product {
                     };
                     let a_rows = self.a.rows.list(rows.clone(), a_rows);
                     if packs_a {
-                        context.isa.run(&Block {
+                        Block {
                             source: a,
                             depth: a_depth,
                             columns: a_rows,
                             width: LINE,
                             out: packed_a,
-                        });
+                        }
+                        .run_on(context.isa);
                         for (row, offset) in a_rows.iter_mut().enumerate() {
                             *offset = (row / LINE * LINE * part.len() + row % LINE) as isize;
                         }
@@ -286,7 +287,7 @@ impl Product {
                         (a, a_depth)
                     };
                     for panel in pieces(columns.clone(), width) {
-                        context.isa.run(&Strip {
+                        Strip {
                             a: if self.per_column {
                                 a.wrapping_add(panel.start)
                             } else {
@@ -302,7 +303,8 @@ impl Product {
                             out_rows,
                             addend_rows,
                             finish: finish.advanced(panel.start as isize),
-                        });
+                        }
+                        .run_on(context.isa);
                     }
                 }
             }
@@ -339,14 +341,23 @@ pub unsafe fn prepack(context: &Context, matrix: &View, out: &View) {
                 let out = context
                     .at(out)
                     .wrapping_add(panel.start * depth + part.start * width);
-                context.isa.run(&Block {
+                Block {
                     source: context.at(matrix),
                     depth: &rows[..part.len()],
                     columns: &columns[..panel.len()],
                     width,
                     out,
-                });
+                }
+                .run_on(context.isa);
             }
         }
     });
+}
+
+impl std::fmt::Display for Product {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let [batch, rows, depth, columns] =
+            [&self.a.batch, &self.a.rows, &self.a_depth, &self.b_columns].map(Offsets::count);
+        write!(f, "{batch} of {rows}×{depth}×{columns}")
+    }
 }

@@ -84,8 +84,8 @@ impl Isa {
     }
 }
 
-/// Lets `Isa::run` take a reference to a type that has an `unsafe fn run<S: Simd>(&self, S)`.
-/// Whoever builds a value of that type answers for its pointers.
+/// Gives a type that has an `unsafe fn run<S: Simd>(&self, S)` a method that runs it on a given
+/// instruction set. Whoever builds a value of that type answers for its pointers.
 macro_rules! runs_with_simd {
     ($work:ty) => {
         impl pulp::WithSimd for &$work {
@@ -94,6 +94,14 @@ macro_rules! runs_with_simd {
             #[inline(always)]
             fn with_simd<S: pulp::Simd>(self, simd: S) {
                 unsafe { self.run(simd) }
+            }
+        }
+
+        impl $work {
+            // One copy per instruction set is enough; inlined, they multiply the build time.
+            #[inline(never)]
+            pub fn run_on(&self, isa: $crate::cpu::simd::Isa) {
+                isa.run(self)
             }
         }
     };

@@ -155,17 +155,34 @@ impl Map {
         }
         context.threads.run(tasks, &|task, thread| {
             let tiles = share(self.tiles, self.task_unit, tasks, task);
-            context.isa.run(&Task {
+            Task {
                 map: self,
                 context,
                 task,
                 tiles,
                 scratch: context.thread_scratch(thread),
-            });
+            }
+            .run_on(context.isa);
         });
         for reducer in &self.reducers {
             unsafe { reducer.finish(context, tasks, self.size) };
         }
+    }
+}
+
+impl std::fmt::Display for Map {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let moving = self.loads.iter().filter(|load| !load.invariant).count();
+        let (operations, stores, sums) = (
+            self.instructions.len(),
+            self.stores.len(),
+            self.reducers.len(),
+        );
+        write!(
+            f,
+            "{} in tiles of {}: {moving} loads, {operations} operations, {stores} stores, {sums} reductions",
+            self.size, self.tile_size
+        )
     }
 }
 

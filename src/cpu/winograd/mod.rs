@@ -152,14 +152,15 @@ impl Winograd {
             image(context, &self.step.image, channels.start),
             self.step.pad_before,
         );
-        context.isa.run(&TilesIn::<6> {
+        TilesIn::<6> {
             image,
             pad_before,
             tiling: self.tiling,
             tiles: tiles.clone(),
             channels: channels.len(),
             out,
-        });
+        }
+        .run_on(context.isa);
     }
 
     fn addend_strides(&self) -> [isize; 3] {
@@ -228,12 +229,13 @@ impl Winograd {
                     out: packed,
                 };
                 unsafe { pack(context, filter.into(), block, staging) };
-                context.isa.run(&FiltersIn {
+                FiltersIn {
                     packed,
                     channels: channels.len(),
                     columns: panel.len(),
                     out: weights,
-                });
+                }
+                .run_on(context.isa);
                 let tables = [
                     &tables[0][..tiles.len()],
                     &tables[1][..channels.len()],
@@ -247,7 +249,7 @@ impl Winograd {
                     channels.start > 0,
                 );
             }
-            context.isa.run(&TilesOut {
+            TilesOut {
                 sums,
                 tiling: self.tiling,
                 tiles: tiles.clone(),
@@ -256,7 +258,8 @@ impl Winograd {
                 finish: unsafe { finish(context, &self.step.epilogue) }
                     .advanced(panel.start as isize),
                 addend_strides: self.addend_strides(),
-            });
+            }
+            .run_on(context.isa);
         }
     }
 
@@ -286,14 +289,15 @@ impl Winograd {
         {
             self.transform_inputs(context, &tiles, &channels, inputs);
             let image = image(context, &self.step.other, filters.start);
-            context.isa.run(&TilesIn::<4> {
+            TilesIn::<4> {
                 image,
                 pad_before: [0, 0],
                 tiling: self.tiling,
                 tiles: tiles.clone(),
                 channels: filters.len(),
                 out: gradients,
-            });
+            }
+            .run_on(context.isa);
             let tables = [
                 &tables[0][..channels.len()],
                 &tables[1][..tiles.len()],
@@ -310,7 +314,7 @@ impl Winograd {
         let (strides, addend_strides) = (pixel_strides(out), self.addend_strides());
         let corner =
             |strides: [isize; 3]| channels.start as isize * strides[2] + filters.start as isize;
-        context.isa.run(&FiltersOut {
+        FiltersOut {
             sums,
             channels: channels.len(),
             columns: filters.len(),
@@ -321,7 +325,8 @@ impl Winograd {
             finish: unsafe { finish(context, &self.step.epilogue) }
                 .advanced(corner(addend_strides)),
             addend_strides,
-        });
+        }
+        .run_on(context.isa);
     }
 
     /// `sums = a · b` in every plane, over whole vectors: the transforms fill spare lanes with zeros.
@@ -337,7 +342,7 @@ impl Winograd {
         for plane in 0..36 {
             for panel in pieces(0..columns, self.panel) {
                 let out = sums.at(plane, 0, panel.start);
-                context.isa.run(&Strip {
+                Strip {
                     a: a.at(plane, 0, 0),
                     a_rows,
                     a_depth,
@@ -353,7 +358,8 @@ impl Winograd {
                     } else {
                         Finish::PLAIN
                     },
-                });
+                }
+                .run_on(context.isa);
             }
         }
     }
