@@ -40,7 +40,7 @@ pub fn run(args: Args, globals: &Globals) -> Result<()> {
     let chosen = args.weights.choose(&model)?;
     let (split, set) = open_set(&model, &chosen.metadata.fitted, args.split)?;
     let options = train::options(&model, globals.threads());
-    let evaluator = Evaluator::new(&model, &chosen.metadata.fitted, set, &options)?;
+    let mut evaluator = Evaluator::new(&model, &chosen.metadata.fitted, set, &options)?;
     let store = chosen.load(&model)?;
     let mut engine = Engine::new(globals.threads())?;
     let evaluation = evaluator.run(

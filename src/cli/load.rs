@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 use tracing::info;
 
 use super::Globals;
-use crate::data::{self, Fitted};
+use crate::data;
 use crate::model::{Extensions, Model};
 use crate::train::{self, Metadata, RunDirectory, WeightFiles};
 use crate::weights::{Initializer, Store};
@@ -139,16 +139,4 @@ impl Chosen {
         }
         Ok(loaded.store)
     }
-}
-
-pub struct Trained {
-    pub store: Store,
-    pub fitted: Fitted,
-}
-
-pub fn trained(model: &Model, args: &WeightArgs) -> Result<Trained> {
-    let chosen = args.choose(model)?;
-    let store = chosen.load(model)?;
-    let fitted = chosen.metadata.fitted;
-    Ok(Trained { store, fitted })
 }

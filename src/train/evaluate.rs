@@ -45,7 +45,7 @@ impl Evaluation {
 
 /// A set, and the program that measures a model on it.
 pub struct Evaluator {
-    pub(super) feed: Feed,
+    feed: Feed,
     pub(super) targets: Vec<Target>,
     pass: Pass,
 }
@@ -53,13 +53,14 @@ pub struct Evaluator {
 impl Evaluator {
     pub fn new(model: &Model, fitted: &Fitted, set: Set, options: &Options) -> Result<Self> {
         let lowering = Lowering::whole(model, Mode::Eval);
-        Self::with_lowering(&lowering, fitted, set, model.settings.batch_size, options)
+        let (feed, rows) = (Feed::new(set), model.settings.batch_size);
+        Self::with_lowering(&lowering, fitted, feed, rows, options)
     }
 
     pub(super) fn with_lowering(
         lowering: &Lowering,
         fitted: &Fitted,
-        set: Set,
+        feed: Feed,
         most_rows: usize,
         options: &Options,
     ) -> Result<Self> {
@@ -67,19 +68,20 @@ impl Evaluator {
         require_loss(model)?;
         let lower = |rows| lowering.rest(rows);
         Ok(Self {
-            pass: Pass::compile(&lower, most_rows, set.len(), &model.weights, options)?,
-            targets: targets(model, fitted, &set)?,
-            feed: Feed::new(set),
+            pass: Pass::compile(&lower, most_rows, feed.set.len(), &model.weights, options)?,
+            targets: targets(model, fitted, &feed.set)?,
+            feed,
         })
     }
 
     pub fn run(
-        &self,
+        &mut self,
         model: &Model,
         engine: &mut Engine,
         store: &Store,
         listener: Listener,
     ) -> Result<Evaluation> {
+        self.feed.prepare(engine, store, listener)?;
         let mut scorers: Vec<_> = self.targets.iter().map(Scorer::new).collect();
         let mut loss_sum = 0.0;
         self.pass.run(

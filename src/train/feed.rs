@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::fs::File;
 use std::io::{BufWriter, Read, Seek, SeekFrom, Write};
 use std::ops::Range;
-use std::path::Path;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow};
 
@@ -15,25 +15,38 @@ use crate::weights::Store;
 
 pub struct Feed {
     pub set: Set,
+    /// The frozen layers, until they have run, and the folder for their outputs.
+    front: Option<(Pass, PathBuf)>,
     /// Each sample's values for every input slot, back to back. In a file, they cost no memory.
     cache: Option<RefCell<File>>,
 }
 
 impl Feed {
     pub fn new(set: Set) -> Self {
-        Self { set, cache: None }
+        Self {
+            set,
+            front: None,
+            cache: None,
+        }
     }
 
-    /// Runs `front` over the set, and from then on gives its outputs in place of the samples.
-    /// The order is fixed, so that a resumed run computes the same bits.
-    pub(super) fn cache(
+    /// A feed of the outputs of `front` in place of the samples.
+    pub(super) fn through(self, front: Pass, folder: PathBuf) -> Self {
+        let front = Some((front, folder));
+        Self { front, ..self }
+    }
+
+    /// Runs the frozen layers over the set, if they have yet to. The order is fixed, so that a
+    /// resumed run computes the same bits.
+    pub(super) fn prepare(
         &mut self,
-        front: &Pass,
         engine: &mut Engine,
         store: &Store,
-        folder: &Path,
         listener: Listener,
     ) -> Result<()> {
+        let Some((front, folder)) = self.front.take() else {
+            return Ok(());
+        };
         let failure = || {
             format!(
                 "cannot keep the frozen layers' outputs in {} \
@@ -41,7 +54,7 @@ impl Feed {
                 folder.display()
             )
         };
-        let mut file = BufWriter::new(tempfile::tempfile_in(folder).with_context(failure)?);
+        let mut file = BufWriter::new(tempfile::tempfile_in(&folder).with_context(failure)?);
         let stage = Stage::CachingFrozenLayers;
         front.run(engine, store, self, stage, listener, |samples, outputs| {
             for row in 0..samples.len() {

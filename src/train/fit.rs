@@ -16,10 +16,10 @@ use super::run_directory::LockedRun;
 use super::settings::{Settings, prepare_copies};
 use super::start::{Earlier, State};
 use super::{
-    Ending, EpochRecord, Event, Feed, Interrupted, Listener, Metadata, Outcome, Request, Stage,
+    Ending, EpochRecord, Event, Interrupted, Listener, Metadata, Outcome, Request, Stage,
     WeightFiles, report,
 };
-use crate::cpu::Engine;
+use crate::cpu::{Engine, Fill};
 use crate::data::{Epoch, Fitted, Loader, Set, Sets, Split};
 use crate::diagnostic::write_atomically;
 use crate::model::{ClassWeights, Model};
@@ -36,7 +36,7 @@ pub fn fit(mut model: Model, request: &Request, listener: Listener) -> Result<Ou
     if matches!(model.settings.class_weights, ClassWeights::Balanced) {
         model.settings.class_weights = ClassWeights::Given(balanced_weights(&sets.train)?);
     }
-    let programs = Programs::compile(&model, &sets, optimizer, request.threads)?;
+    let programs = Programs::compile(&model, &sets, optimizer, request)?;
     let validated = programs
         .validation
         .as_ref()
@@ -62,7 +62,6 @@ pub fn fit(mut model: Model, request: &Request, listener: Listener) -> Result<Ou
     let run = Run {
         model: &model,
         engine: Engine::new(request.threads)?,
-        feed: Feed::new(sets.train),
         fitted: sets.fitted,
         unsaved: !directory.last().exists(),
         full_steps: 0,
@@ -117,7 +116,6 @@ struct Run<'a> {
     settings: Settings,
     programs: Programs,
     engine: Engine,
-    feed: Feed,
     fitted: Fitted,
     state: State,
     /// Whether `state` is ahead of the last checkpoint.
@@ -183,18 +181,11 @@ impl Run<'_> {
     /// Takes the steps that the current epoch has left, up to the step limit.
     fn train_epoch(&mut self) -> Result<EpochRecord> {
         let mut started = Instant::now();
-        if let Some(front) = self.programs.training_front.take() {
-            self.feed.cache(
-                &front,
-                &mut self.engine,
-                &self.state.store,
-                &self.directory.path,
-                self.listener,
-            )?;
-        }
+        let feed = &mut self.programs.training_feed;
+        feed.prepare(&mut self.engine, &self.state.store, self.listener)?;
         let (batch, epoch) = (self.model.settings.batch_size, self.state.epochs + 1);
-        let batches = self.feed.set.training_batches(batch);
-        let samples = self.feed.set.len().min(batches * batch);
+        let batches = feed.set.training_batches(batch);
+        let samples = feed.set.len().min(batches * batch);
         let mut done = samples.min(self.state.resume.batch * batch);
         let stage = Stage::Training { epoch };
         (self.listener)(Event::Pass {
@@ -202,7 +193,7 @@ impl Run<'_> {
             done,
             samples,
         })?;
-        let mut loader = self.feed.set.epoch(Epoch {
+        let mut loader = feed.set.epoch(Epoch {
             batch,
             seed: self.state.step.seed,
             number: self.state.epochs as u64,
@@ -234,28 +225,20 @@ impl Run<'_> {
     }
 
     fn step(&mut self, loader: &mut Loader, rows: usize) -> Result<()> {
-        let State {
-            store,
-            step,
-            resume,
-            ..
-        } = &mut self.state;
+        let (state, feed) = (&mut self.state, &self.programs.training_feed);
         let is_full = rows == self.programs.training[0].0;
         let (_, program) = &self.programs.training[usize::from(!is_full)];
+        let fill: Fill = &mut |rows, slots| feed.fill(loader, rows, slots);
         let loss = self
             .engine
-            .train(program, store, step, &mut |rows, slots| {
-                self.feed.fill(loader, rows, slots)
-            })
-            .map_err(|error| self.feed.name_sample(loader, error))?;
+            .train(program, &mut state.store, &mut state.step, fill);
+        let loss = loss.map_err(|error| feed.name_sample(loader, error))?;
         if !loss.is_finite() {
-            bail!(Diverged(format!(
-                "the loss is {loss} at step {}",
-                step.step + 1
-            )));
+            let step = state.step.step + 1;
+            bail!(Diverged(format!("the loss is {loss} at step {step}")));
         }
-        resume.batch += 1;
-        resume.loss_sum += f64::from(loss);
+        state.resume.batch += 1;
+        state.resume.loss_sum += f64::from(loss);
         self.full_steps += u64::from(is_full);
         self.unsaved = true;
         Ok(())
@@ -267,31 +250,16 @@ impl Run<'_> {
 
     fn finish_epoch(&mut self, mut record: EpochRecord) -> Result<()> {
         self.check_weights()?;
-        let State {
-            store,
-            resume,
-            epochs,
-            ..
-        } = &mut self.state;
         if let Some(validation) = &mut self.programs.validation {
-            if let Some(front) = self.programs.validation_front.take() {
-                validation.feed.cache(
-                    &front,
-                    &mut self.engine,
-                    store,
-                    &self.directory.path,
-                    self.listener,
-                )?;
-            }
+            let store = &self.state.store;
             let evaluation = validation.run(self.model, &mut self.engine, store, self.listener)?;
-            if !evaluation.loss.is_finite() {
-                bail!(Diverged(format!(
-                    "the validation loss is {}",
-                    evaluation.loss
-                )));
+            let loss = evaluation.loss;
+            if !loss.is_finite() {
+                bail!(Diverged(format!("the validation loss is {loss}")));
             }
             record.validation = evaluation.figures("valid_");
         }
+        let State { resume, epochs, .. } = &mut self.state;
         let improved = Best::improved(resume.best, &record, self.settings.best_metric);
         *epochs += 1;
         (resume.batch, resume.loss_sum) = (0, 0.0);
@@ -331,18 +299,12 @@ impl Run<'_> {
     }
 
     fn save(&self, path: &Path, copy: Option<&Path>, resume: Option<Resume>) -> Result<()> {
-        let State {
-            store,
-            step,
-            epochs,
-            pretrained,
-            ..
-        } = &self.state;
+        let State { store, step, .. } = &self.state;
         let metadata = Metadata {
             seed: step.seed,
-            epoch: *epochs,
+            epoch: self.state.epochs,
             steps: step.step,
-            untrained: step.step == 0 && !pretrained,
+            untrained: step.step == 0 && !self.state.pretrained,
             fitted: self.fitted.clone(),
             resume,
         };
@@ -384,14 +346,18 @@ impl Run<'_> {
     }
 
     fn conclude(&mut self, ending: Ending) -> Result<Outcome> {
-        let records = self.directory.epochs()?;
+        let history = self.directory.history()?;
         let resume = &self.state.resume;
         let profiled = self.request.profile && self.full_steps > 0;
         let mut outcome = Outcome {
             ending,
             epochs: self.state.epochs,
             steps: self.state.step.step,
-            last_record: records.last().or(resume.last_epoch.as_ref()).cloned(),
+            last_record: history
+                .epochs
+                .last()
+                .or(resume.last_epoch.as_ref())
+                .cloned(),
             best_epoch: resume.best.map(|best| best.epoch),
             measured: None,
             profile: profiled.then(|| {
@@ -407,7 +373,7 @@ impl Run<'_> {
                 measured => outcome.measured = measured?,
             }
         }
-        let html = report::render(self.model, self.state.step.seed, &records, &outcome)?;
+        let html = report::render(self.model, self.state.step.seed, &history, &outcome)?;
         write_atomically(&self.directory.report(), |file| {
             Ok(file.write_all(html.as_bytes())?)
         })?;
@@ -416,24 +382,13 @@ impl Run<'_> {
 
     /// Measures the best weights, which replace the run's own, on the test or validation set.
     fn measure(&mut self) -> Result<Option<Measured>> {
-        let (split, evaluator, front) = match &mut self.programs {
-            Programs {
-                test: Some(test), ..
-            } => (Split::Test, test, None),
-            Programs {
-                validation: Some(valid),
-                validation_front,
-                ..
-            } => (Split::Valid, valid, validation_front.take()),
-            _ => return Ok(None),
+        let (split, evaluator) = match (&mut self.programs.test, &mut self.programs.validation) {
+            (Some(test), _) => (Split::Test, test),
+            (None, Some(validation)) => (Split::Valid, validation),
+            (None, None) => return Ok(None),
         };
-        let State {
-            store,
-            epochs,
-            resume,
-            ..
-        } = &mut self.state;
-        let mut epoch = *epochs;
+        let mut epoch = self.state.epochs;
+        let State { store, resume, .. } = &mut self.state;
         let files = WeightFiles {
             base: self.directory.best(),
             adapter: None,
@@ -446,15 +401,6 @@ impl Run<'_> {
             *store = Store::default();
             *store = files.load(self.model)?.store;
             epoch = best.epoch;
-        }
-        if let Some(front) = front {
-            evaluator.feed.cache(
-                &front,
-                &mut self.engine,
-                store,
-                &self.directory.path,
-                self.listener,
-            )?;
         }
         let evaluation = evaluator.run(self.model, &mut self.engine, store, self.listener)?;
         Ok(Some(Measured {

@@ -1,12 +1,14 @@
 //! Compiles what a run needs, before any weight is allocated.
 
+use std::path::Path;
+
 use anyhow::{Context, Result};
 
 use super::evaluate::require_loss;
-use super::{Evaluator, Pass};
+use super::{Evaluator, Feed, Pass, Request};
 use crate::compile::{FrozenFront, Options};
 use crate::cpu::{Inference, MemoryUse, Training};
-use crate::data::{self, Sets};
+use crate::data::{self, Set, Sets};
 use crate::ir::Graph;
 use crate::layers::{Mode, Optimizer};
 use crate::model::Model;
@@ -59,11 +61,9 @@ pub struct Programs {
     pub optimizer: Optimizer,
     /// For each size that an epoch's batches come in, largest first.
     pub training: Vec<(usize, Training)>,
+    pub training_feed: Feed,
     pub validation: Option<Evaluator>,
     pub test: Option<Evaluator>,
-    /// The frozen layers, which must run over each set before the programs above can.
-    pub training_front: Option<Pass>,
-    pub validation_front: Option<Pass>,
 }
 
 impl Programs {
@@ -71,9 +71,9 @@ impl Programs {
         model: &Model,
         sets: &Sets,
         optimizer: Optimizer,
-        threads: usize,
+        request: &Request,
     ) -> Result<Self> {
-        let options = options(model, threads);
+        let (options, folder) = (options(model, request.threads), &request.directory.path);
         let (batch, samples) = (model.settings.batch_size, sets.train.len());
         let mut lowering = Lowering::cut(model, Mode::Train { batch }, samples)?;
         let mut training = Vec::new();
@@ -86,33 +86,19 @@ impl Programs {
         largest.memory().check_machine()?;
         let options = beside(&largest.memory(), &options);
         // With no more rows than training takes at once, measuring never sets the peak.
-        let evaluator = |lowering: &Lowering, set: &data::Set| {
-            Evaluator::with_lowering(
-                lowering,
-                &sets.fitted,
-                set.clone(),
-                largest.rows(),
-                &options,
-            )
+        let evaluator = |lowering: Lowering, set| {
+            let feed = lowering.feed(set, &options, folder)?;
+            Evaluator::with_lowering(&lowering, &sets.fitted, feed, largest.rows(), &options)
         };
-        let (mut validation, mut validation_front) = (None, None);
-        if let Some(set) = &sets.valid {
-            let lowering = Lowering::cut(model, Mode::Eval, set.len())?;
-            validation = Some(evaluator(&lowering, set)?);
-            validation_front = lowering.front(set.len(), &options)?;
-        }
-        let whole = Lowering::whole(model, Mode::Eval);
+        // The test set is read once, so a cache would gain nothing.
+        let test = |set| evaluator(Lowering::whole(model, Mode::Eval), set);
+        let validation = |set| evaluator(Lowering::cut(model, Mode::Eval, Set::len(set))?, set);
         Ok(Self {
-            test: sets
-                .test
-                .as_ref()
-                .map(|set| evaluator(&whole, set))
-                .transpose()?,
-            training_front: lowering.front(samples, &options)?,
+            training_feed: lowering.feed(&sets.train, &options, folder)?,
+            validation: sets.valid.as_ref().map(validation).transpose()?,
+            test: sets.test.as_ref().map(test).transpose()?,
             optimizer,
             training,
-            validation,
-            validation_front,
         })
     }
 }
@@ -183,13 +169,16 @@ impl<'a> Lowering<'a> {
         }
     }
 
-    fn front(&self, samples: usize, options: &Options) -> Result<Option<Pass>> {
+    /// What gives `rest` its inputs.
+    fn feed(&self, set: &Set, options: &Options, folder: &Path) -> Result<Feed> {
+        let feed = Feed::new(set.clone());
         let Some(front) = &self.frozen_front else {
-            return Ok(None);
+            return Ok(feed);
         };
         let (batch, specs) = (self.model.settings.batch_size, &self.model.weights);
         let lower = |rows| Ok(front.split(&self.graph(rows)?, rows)?.front);
-        Pass::compile(&lower, batch, samples, specs, options).map(Some)
+        let front = Pass::compile(&lower, batch, set.len(), specs, options)?;
+        Ok(feed.through(front, folder.to_owned()))
     }
 
     fn training(&self, batch: usize, optimizer: &Optimizer, options: &Options) -> Result<Training> {

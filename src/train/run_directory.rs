@@ -1,7 +1,7 @@
 //! The folder that holds one run's files, and the lock that gives it one writer.
 
 use std::fs::{self, File, OpenOptions, TryLockError};
-use std::io::{self, Write};
+use std::io::{self, BufRead, BufReader, Write};
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
 
@@ -9,6 +9,9 @@ use anyhow::{Context, Result, bail};
 
 use super::EpochRecord;
 use crate::diagnostic::{TEMPORARY_PREFIX, write_atomically};
+
+/// More epochs than this are thinned out, so that a long run takes no more memory to report.
+const MOST_HISTORY: usize = 512;
 
 #[derive(Clone, Debug)]
 pub struct RunDirectory {
@@ -126,29 +129,58 @@ impl LockedRun {
         append().with_context(|| format!("cannot write {}", path.display()))
     }
 
-    /// The epochs in `metrics.jsonl`, without a line that a kill cut short.
-    pub fn epochs(&self) -> Result<Vec<EpochRecord>> {
+    /// Visits the epochs in `metrics.jsonl`, without a line that a kill cut short.
+    fn for_each_epoch(&self, mut visit: impl FnMut(EpochRecord) -> Result<()>) -> Result<()> {
         let path = self.metrics();
         if !path.exists() {
-            return Ok(Vec::new());
+            return Ok(());
         }
-        let text = fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
-        let lines = text.split(|&byte| byte == b'\n');
-        let records = lines.filter_map(|line| serde_json::from_slice::<MetricsLine>(line).ok());
-        Ok(records.map(|MetricsLine::Epoch(record)| record).collect())
+        let failure = || format!("cannot read {}", path.display());
+        for line in BufReader::new(File::open(&path).with_context(failure)?).split(b'\n') {
+            if let Ok(MetricsLine::Epoch(record)) =
+                serde_json::from_slice(&line.with_context(failure)?)
+            {
+                visit(record)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn history(&self) -> Result<History> {
+        let (mut history, mut stride) = (History::default(), 1usize);
+        self.for_each_epoch(|record| {
+            let epochs = &mut history.epochs;
+            if epochs.len() == MOST_HISTORY {
+                stride = stride.saturating_mul(2);
+                epochs.retain(|kept| kept.epoch % stride == 1);
+            }
+            epochs.pop_if(|last| last.epoch % stride != 1 % stride);
+            history.train_seconds += record.train_seconds.unwrap_or_default();
+            epochs.push(record);
+            Ok(())
+        })?;
+        Ok(history)
     }
 
     /// Drops the lines that are ahead of the checkpoint, since those epochs will be run again.
     pub fn keep_epochs(&self, finished: usize) -> Result<()> {
-        let mut records = self.epochs()?;
-        records.retain(|record| record.epoch <= finished);
         write_atomically(&self.metrics(), |file| {
-            for record in &records {
-                file.write_all(metrics_line(record)?.as_bytes())?;
-            }
-            Ok(())
+            self.for_each_epoch(|record| {
+                if record.epoch <= finished {
+                    file.write_all(metrics_line(&record)?.as_bytes())?;
+                }
+                Ok(())
+            })
         })
     }
+}
+
+#[derive(Default)]
+pub struct History {
+    /// Evenly spaced from the first, and the last.
+    pub epochs: Vec<EpochRecord>,
+    /// Of all epochs.
+    pub train_seconds: f64,
 }
 
 /// The same object as `train --json` prints.
@@ -160,4 +192,29 @@ enum MetricsLine {
 
 fn metrics_line(record: &EpochRecord) -> Result<String> {
     Ok(serde_json::to_string(&MetricsLine::Epoch(record.clone()))? + "\n")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_history_is_thinned_and_a_torn_line_is_skipped() {
+        let folder = tempfile::tempdir().unwrap();
+        let run = RunDirectory::new(Some(folder.path()), Path::new("model.ini"))
+            .lock()
+            .unwrap();
+        let line = |epoch| {
+            format!(
+                r#"{{"event":"epoch","epoch":{epoch},"steps":1,"train_loss":1,"train_seconds":2}}"#
+            )
+        };
+        let lines: Vec<_> = (1..=2000).map(line).collect();
+        fs::write(run.metrics(), lines.join("\n") + "\n{\"event\":\"epo").unwrap();
+
+        let history = run.history().unwrap();
+        let kept: Vec<_> = history.epochs.iter().map(|record| record.epoch).collect();
+        assert_eq!(kept, Vec::from_iter((1..2000).step_by(4).chain([2000])));
+        assert_eq!(history.train_seconds, 4000.0);
+    }
 }

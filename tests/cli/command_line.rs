@@ -122,10 +122,15 @@ fn a_model_without_weights_needs_none() {
 
 #[test]
 fn a_prediction_that_is_not_finite_gets_a_warning() {
-    let project = Project::with_model("[Model]\n[square]\ntype = pow\nexponent = 2\ninput_shape = 1");
+    let project =
+        Project::with_model("[Model]\n[square]\ntype = pow\nexponent = 2\ninput_shape = 1");
     project.write_floats("inputs.dat", &[1.0, 1e30]);
     let predicted = project.ok(&["predict", "model.ini", "inputs.dat", "-o", "outputs.dat"]);
-    assert!(predicted.stderr.contains("warning: the model gives inf"), "{}", predicted.stderr);
+    assert!(
+        predicted.stderr.contains("warning: the model gives inf"),
+        "{}",
+        predicted.stderr
+    );
 }
 
 #[test]

@@ -252,7 +252,13 @@ fn a_full_disk_keeps_the_previous_checkpoint() {
     command.args(["-c", script, env!("CARGO_BIN_EXE_trainer")]);
     let failed = Finished::from(command.current_dir(project.path("")).output().unwrap());
     assert_eq!(failed.code, Some(1));
-    assert!(failed.stderr.contains("cannot write runs/model/last.safetensors"), "{}", failed.stderr);
+    assert!(
+        failed
+            .stderr
+            .contains("cannot write runs/model/last.safetensors"),
+        "{}",
+        failed.stderr
+    );
     assert!(project.read("runs/model/last.safetensors") == saved);
     assert_ends_as_unbroken(&project);
 }

@@ -8,6 +8,7 @@ use std::fmt::{self, Display, Write};
 
 use anyhow::Result;
 
+use super::run_directory::History;
 use super::{EpochRecord, Metric, Outcome, format_figure};
 use crate::model::{LayerSummary, Model};
 
@@ -29,12 +30,7 @@ impl Display for Text<'_> {
     }
 }
 
-pub fn render(
-    model: &Model,
-    seed: u64,
-    epochs: &[EpochRecord],
-    outcome: &Outcome,
-) -> Result<String> {
+pub fn render(model: &Model, seed: u64, history: &History, outcome: &Outcome) -> Result<String> {
     let name = model.path.file_name().unwrap_or_default().to_string_lossy();
     let (name, style) = (Text(&name), include_str!("style.css"));
     let mut html = format!(
@@ -48,8 +44,8 @@ pub fn render(
 "#
     );
     writeln!(html, "<p>{}. Seed {seed}.</p>", outcome.summary())?;
-    write_headline(&mut html, model, epochs, outcome)?;
-    write_curves(&mut html, epochs)?;
+    write_headline(&mut html, model, history.train_seconds, outcome)?;
+    write_curves(&mut html, &history.epochs)?;
     if let Some(measured) = &outcome.measured {
         let (set, epoch) = (measured.split, measured.epoch);
         writeln!(html, "<h2>Epoch {epoch} on the {set} set</h2>")?;
@@ -66,7 +62,7 @@ pub fn render(
 fn write_headline(
     html: &mut String,
     model: &Model,
-    epochs: &[EpochRecord],
+    seconds: f64,
     outcome: &Outcome,
 ) -> fmt::Result {
     let mut figures = Vec::new();
@@ -78,8 +74,6 @@ fn write_headline(
     if let Some(best) = outcome.best_epoch {
         figures.push(("best epoch".into(), best.to_string()));
     }
-    let seconds = epochs.iter().filter_map(|epoch| epoch.train_seconds);
-    let seconds = seconds.fold(0.0, |sum, seconds| sum + seconds);
     figures.push(("training time".into(), format!("{seconds:.1} s")));
     figures.push(("parameters".into(), model.parameters().to_string()));
     writeln!(html, r#"<dl class="figures">"#)?;
