@@ -104,7 +104,10 @@ fn each_bad_layer_names_its_cause() {
         ("[a];type=lstm;unit=2", "must be a sequence"),
         ("[a];type=sin;input_layers=x(1)", "there is no `x(1)`"),
         ("[a];type=add", "takes 2 inputs, but [a] has 1"),
-        ("[a];type=sin;input_shape=3", "is given 4:6:6"),
+        (
+            "[a];type=sin;input_layers=x;input_shape=3",
+            "is given 4:6:6",
+        ),
         ("[a];type=sin;distribute=true", "of the shape 1:T:W"),
         ("[a];type=mse;[b];type=sin", "nothing can follow [a]"),
         ("[Optimiser];type=adam", "did you mean `[optimizer]`"),
