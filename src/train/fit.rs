@@ -19,7 +19,7 @@ use super::{
     Ending, EpochRecord, Event, Interrupted, Listener, Metadata, Outcome, Request, Stage,
     WeightFiles, report,
 };
-use crate::cpu::{Engine, Fill};
+use crate::cpu::Engine;
 use crate::data::{Epoch, Fitted, Loader, Set, Sets, Split};
 use crate::diagnostic::write_atomically;
 use crate::model::{ClassWeights, Model};
@@ -228,7 +228,7 @@ impl Run<'_> {
         let (state, feed) = (&mut self.state, &self.programs.training_feed);
         let is_full = rows == self.programs.training[0].0;
         let (_, program) = &self.programs.training[usize::from(!is_full)];
-        let fill: Fill = &mut |rows, slots| feed.fill(loader, rows, slots);
+        let fill = &mut |rows, slots: &mut [&mut [f32]]| feed.fill(loader, rows, slots);
         let loss = self
             .engine
             .train(program, &mut state.store, &mut state.step, fill);
