@@ -63,6 +63,8 @@ pub struct Dialect {
     pub preamble: usize,
     /// By column, whether most of its first cells are numbers.
     pub numeric: Vec<bool>,
+    /// Whether a word like `Total` is an ordinary value of the first column.
+    pub totals_are_data: bool,
 }
 
 type Row = Vec<String>;
@@ -97,7 +99,7 @@ impl Dialect {
         let (first, is_named) = find_first_row(&rows, hints);
         let has_header = hints
             .header
-            .unwrap_or(is_named || looks_like_header(&rows[first..]));
+            .unwrap_or_else(|| is_named || looks_like_header(path, &rows[first..]));
         let header = match has_header {
             true => Header::named(&rows[first]),
             false => Header::numbered(usual_width(&rows, filled_width).0),
@@ -119,6 +121,8 @@ impl Dialect {
             decimal,
             header,
             preamble,
+            totals_are_data: !numeric[0]
+                && cells(data, 0).filter(|cell| names_a_total(cell)).count() > 1,
             numeric,
         })
     }
@@ -206,19 +210,34 @@ fn find_first_row(rows: &[Row], hints: &Hints) -> (usize, bool) {
     }
 }
 
-/// Whether the first row has words above columns of numbers, or nothing but words.
-fn looks_like_header(rows: &[Row]) -> bool {
+/// Whether the first row has words above columns of numbers, or nothing but words, or counts 0, 1,
+/// 2 and so on, as pandas names columns that have no names.
+fn looks_like_header(path: &Path, rows: &[Row]) -> bool {
     let (first, rest) = (&rows[0], &rows[1..]);
-    let mut cells = first.iter().enumerate();
-    let is_unnamed_frame = first.len() > 2
-        && cells
-            .clone()
-            .all(|(index, cell)| *cell == index.to_string());
-    is_unnamed_frame
-        || !first.iter().any(|cell| is_number(cell))
-        || cells.any(|(column, cell)| {
-            !is_missing(cell) && !is_number(cell) && !rest.is_empty() && is_numeric(rest, column)
-        })
+    let is_word_above_numbers = |(column, cell): (usize, &String)| {
+        !is_missing(cell) && !is_number(cell) && !rest.is_empty() && is_numeric(rest, column)
+    };
+    let numbers: Vec<_> = first.iter().filter(|cell| is_number(cell)).collect();
+    if numbers.is_empty() || first.iter().enumerate().any(is_word_above_numbers) {
+        return true;
+    }
+    let is_place = |(place, cell): (usize, &&String)| **cell == place.to_string();
+    let counts_columns = numbers.len() > 2 && numbers.iter().enumerate().all(is_place);
+    if counts_columns {
+        let name = path.display();
+        tracing::warn!(
+            "{name}: the row 0, 1, 2 is taken as the header; `header = false` makes it data"
+        );
+    }
+    counts_columns
+}
+
+/// Whether a row that starts with this cell would be a spreadsheet's sum of the rows above it.
+pub fn names_a_total(cell: &str) -> bool {
+    let names = ["total", "totals", "grand total", "subtotal", "sum"];
+    names
+        .iter()
+        .any(|name| name.eq_ignore_ascii_case(cell.trim_end_matches(':')))
 }
 
 fn cells(rows: &[Row], column: usize) -> impl Iterator<Item = &str> {

@@ -75,6 +75,7 @@ pub fn encode(mut sheet: Sheet, schema: &Schema, positions: &Positions) -> Resul
     );
     for (count, what) in [
         (dropped, "rows dropped for a missing cell".to_owned()),
+        (sheet.totals, "rows of totals skipped".to_owned()),
         (filled, "missing cells filled in".to_owned()),
         (
             cutter.too_short,

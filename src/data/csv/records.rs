@@ -84,7 +84,7 @@ pub fn trim(cell: &str) -> &str {
         return cell;
     }
     let is_space = |letter: char| {
-        letter.is_whitespace() || matches!(letter, '\u{feff}' | '\u{200b}' | '\u{1a}')
+        letter.is_whitespace() || matches!(letter, '\u{feff}' | '\u{200b}' | '\u{1a}' | '\0')
     };
     let trimmed = cell.trim_matches(is_space);
     let unquoted = trimmed

@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Error, Result, anyhow, ensure};
 
 use super::cell::{Decimal, is_number};
-use super::dialect::{Dialect, Hints};
+use super::dialect::{Dialect, Hints, names_a_total};
 use super::header::Header;
 use super::records::{Records, trim};
 use crate::data::quoted;
@@ -16,6 +16,8 @@ pub struct Sheet {
     records: Records,
     /// A row may lack only the unnamed columns at the end.
     least_cells: usize,
+    /// The rows of totals that have been skipped.
+    pub totals: u64,
 }
 
 impl Sheet {
@@ -42,6 +44,7 @@ impl Sheet {
             dialect,
             records,
             least_cells,
+            totals: 0,
         })
     }
 
@@ -69,6 +72,10 @@ impl Sheet {
     /// Moves to the next row of data; false at the end.
     pub fn advance(&mut self) -> Result<bool> {
         while self.records.advance()? {
+            if !self.dialect.totals_are_data && names_a_total(self.cell(0)) {
+                self.totals += 1;
+                continue;
+            }
             let (record, header) = (&self.records.record, self.header());
             let mut spare = header.len()..record.len();
             ensure!(

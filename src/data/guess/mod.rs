@@ -62,8 +62,13 @@ fn describe_classes(classes: &[(String, u64)]) -> String {
     let names: Vec<_> = classes.iter().map(|(name, _)| name).collect();
     let counts = || classes.iter().map(|&(_, count)| count);
     let [least, most] = [counts().min(), counts().max()].map(Option::unwrap_or_default);
+    let sizes = if least == most {
+        most.to_string()
+    } else {
+        format!("{least} to {most}")
+    };
     format!(
-        "{} classes, of {least} to {most} samples: {}",
+        "{} classes, of {sizes} samples: {}",
         names.len(),
         listed(&names)
     )

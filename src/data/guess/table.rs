@@ -21,6 +21,11 @@ pub fn guess(path: &Path, label_names: &[String], regression: bool) -> Result<Gu
         ..Hints::default()
     };
     let sheet = Sheet::open(path, &hints)?;
+    ensure!(
+        sheet.header().len() > 1,
+        "{} has one column; cells must be separated by commas, semicolons, tabs or `|`",
+        path.display()
+    );
     let labels = find_labels(&sheet, label_names)?;
     let survey_of = |column| match (labels.contains(&column), sheet.is_numeric(column)) {
         (true, _) => ColumnSurvey::counting(column, MOST_CLASSES),

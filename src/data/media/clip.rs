@@ -1,14 +1,18 @@
 //! One WAV file as mono samples from -1 to 1, at the model's rate and length.
 
 use std::f64::consts::PI;
+use std::fs::File;
+use std::io::{BufReader, Seek};
 use std::path::Path;
 
 use anyhow::{Result, anyhow, ensure};
-use hound::{SampleFormat, WavReader};
+use hound::{SampleFormat, WavReader, WavSpec};
 
 /// The zero crossings on each side of the resampling filter.
 const LOBES: f64 = 8.0;
 const RATES: std::ops::RangeInclusive<u32> = 100..=768_000;
+/// A recorder that writes to a pipe cannot go back to the header, and leaves this many bytes or more.
+const UNKNOWN_LENGTH: u64 = 0x7fff_0000;
 
 fn explain(error: hound::Error) -> anyhow::Error {
     match error {
@@ -20,27 +24,46 @@ fn explain(error: hound::Error) -> anyhow::Error {
     }
 }
 
-fn open(path: &Path) -> Result<WavReader<impl std::io::Read + use<>>> {
+/// The reader, and the number of values in all channels.
+fn open(path: &Path) -> Result<(WavReader<BufReader<File>>, usize)> {
     let reader = WavReader::open(path).map_err(explain)?;
     let rate = reader.spec().sample_rate;
     ensure!(
         RATES.contains(&rate),
         "its sample rate is {rate} Hz, outside {RATES:?}"
     );
-    ensure!(reader.duration() > 0, "it holds no sound");
-    Ok(reader)
+    let width = u64::from(reader.spec().bits_per_sample.div_ceil(8));
+    let mut count = u64::from(reader.len());
+    if count * width >= UNKNOWN_LENGTH {
+        let mut file = WavReader::open(path)?.into_inner();
+        count = count.min(
+            path.metadata()?
+                .len()
+                .saturating_sub(file.stream_position()?)
+                / width,
+        );
+    }
+    ensure!(count > 0, "it holds no sound");
+    Ok((reader, count as usize))
 }
 
 /// The clip's length in seconds, and its sample rate.
 pub fn clip_length(path: &Path) -> Result<(f64, u32)> {
-    let reader = open(path)?;
-    let rate = reader.spec().sample_rate;
-    Ok((f64::from(reader.duration()) / f64::from(rate), rate))
+    let (reader, count) = open(path)?;
+    let WavSpec {
+        sample_rate,
+        channels,
+        ..
+    } = reader.spec();
+    Ok((
+        count as f64 / f64::from(channels) / f64::from(sample_rate),
+        sample_rate,
+    ))
 }
 
 pub fn decode(path: &Path, rate: u32, length: usize) -> Result<Vec<f32>> {
     ensure!(RATES.contains(&rate), "it cannot be resampled to {rate} Hz");
-    let mut reader = open(path)?;
+    let (mut reader, count) = open(path)?;
     let spec = reader.spec();
     let (channels, step) = (
         usize::from(spec.channels),
@@ -57,7 +80,10 @@ pub fn decode(path: &Path, rate: u32, length: usize) -> Result<Vec<f32>> {
         ),
     };
     let mut mono = Vec::new();
-    for (index, value) in values.take(needed.saturating_mul(channels)).enumerate() {
+    for (index, value) in values
+        .take(count.min(needed.saturating_mul(channels)))
+        .enumerate()
+    {
         let value = value.map_err(explain)?;
         ensure!(value.is_finite(), "it holds the value {value}");
         mono.resize(index / channels + 1, 0.0);

@@ -113,6 +113,9 @@ fn clips_become_mono_at_the_model_s_length() {
         &["trained on sound"],
     );
 
+    let piped = [&long[..40], &0x7fff_f000_u32.to_le_bytes(), &long[44..48]].concat();
+    project.write("classes/yes/long.wav", piped);
+    assert_eq!(project.samples(&keys)[1][0], [-1., 0., 0.]);
     project.write("classes/yes/long.wav", &long[..long.len() - 7]);
     assert_refused(project.open(&keys), &["long.wav: it is truncated"]);
 }

@@ -15,6 +15,9 @@ fn a_table_reads_the_same_however_it_was_saved() {
     for saved in [
         BIRDS.into(),
         gzip(BIRDS.as_bytes()),
+        format!("{BIRDS}Total,999.75,\n")
+            .replace("tern", "tern\0")
+            .into(),
         tabs.encode_utf16().flat_map(u16::to_le_bytes).collect(),
         tabs.into(),
         BIRDS.replace('\n', "\r").trim_end().into(),
@@ -76,6 +79,18 @@ fn bad_tables_are_refused_with_line_column_and_fix() {
     assert_eq!(
         project.samples(&format!("{CSV} / decimal = point"))[0][0][0],
         1500.0
+    );
+}
+
+#[test]
+fn columns_that_pandas_numbered_are_a_header() {
+    let project = Project::new("3", 1);
+    project.write("t.csv", "0,1,2,3\n5,6,7,8\n");
+    let keys = "type = csv / path = t.csv / label = 3";
+    assert_eq!(project.samples(keys), [[vec![5., 6., 7.], vec![8.]]]);
+    assert_eq!(
+        port(&project.samples(&format!("{keys} / header = false")), 1),
+        [[2.], [7.]]
     );
 }
 
