@@ -12,6 +12,7 @@ use crate::data::{self, Set, Sets};
 use crate::ir::Graph;
 use crate::layers::{Mode, Optimizer};
 use crate::model::Model;
+use crate::weights::Role;
 
 /// Past this, recomputing the frozen layers is kinder than filling the disk.
 const MOST_CACHE_BYTES: u64 = 8 << 30;
@@ -30,11 +31,29 @@ pub fn options(model: &Model, threads: usize) -> Options {
     }
 }
 
+/// Plans with the frozen front cut off, where it may be. If the memory limit refuses one half, the
+/// whole model is planned instead, so that the limit which the refusal names is enough for all of it.
+fn cut_or_whole<T>(model: &Model, plan: impl Fn(bool) -> Result<T>) -> Result<T> {
+    let may_cut = model.settings.keys.get::<bool>("cache_frozen_layers")
+        && model
+            .weights
+            .iter()
+            .any(|weight| !weight.trainable && weight.role != Role::Statistic);
+    match plan(may_cut) {
+        Err(_) if may_cut && model.settings.memory_limit.is_some() => plan(false),
+        planned => planned,
+    }
+}
+
 /// The peak memory of `train`, from the model alone.
 pub fn memory_use(model: &Model, threads: usize) -> Result<MemoryUse> {
+    cut_or_whole(model, |may_cut| peak_memory(model, threads, may_cut))
+}
+
+fn peak_memory(model: &Model, threads: usize, may_cut: bool) -> Result<MemoryUse> {
     let (batch, options) = (model.settings.batch_size, options(model, threads));
     let optimizer = model.optimizer.clone().unwrap_or_default();
-    let lowering = Lowering::cut(model, Mode::Train { batch }, batch)?;
+    let lowering = Lowering::cut(model, Mode::Train { batch }, batch, may_cut)?;
     let training = lowering.training(batch, &optimizer, &options)?.memory();
     let Some(front) = &lowering.frozen_front else {
         return Ok(training);
@@ -73,9 +92,21 @@ impl Programs {
         optimizer: Optimizer,
         request: &Request,
     ) -> Result<Self> {
+        cut_or_whole(model, |may_cut| {
+            Self::plan(model, sets, optimizer.clone(), request, may_cut)
+        })
+    }
+
+    fn plan(
+        model: &Model,
+        sets: &Sets,
+        optimizer: Optimizer,
+        request: &Request,
+        may_cut: bool,
+    ) -> Result<Self> {
         let (options, folder) = (options(model, request.threads), &request.directory.path);
         let (batch, samples) = (model.settings.batch_size, sets.train.len());
-        let mut lowering = Lowering::cut(model, Mode::Train { batch }, samples)?;
+        let mut lowering = Lowering::cut(model, Mode::Train { batch }, samples, may_cut)?;
         let mut training = Vec::new();
         for batch in sets.train.training_rows(batch) {
             lowering.mode = Mode::Train { batch };
@@ -92,7 +123,12 @@ impl Programs {
         };
         // The test set is read once, so a cache would gain nothing.
         let test = |set| evaluator(Lowering::whole(model, Mode::Eval), set);
-        let validation = |set| evaluator(Lowering::cut(model, Mode::Eval, Set::len(set))?, set);
+        let validation = |set| {
+            evaluator(
+                Lowering::cut(model, Mode::Eval, Set::len(set), may_cut)?,
+                set,
+            )
+        };
         Ok(Self {
             training_feed: lowering.feed(&sets.train, &options, folder)?,
             validation: sets.valid.as_ref().map(validation).transpose()?,
@@ -136,12 +172,9 @@ impl<'a> Lowering<'a> {
     }
 
     /// Cut, if the front's outputs for a set of that many `samples` can be kept.
-    fn cut(model: &'a Model, mode: Mode, samples: usize) -> Result<Self> {
+    fn cut(model: &'a Model, mode: Mode, samples: usize, may_cut: bool) -> Result<Self> {
         let mut lowering = Self::whole(model, mode);
-        let may_cut = model.settings.keys.get::<bool>("cache_frozen_layers")
-            && model.weights.iter().any(|weight| !weight.trainable)
-            && (matches!(mode, Mode::Eval) || data::repeats_exactly(model));
-        if may_cut {
+        if may_cut && (matches!(mode, Mode::Eval) || data::repeats_exactly(model)) {
             let front = FrozenFront::find(&|rows| lowering.graph(rows), &model.weights)?;
             let bytes = |front: &FrozenFront| 4 * front.sample_sizes.iter().sum::<usize>() as u64;
             lowering.frozen_front =

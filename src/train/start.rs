@@ -13,7 +13,7 @@ use crate::cpu::{LossScale, StepState};
 use crate::data::Sets;
 use crate::layers::Optimizer;
 use crate::model::Model;
-use crate::weights::{self, LoadOptions, Loaded, Store};
+use crate::weights::{self, Initializer, LoadOptions, Loaded, Role, Store};
 
 /// What the command line asks of a run.
 pub struct Request {
@@ -155,6 +155,24 @@ fn refuse_changes(checkpoint: &Path, changes: &[String]) -> Result<()> {
     Ok(())
 }
 
+fn warn_of_frozen_noise(model: &Model) {
+    let mut noise = model.weights.iter().filter(|weight| {
+        let is_fixed = matches!(
+            weight.initializer,
+            Initializer::Values(_) | Initializer::Zeros | Initializer::Ones
+        );
+        !weight.trainable && !is_fixed && matches!(weight.role, Role::Kernel | Role::Table)
+    });
+    if let Some(first) = noise.next() {
+        warn!(
+            "frozen or quantized weights keep their random values ({} in all, such as `{}`); \
+             --weights FILE gives them trained ones",
+            1 + noise.count(),
+            first.name
+        );
+    }
+}
+
 impl State {
     pub fn fresh(
         model: &Model,
@@ -185,7 +203,10 @@ impl State {
         };
         match &request.weights {
             Some(files) => state.load(model, optimizer, files, listener)?,
-            None => state.store = Store::initialize(&model.weights, seed),
+            None => {
+                warn_of_frozen_noise(model);
+                state.store = Store::initialize(&model.weights, seed);
+            }
         }
         Ok(state)
     }

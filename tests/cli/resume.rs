@@ -4,8 +4,10 @@ use std::io::{BufRead, BufReader, Read};
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
+use serde_json::Value;
+
 use crate::samples::{CLASSIFIER, class_of, classifier, labelled};
-use crate::{Finished, Project, json_lines, random_floats};
+use crate::{Finished, Project, assert_close, json_lines, random_floats};
 
 const ENDLESS: &[&str] = &[
     "train",
@@ -343,6 +345,24 @@ fn resuming_says_what_changed() {
     project.write_floats("moved.dat", &labelled(1, 100));
     let lines = project.json(&["train", "--resume", "--set", "train_set.path=moved.dat"]);
     assert_eq!((lines.len(), &lines[0]["epoch"]), (1, &4.into()));
+}
+
+/// The file is `classifier()` after `--max-steps 9`.
+#[test]
+fn a_checkpoint_of_version_1_still_resumes() {
+    let project = classifier();
+    project.write(
+        "runs/model/last.safetensors",
+        include_bytes!("run_version_1.safetensors"),
+    );
+    let resumed = project.json(&["train", "--resume"]);
+    let unbroken = project.json(&["train", "--out", "unbroken"]);
+    assert_eq!(resumed[0]["epoch"], 2);
+    // Another processor may have rounded the first steps differently.
+    let losses = |lines: &[Value]| {
+        [0, 1, 2].map(|epoch| lines[epoch]["train_loss"].as_f64().unwrap() as f32)
+    };
+    assert_close(&losses(&resumed), &losses(&unbroken[1..]), 1e-4);
 }
 
 #[test]

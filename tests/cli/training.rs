@@ -241,6 +241,22 @@ fn the_profile_shares_out_the_whole_step() {
 }
 
 #[test]
+fn the_limit_that_a_refusal_names_is_enough_with_frozen_layers() {
+    let project = Project::with_model(
+        "[Model]\nloss = mse\nbatch_size = 2\n[Optimizer]\ntype = sgd
+         [train_set]\ntype = random\nnum_samples = 2
+         [trunk]\ntype = conv2d\ninput_shape = 1:256:256\nfilters = 16\nkernel_size = 3\ntrainable = false
+         [pool]\ntype = pooling2d\npooling = global_max\nflatten = true
+         [head]\ntype = fully_connected\nunit = 2",
+    );
+    let refusal = project.fails(&["train", "--memory-limit", "1MB"], &["smallest"]);
+    let is_size = |word: &&str| word.ends_with("MB") && *word != "MB" && *word != "1MB";
+    let smallest = refusal.split_whitespace().find(is_size).unwrap();
+    let trained = project.ok(&["train", "--memory-limit", smallest]);
+    assert!(trained.stderr.contains("keep their random values"));
+}
+
+#[test]
 fn an_index_out_of_range_names_its_sample() {
     let project = Project::with_model(
         "[Model]\nloss = mse\nbatch_size = 2\n[Optimizer]\ntype = sgd
