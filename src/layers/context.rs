@@ -200,7 +200,8 @@ impl Context<'_> {
         }
         let shape = self.ops.shape(x).to_vec();
         let kept = self.chance(1.0 - rate, &shape)?;
-        let mask = self.ops.scale(kept, 1.0 / (1.0 - rate))?;
+        let boost = if rate < 1.0 { 1.0 / (1.0 - rate) } else { 1.0 };
+        let mask = self.ops.scale(kept, boost)?;
         self.ops.mul(x, mask)
     }
 

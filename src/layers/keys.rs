@@ -162,7 +162,7 @@ pub const WEIGHT_KEYS: Table = &[
 
 pub const DROPOUT: Table = &[Property::new(
     "dropout_rate",
-    Kind::Fraction,
+    Kind::Probability,
     "In training, the share of values set to 0; the rest are scaled up to make up for it.",
 )
 .default("0")];

@@ -84,6 +84,13 @@ fn divide_unless_flat(cx: &mut Context, x: Id, spread: Id) -> Result<Id> {
 
 fn weight(cx: &mut Context, _ignored: &[Tensor]) -> Result<Vec<Tensor>> {
     let [channels, height, width]: Shape = cx.keys.get("dim");
+    let sizes: Vec<_> = cx.keys.span_of("dim").text().split(':').collect();
+    if matches!(sizes[..], [batch, _, _, _] if batch.trim_matches([' ', '"', '\'']) != "1") {
+        return Err(cx.error(
+            "dim",
+            "a weight is the same for every sample, so its batch size must be 1",
+        ));
+    }
     let name: &str = cx.keys.get("weight_name");
     if name.contains('/') {
         return Err(cx.error("weight_name", "a weight's name cannot hold a `/`"));

@@ -103,6 +103,10 @@ fn each_bad_layer_names_its_cause() {
         ),
         ("[a];type=lstm;unit=2", "must be a sequence"),
         ("[a];type=sin;input_layers=x(1)", "there is no `x(1)`"),
+        (
+            "[a];type=weight;weight_name=w;dim=2:1:1:3",
+            "batch size must be 1",
+        ),
         ("[a];type=add", "takes 2 inputs, but [a] has 1"),
         (
             "[a];type=sin;input_layers=x;input_shape=3",

@@ -33,6 +33,12 @@ fn dropout_zeroes_its_share_of_each_input_independently_and_keeps_the_mean() {
 }
 
 #[test]
+fn dropout_at_a_rate_of_one_gives_zeros() {
+    let model = model("[Model];[drop];type=dropout;input_shape=2;dropout_rate=1");
+    assert_eq!(outputs(&model, TRAIN, &[&[1.0, 2.0]]), [[0.0, 0.0]]);
+}
+
+#[test]
 fn recurrent_and_attention_dropout_act_only_in_training() {
     for (layer, output) in [
         ("type=gru;unit=8;return_sequences=true", 0),
