@@ -193,7 +193,8 @@ fn conv2d_transpose(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> 
         Role::Kernel,
     );
     let filter = cx.declare(spec.with_file_axes(&[2, 3, 0, 1]))?;
-    // The op's filter is that of the convolution in the other direction, whose groups split the last axis.
+    // The op's filter is that of the convolution in the other direction, whose groups split
+    // the last axis.
     let filter = cx.ops.reshape(
         filter,
         &[kh * kw, groups, filters / groups, channels / groups],

@@ -39,5 +39,4 @@ pub use optimizer::{OPTIMIZERS, Optimizer};
 pub use recurrent::{MAX_TIMESTEP, TIMESTEP};
 pub use schedule::SCHEDULES;
 pub use tensor::{Order, Shape, Tensor, spell};
-pub use variant::Variant;
 pub use weight::Declared;

@@ -6,6 +6,7 @@ use anyhow::{Context as _, Result, bail, ensure};
 
 use super::net::{Link, Net, Node};
 use super::{Model, Port};
+use crate::config::Connection;
 use crate::diagnostic::Diagnostic;
 use crate::ir::{Builder, Graph, Id, ParamRef};
 use crate::layers::{Context, Declared, Effects, Mode, ModelOptions, Order, Shape, Tensor, spell};
@@ -253,9 +254,8 @@ impl<'a> Lowering<'a> {
                 .iter()
                 .enumerate()
             {
-                let name = Link::new(name, index, &self.options.keys.span)
-                    .from
-                    .to_string();
+                let layer = name.to_owned();
+                let name = Connection { layer, index }.to_string();
                 outputs.push((
                     Port {
                         name,

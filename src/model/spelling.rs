@@ -10,7 +10,8 @@ use crate::config::{Properties, Value};
 struct Line {
     key: &'static str,
     value: String,
-    /// The default of a key that NNTrainer lacks. It is written as a comment, so NNTrainer can read the file.
+    /// The default of a key that NNTrainer lacks. It is written as a comment, so that NNTrainer
+    /// can read the file.
     commented: bool,
 }
 

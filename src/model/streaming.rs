@@ -31,8 +31,8 @@ impl Model {
     pub fn lower_step(&self, rows: usize) -> Result<Step> {
         ensure!(
             self.net.nodes.iter().any(is_recurrent),
-            "only a model with an rnn, gru or lstm layer can be streamed; \
-             a model of cells that is not unrolled already takes and gives its state"
+            "only a model with an rnn, gru or lstm layer can be streamed; for a cell, export a model \
+             that holds it once, whose state is then among the inputs and outputs"
         );
         let time_axes = self.input_time_axes();
         self.check_steps_are_independent(&time_axes)?;

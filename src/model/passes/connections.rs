@@ -3,13 +3,14 @@
 use std::collections::{HashMap, HashSet};
 
 use super::{Diagnostics, Net, Settings};
+use crate::diagnostic::Diagnostic;
 
 pub fn run(net: &mut Net, _: &Settings, errors: &mut Diagnostics) {
     let mut names = HashSet::new();
     for node in &net.nodes {
         if !names.insert(node.name().to_owned()) {
-            errors.push(node.keys().error(
-                "",
+            errors.push(Diagnostic::new(
+                node.span(),
                 format!("unrolling makes a second layer named `{}`", node.name()),
             ));
         }

@@ -78,8 +78,8 @@ fn loss_type<'a>(loss: &'a str, output: &Node, keys: &Properties) -> Result<&'a 
             );
             Err(Diagnostic::new(output.span(), message)
                 .related(keys.span_of("loss"), "the loss")
-                .help("nothing reads this layer, so it is an output; if it should be, give it `activation \
-         = softmax`"))
+                .help("nothing reads this layer, so it is an output")
+                .help("if it should be one, give it `activation = softmax`"))
         }
         _ => Ok(loss),
     }

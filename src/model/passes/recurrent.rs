@@ -55,8 +55,8 @@ struct Loop<'a> {
     /// What each recurrent slot reads from the step before.
     carried: HashMap<Connection, Link>,
     ends: Vec<Link>,
-    whole_ends: Vec<Connection>,
-    sequence_inputs: Vec<Connection>,
+    whole_ends: HashSet<Connection>,
+    sequence_inputs: HashSet<Connection>,
 }
 
 impl<'a> Loop<'a> {
@@ -146,17 +146,16 @@ impl<'a> Loop<'a> {
             );
             return Err(keys.error("unroll_for", message));
         }
-        let connections =
-            |links: Vec<Link>| links.into_iter().map(|link| link.from).collect::<Vec<_>>();
+        let connections = |links: Vec<Link>| links.into_iter().map(|link| link.from);
         Ok(Self {
             section,
             steps,
             cell,
             fed,
-            carried: connections(slots).into_iter().zip(sources).collect(),
+            carried: connections(slots).zip(sources).collect(),
             ends,
-            whole_ends: connections(whole_ends),
-            sequence_inputs: connections(sequence_inputs),
+            whole_ends: connections(whole_ends).collect(),
+            sequence_inputs: connections(sequence_inputs).collect(),
         })
     }
 
@@ -184,7 +183,8 @@ impl<'a> Loop<'a> {
             hand_down(self.section, node);
         }
         let mut splitters = HashMap::new();
-        for input in &self.sequence_inputs {
+        let inputs = self.section.inputs.iter().map(|link| &link.from);
+        for input in inputs.filter(|input| self.sequence_inputs.contains(input)) {
             if !outer_names.contains(&self.step_name(&input.layer, 0))
                 && !splitters.contains_key(input)
             {
@@ -246,14 +246,16 @@ impl<'a> Loop<'a> {
 
     /// For each end layer, an `identity` named after it, which later layers read.
     fn add_ends(&self, nodes: &mut Vec<Node>) {
-        let mut done = HashSet::new();
-        for end in self.ends.iter().filter(|end| done.insert(&end.from.layer)) {
+        let mut highest_listed = HashMap::new();
+        for Link { from, .. } in &self.ends {
+            let highest = highest_listed.entry(&from.layer).or_insert(0);
+            *highest = from.index.max(*highest);
+        }
+        for end in &self.ends {
+            let Some(highest) = highest_listed.remove(&end.from.layer) else {
+                continue;
+            };
             let name = self.outer_name(&end.from).layer;
-            let siblings = self
-                .ends
-                .iter()
-                .filter(|other| other.from.layer == end.from.layer);
-            let highest = siblings.map(|other| other.from.index).max().unwrap_or(0);
             let mut inputs = Vec::new();
             for index in 0..=highest {
                 let output = Link::new(&end.from.layer, index, &end.span);
