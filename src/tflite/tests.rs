@@ -93,9 +93,19 @@ fn recurrence(builder: &mut Builder, x: Id) -> Result<Id> {
     builder.concat(&states, 1)
 }
 
+fn shared_layer(builder: &mut Builder, mut x: Id) -> Result<Id> {
+    let (matrix, bias) = (weight(builder, &[4, 4])?, weight(builder, &[4])?);
+    for _ in 0..3 {
+        x = builder.matmul(x, matrix)?;
+        x = builder.add(x, bias)?;
+    }
+    Ok(x)
+}
+
 const CASES: &[(&str, Case)] = &[
     ("conv net", conv_net),
     ("adapter", adapter),
+    ("shared layer", shared_layer),
     ("recurrence", recurrence),
     ("identity", |_, x| Ok(x)),
     ("uneven padding", |b, x| {
@@ -344,6 +354,17 @@ fn an_adapter_is_merged_and_steps_share_their_matrix() {
     assert_eq!(products(adapter).len(), 1);
     let steps = products(recurrence);
     assert_eq!(steps, [steps[0]; 13]);
+}
+
+#[test]
+fn int8_steps_share_their_bias() {
+    let file = read_back(int8_of(&exported(shared_layer, 1).unwrap()));
+    let products = file
+        .operators
+        .iter()
+        .filter(|op| op.kind == Builtin::FullyConnected);
+    let weights: Vec<_> = products.map(|operator| &operator.inputs[1..]).collect();
+    assert_eq!(weights, [weights[0]; 3]);
 }
 
 #[test]

@@ -110,7 +110,7 @@ fn a_quantized_export_reports_its_cost() {
     let model = repository("configs/digits.ini");
     project.ok(&["train", &model, "--set", "model.epochs=2"]);
     let measured = &project.json(&["eval", &model])[0];
-    for (mode, most) in [("fp16", 0.6), ("dynamic", 0.4), ("int8", 0.4)] {
+    for (mode, most) in [("fp16", 0.6), ("dynamic", 0.4), ("int8", 0.45)] {
         let report = export(&project, &[&model, "--quantize", mode]);
         let number = |key: &str| report[key].as_f64().unwrap();
         assert_eq!(report["bytes"], project.read("digits.tflite").len());
@@ -284,6 +284,11 @@ fn a_damaged_file_is_named() {
     project.fails(
         &["inspect", "cut.tflite"],
         &["cut.tflite", "truncated or damaged"],
+    );
+    project.write("short.tflite", &bytes[..bytes.len() - 1]);
+    project.fails(
+        &["inspect", "short.tflite"],
+        &["truncated or damaged", "label files"],
     );
     project.write("text.tflite", COLOUR_NET);
     project.fails(

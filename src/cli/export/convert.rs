@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::compare::{Comparison, Judge};
 use super::describe::Subject;
-use super::quantizer::Quantizer;
+use super::quantizer::{Quantizer, written_name};
 use super::report::Report;
 use super::runner::Machine;
 use super::samples::Samples;
@@ -57,6 +57,9 @@ pub fn run(args: &Args, globals: &Globals) -> Result<()> {
         Batch::Fixed(_) => export(&graph)?,
         Batch::Free => tflite::with_free_batch(|rows| export(&subject.lower(rows)?))?,
     };
+    for tensor in &mut float.tensors {
+        tensor.name = written_name(&tensor.name).to_owned();
+    }
     float.metadata = subject.metadata()?;
     let quantizer = options
         .quantize

@@ -91,7 +91,7 @@ impl<'a> Quantizer<'a> {
 }
 
 /// A layer with an `activation` or `flatten` key is several layers by now, but one to the user.
-fn written_name(layer: &str) -> &str {
+pub fn written_name(layer: &str) -> &str {
     layer
         .trim_end_matches("/activation_realized")
         .trim_end_matches("/flatten_realized")

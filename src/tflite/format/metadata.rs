@@ -2,7 +2,7 @@
 
 use std::io::{Cursor, Read, Seek, SeekFrom, Write};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
@@ -14,6 +14,8 @@ const OWN_ENTRY: &str = "trainer";
 const AXIS_LABELS: u8 = 2;
 /// In the union of `ProcessUnitOptions`.
 const NORMALIZATION: u8 = 1;
+/// What comes before a file's name in a zip.
+const ZIP_HEADER_BYTES: usize = 30;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Metadata {
@@ -102,6 +104,11 @@ impl Metadata {
             zip: ZipArchive::new(Cursor::new(file)).ok(),
             bytes_left: file.len() as u64,
         };
+        // Tools that rewrite a model drop the whole zip, which is harmless. A part of one is damage.
+        ensure!(
+            files.zip.is_some() || !file.windows(ZIP_HEADER_BYTES + 6).any(starts_label_file),
+            "it ends inside its label files"
+        );
         read_root(standard, |root| {
             let graph = root.first(3).ok();
             let mut ports = |field| match graph {
@@ -124,6 +131,10 @@ fn label_file(output: usize) -> String {
         0 => "labels.txt".to_owned(),
         _ => format!("labels_{output}.txt"),
     }
+}
+
+fn starts_label_file(bytes: &[u8]) -> bool {
+    bytes.starts_with(b"PK\x03\x04") && bytes[ZIP_HEADER_BYTES..].starts_with(b"labels")
 }
 
 struct LabelFiles<'a> {

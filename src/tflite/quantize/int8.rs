@@ -38,6 +38,7 @@ pub fn int8(float: &Model, plan: &Plan, ranges: &[Range], ends: Option<Int8Ends>
     for (&output, &input) in &state_inputs {
         quantizer.ranges[input] = ranges[input].union(ranges[output]);
     }
+    quantizer.widen_step_ranges(float);
     quantizer.widen_joined_ranges(float, plan);
     if ends.is_some() {
         quantizer.take_int8_inputs(float, plan)?;
@@ -80,6 +81,23 @@ struct Quantizer<'a> {
 }
 
 impl Quantizer<'_> {
+    /// Gives one range to all inputs of a shared filter, so that time steps share their bias too.
+    fn widen_step_ranges(&mut self, float: &Model) {
+        let filter_and_input = |operator: &Operator| {
+            let input = operator.input(operator.kind.weighted()?.input)?;
+            Some((operator.input(1)?, input))
+        };
+        let pairs = float.operators.iter().filter_map(filter_and_input);
+        let mut joint: HashMap<usize, Range> = HashMap::new();
+        for (filter, input) in pairs.clone() {
+            let range = joint.entry(filter).or_default();
+            *range = range.union(self.ranges[input]);
+        }
+        for (filter, input) in pairs {
+            self.ranges[input] = self.ranges[input].union(joint[&filter]);
+        }
+    }
+
     /// Gives the parts of a concatenation its range, so that they need no rescaling.
     fn widen_joined_ranges(&mut self, float: &Model, plan: &Plan) {
         let uses = float.uses();
