@@ -84,15 +84,16 @@ fn kernel_bytes(model: &Model, operator: &Operator) -> usize {
 fn scratch_bytes(model: &Model, operator: &Operator) -> usize {
     let output = &model.tensors[operator.outputs[0]];
     let int8 = output.kind == Type::INT8;
+    let channels = output.shape.last().map_or(1, |&size| size.max(1));
     let filter = operator.input(1).map(|index| &model.tensors[index]);
     match (operator.kind, filter) {
         // Sums in int32.
         (Builtin::TransposeConv | Builtin::Mean | Builtin::Sum, _) if int8 => {
             4 * output.size() + 64
         }
-        (Builtin::AveragePool2D, _) if int8 => 4 * output.shape.last().unwrap_or(&1),
+        (Builtin::AveragePool2D, _) if int8 => 4 * channels,
         // Two patches, widened to 16 bits.
-        (Builtin::Conv2D, Some(filter)) if int8 => 4 * filter.size() / filter.shape[0] + 64,
+        (Builtin::Conv2D, Some(filter)) if int8 => 4 * filter.size() / channels + 64,
         (Builtin::DepthwiseConv2D, Some(filter)) if int8 => 4 * filter.size(),
         (Builtin::Mean | Builtin::Sum | Builtin::ReduceMax, _) => 128,
         _ => 0,

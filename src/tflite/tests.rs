@@ -423,6 +423,23 @@ fn unsupported_ops_are_listed_together_unless_they_are_cut_off() {
 }
 
 #[test]
+fn a_free_axis_does_not_excuse_an_impossible_shape() {
+    let mut model = with_free_batch(|rows| exported(conv_net, rows)).unwrap();
+    let first = model.operators[0].outputs[0];
+    model.tensors[first].shape = vec![1, 12345, 12345, 1];
+    let mut bytes = bytes_of(model);
+    let sizes = [12345i32.to_le_bytes(); 2].concat();
+    while let Some(at) = bytes.windows(8).position(|window| window == sizes) {
+        bytes[at..][..8].copy_from_slice(&[i32::MAX.to_le_bytes(); 2].concat());
+    }
+    let error = Model::from_bytes(&bytes).unwrap_err();
+    assert!(
+        format!("{error:#}").contains("impossible shape"),
+        "{error:#}"
+    );
+}
+
+#[test]
 fn a_constant_that_keeps_doubling_is_refused() {
     let mut model = Model::default();
     let mut tensor = model.add(Tensor::new("seed", Type::FLOAT32, &[1024]).holding(&[1f32; 1024]));

@@ -120,6 +120,9 @@ pub struct Tensor {
 }
 
 impl Tensor {
+    /// TFLite counts a tensor's values in an int32.
+    pub const MOST_VALUES: usize = i32::MAX as usize;
+
     pub fn new(name: &str, kind: Type, shape: &[usize]) -> Self {
         Self {
             name: name.to_owned(),

@@ -110,7 +110,7 @@ fn read_tensor(table: Table, buffers: &Buffers) -> Result<Tensor> {
     let shape = shape.collect::<Result<_, _>>();
     let signature = table.vector::<i32>(7)?;
     let data = buffers.get(table.scalar::<u32>(2)? as usize);
-    Ok(Tensor {
+    let tensor = Tensor {
         kind: Type(table.scalar(1)?),
         shape: shape.with_context(|| format!("the tensor `{name}` has a negative size"))?,
         free_axes: (0..signature.len())
@@ -121,7 +121,14 @@ fn read_tensor(table: Table, buffers: &Buffers) -> Result<Tensor> {
             .with_context(|| format!("the tensor `{name}` has no buffer"))?
             .clone(),
         name,
-    })
+    };
+    ensure!(
+        tensor.size() <= Tensor::MOST_VALUES,
+        "the tensor `{}` has the impossible shape {:?}",
+        tensor.name,
+        tensor.shape
+    );
+    Ok(tensor)
 }
 
 fn read_quantization(table: Table) -> Result<Option<Quantization>> {

@@ -78,7 +78,7 @@ impl Model {
         );
         for tensor in &self.tensors {
             ensure!(
-                tensor.size() <= LARGEST_FILE,
+                tensor.size() <= Tensor::MOST_VALUES,
                 "`{}` has the shape {:?}, and a TFLite tensor holds less than 2^31 values",
                 tensor.name,
                 tensor.shape

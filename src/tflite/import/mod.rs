@@ -18,9 +18,6 @@ use super::format::{Activation, Builtin, Model, Operator, Tensor, Type};
 use crate::ir::{Binary, Builder, Graph, Id, Unary, element_count};
 use values::{Value, stacked};
 
-/// TFLite counts a tensor's values in an int32.
-const MOST_VALUES: usize = i32::MAX as usize;
-
 /// A constant of the file that training may change.
 pub struct Learnable {
     /// Unique in the file.
@@ -190,7 +187,7 @@ impl Importer<'_> {
             tensor.shape
         );
         ensure!(
-            element_count(shape)? <= MOST_VALUES,
+            element_count(shape)? <= Tensor::MOST_VALUES,
             "the tensor `{name}` of shape {shape:?} is too large for TFLite"
         );
         if let (true, Some((scale, levels))) = (self.as_runtime && needs_rounding, grid(tensor)) {
