@@ -193,8 +193,14 @@ fn locate(
     notes: &mut Vec<String>,
 ) -> Result<Origin> {
     let mut fits = |tensor: &str, found: &[usize], expected: &[usize]| {
-        if options.allow_new && spec.in_head && has_other_outputs(spec, found, expected) {
-            notes.push(format!("`{tensor}` is {found:?} and the model's head needs {expected:?}, so it starts afresh"));
+        if spec.in_head && has_other_outputs(spec, found, expected) {
+            let difference =
+                format!("`{tensor}` is {found:?} and the model's head needs {expected:?}");
+            ensure!(
+                options.allow_new,
+                "{difference}; these are the weights of another model, so only `trainer train` can start from them"
+            );
+            notes.push(format!("{difference}, so it starts afresh"));
             return Ok(false);
         }
         check_shape(spec, tensor, found, expected).map(|()| true)
@@ -271,33 +277,49 @@ fn check_coverage(
             options.allow_new && !report.loaded.is_empty() && changing.contains(&*spec.name);
         new.contains(&spec.name) && !harmless && !will_train
     };
-    let describe = |spec: &WeightSpec| match pytorch::usual_name(spec) {
-        Some(tensor) if !ours => format!("{} (looked for `{tensor}`)", spec.name),
-        _ => spec.name.clone(),
-    };
-    let missing: Vec<_> = specs.iter().filter(is_needed).map(describe).collect();
+    let missing: Vec<_> = specs.iter().filter(is_needed).collect();
     let unused = abridged(&report.unused, 6);
-    if missing.is_empty() {
-        let foreign = report.loaded.is_empty() || ours && !options.allow_new;
+    let Some(first) = missing.first() else {
+        let must_use_all = report.loaded.is_empty() || ours && !options.allow_new;
         ensure!(
-            report.unused.is_empty() || !foreign,
+            report.unused.is_empty() || !must_use_all,
             "these are the weights of another model: this one has no {unused}"
         );
         return Ok(());
-    }
-    let cause = if options.allow_new && !report.loaded.is_empty() {
-        "frozen or quantized weights would stay untrained"
-    } else {
-        "these are the weights of another model"
     };
-    let mut message = format!("{cause}: the file lacks {}", abridged(&missing, 4));
+    let names: Vec<_> = missing.iter().map(|spec| spec.name.clone()).collect();
+    let names = abridged(&names, 4);
+    let mut lines = Vec::new();
+    if options.allow_new && !report.loaded.is_empty() {
+        lines.push(format!(
+            "it has nothing that fits {names}, which would stay untrained, being frozen"
+        ));
+        if first.dtype.is_quantized() {
+            lines.push(format!(
+                "help: {} weights cannot train; give a new layer `weight_dtype = FP32`",
+                first.dtype
+            ));
+        }
+    } else {
+        lines.push(format!(
+            "these are the weights of another model: the file lacks {names}"
+        ));
+    }
     if !unused.is_empty() {
-        message += &format!("\nit has these, which the model does not use: {unused}");
+        lines.push(format!("note: the model does not use {unused}"));
     }
-    if !ours {
-        message += "\na layer finds its tensors by its name or its `prefix`; one without a bias needs `disable_bias = true`";
+    if let Some(tensor) = pytorch::usual_name(first).filter(|_| !ours && !first.in_head) {
+        let key = if first.role == Role::Bias {
+            "`disable_bias = true` if it has none"
+        } else {
+            "`prefix` if its module has another name"
+        };
+        lines.push(format!(
+            "help: `{}` would be `{tensor}`; give the layer {key}",
+            first.name
+        ));
     }
-    bail!(message)
+    bail!(lines.join("\n"))
 }
 
 /// Damaged scales, or values too large for a 16-bit one, show only when a weight is expanded.
