@@ -285,15 +285,12 @@ impl Emitter<'_> {
             ..epilogue.clone()
         };
         let row_axes = out.shape.len() - 1 - batch_axes;
-        // A small result of a long sum leaves threads nothing else to share. The split depends on
-        // shapes alone, so that the bits do not depend on the threads.
-        let depth: usize = a.shape[batch_axes + row_axes..].iter().product();
-        let wanted = if out.size() <= 1 << 15 && !prepacked {
-            (depth / 1024).clamp(1, MAX_DEPTH_PARTS)
-        } else {
+        let parts = if prepacked {
             1
+        } else {
+            depth_parts(&b, &out, batch_axes)
         };
-        self.in_parts(1 << wanted.ilog2(), &out, epilogue, |out, epilogue| {
+        self.in_parts(parts, &out, epilogue, |out, epilogue| {
             Kernel::Product(Product {
                 a,
                 b,
@@ -347,6 +344,23 @@ impl Emitter<'_> {
         }
         map.stores.push((value, out.squeezed()));
         self.push(Kernel::Map(map));
+    }
+}
+
+/// Into how many partial sums a product's depth is cut. It depends on shapes alone, so that the bits
+/// do not depend on the threads.
+fn depth_parts(b: &View, out: &View, batch_axes: usize) -> usize {
+    let depth: usize = b.shape[batch_axes..b.shape.len() - 1].iter().product();
+    if out.size() <= 1 << 15 && depth >= 2048 {
+        // A small result of a long sum leaves threads nothing else to share.
+        return 1 << (depth / 1024).min(MAX_DEPTH_PARTS).ilog2();
+    }
+    // Each half of a large `b` then stays with the core that also updates it.
+    let b_dominates = b.has_dense_rows() && b.size() >= (4 * out.size()).max(1 << 16);
+    if b_dominates && out.size() <= 1 << 17 {
+        2
+    } else {
+        1
     }
 }
 

@@ -63,8 +63,16 @@ pub fn pull_back(b: &mut Builder, y: Id, node: &Node, operand: usize, g: Id) -> 
             } else {
                 (x, g)
             };
-            let transposed = b.transpose_matrix(x)?;
-            b.matmul(transposed, g)?
+            // The gradient of a transposed operand is made in the order that it is stored in.
+            if matches!(&b.graph()[inputs[1]].op, Op::Transpose(axes) if axes[axes.len() - 2] == axes.len() - 1)
+            {
+                let transposed = b.transpose_matrix(g)?;
+                let product = b.matmul(transposed, x)?;
+                b.transpose_matrix(product)?
+            } else {
+                let transposed = b.transpose_matrix(x)?;
+                b.matmul(transposed, g)?
+            }
         }
         (&Op::Conv { window, groups }, 0) => {
             b.conv_transpose(g, inputs[1], window, groups, &shape)?

@@ -8,7 +8,7 @@ use crate::compile::{Options, Storage};
 use crate::weights::WeightSpec;
 
 /// The resident code, stacks and heap of a run with the smallest model.
-const PROCESS_BYTES: u64 = 8 << 20;
+const PROCESS_BYTES: u64 = 10 << 20;
 /// A prepared step, and what is left on the heap from compiling it.
 const STEP_BYTES: u64 = 4 << 10;
 const THREAD_BYTES: u64 = 64 << 10;

@@ -15,6 +15,7 @@ mod math;
 mod offsets;
 mod pack;
 mod pool;
+mod prefetch;
 mod product;
 mod simd;
 mod stash;

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use super::prefetch::Side;
+
 const MAX_AXES: usize = 10;
 
 /// Axes as `(size, stride)`, with neighbours in memory joined. There is at least one.
@@ -19,7 +21,9 @@ impl Offsets {
                 _ => joined.push((size, stride)),
             }
         }
-        if joined.is_empty() {
+        if joined.iter().any(|&(size, _)| size == 0) {
+            joined = vec![(0, 0)];
+        } else if joined.is_empty() {
             joined.push((1, 0));
         }
         Self(joined.into())
@@ -47,6 +51,13 @@ impl Offsets {
             index /= size;
         }
         offset + index as isize * self.0[0].1
+    }
+
+    pub fn side(&self, positions: &Range<usize>) -> Side {
+        Side {
+            ends: [self.at(positions.start), self.at(positions.end.max(1) - 1)],
+            count: positions.len(),
+        }
     }
 
     /// The offsets of these positions, written to the front of `table`.

@@ -6,8 +6,9 @@ use std::ops::Range;
 use super::context::{Context, Place, Scratch};
 use super::offsets::{Offsets, evenly, pieces, share};
 use super::pack::{Block, MAX_SIDE, pack};
-use super::tile::{Finish, Strip, panel_width};
-use crate::compile::{self, Epilogue, View};
+use super::prefetch::{LINE, Lookahead, Region, Side};
+use super::tile::{Finish, Strip, panel_width, tiles_in};
+use crate::compile::{self, Epilogue, Storage, View};
 
 /// A panel of this depth stays in the L1 cache.
 const MAX_DEPTH: usize = 288;
@@ -15,8 +16,6 @@ const MAX_DEPTH: usize = 288;
 const ROW_BLOCK: usize = 48;
 /// Floats of `b` that are packed at a time; they stay in the L2 cache.
 const PACKED_BLOCK: usize = 36 * 1024;
-/// Rows of `a` are packed in groups of a cache line.
-const LINE: usize = 16;
 
 /// The offsets of one operand's batch axes, and of its rows.
 struct Matrix {
@@ -40,7 +39,10 @@ impl Matrix {
 
     fn place(&self, item: usize) -> Place {
         Place {
-            offset: self.place.offset.wrapping_add_signed(self.batch.at(item)),
+            offset: self
+                .place
+                .offset
+                .wrapping_add_signed(self.batch.at(item % self.batch.count())),
             ..self.place
         }
     }
@@ -113,6 +115,13 @@ impl Product {
             * self.b_columns.count()
     }
 
+    /// Whether its operands are likely to be outside the L2 cache.
+    fn is_large(&self) -> bool {
+        let [batch, rows, depth, columns] =
+            [&self.a.batch, &self.a.rows, &self.a_depth, &self.b_columns].map(Offsets::count);
+        batch * (rows * columns + rows * depth + depth * columns) > 2 * PACKED_BLOCK
+    }
+
     pub fn scratch(&self) -> Scratch {
         Scratch {
             per_thread: TABLE_FLOATS
@@ -169,6 +178,35 @@ impl Product {
         }
     }
 
+    /// The blocks of one item's columns, in the order in which they are multiplied.
+    fn blocks(
+        &self,
+        item: usize,
+        columns: Range<usize>,
+        width: usize,
+    ) -> impl Iterator<Item = Stage> {
+        let batch = self.a.batch.count();
+        let whole = share(
+            self.a_depth.count(),
+            1,
+            self.out.batch.count() / batch,
+            item / batch,
+        );
+        let count = whole.len().div_ceil(MAX_DEPTH).max(1);
+        (0..count).flat_map(move |index| {
+            let part = share(whole.len(), 8, count, index);
+            let depth = whole.start + part.start..whole.start + part.end;
+            let most = (PACKED_BLOCK / depth.len().max(1)).min(MAX_SIDE) / width * width;
+            pieces(columns.clone(), most).map(move |columns| Stage {
+                item,
+                depth: depth.clone(),
+                columns,
+                first: index == 0,
+                last: index + 1 == count,
+            })
+        })
+    }
+
     unsafe fn multiply(
         &self,
         context: &Context,
@@ -177,34 +215,49 @@ impl Product {
         columns: Range<usize>,
         scratch: *mut f32,
     ) {
-        let (batch, whole_depth) = (self.a.batch.count(), self.a_depth.count());
-        let depth = share(whole_depth, 1, self.out.batch.count() / batch, item / batch);
-        let blocks = depth.len().div_ceil(MAX_DEPTH).max(1);
-        let (width, lanes) = (panel_width(context.isa), context.isa.lanes());
-        let (a, b_place, out) = (
-            context.at(self.a.place(item % batch)),
-            self.b.place(item % batch),
-            context.at(self.out.place(item)),
+        let width = panel_width(context.isa);
+        // The same thread most likely takes the next item too.
+        let following = (item + 1..self.out.batch.count())
+            .take(1)
+            .flat_map(|item| self.blocks(item, columns.clone(), width).take(1));
+        let mut stages = self
+            .blocks(item, columns.clone(), width)
+            .chain(following)
+            .peekable();
+        while let Some(stage) = stages.next_if(|stage| stage.item == item) {
+            unsafe { self.multiply_block(context, &stage, stages.peek(), rows.clone(), scratch) };
+        }
+    }
+
+    unsafe fn multiply_block(
+        &self,
+        context: &Context,
+        stage: &Stage,
+        next: Option<&Stage>,
+        rows: Range<usize>,
+        scratch: *mut f32,
+    ) {
+        let Stage {
+            item,
+            depth,
+            columns,
+            ..
+        } = stage;
+        let width = panel_width(context.isa);
+        let (a, out) = (
+            context.at(self.a.place(*item)),
+            context.at(self.out.place(*item)),
         );
-        let first = unsafe { finish(context, &self.epilogue) }.advanced(
+        let epilogue = unsafe { finish(context, &self.epilogue) }.advanced(
             self.addend
                 .as_ref()
-                .map_or(0, |addend| addend.batch.at(item)),
+                .map_or(0, |addend| addend.batch.at(*item)),
         );
-        let packed_a = scratch.wrapping_add(TABLE_FLOATS);
-        let packed_b = packed_a.wrapping_add(ROW_BLOCK * MAX_DEPTH);
-
-        // `b` is read in place if that is as good as a panel, or if it is read only once.
-        let dense =
-            self.b_columns.run().1 == 1 && columns.len().is_multiple_of(lanes) && !self.quantized;
-        let in_place = self
-            .b
-            .rows
-            .even_stride()
-            .filter(|&stride| dense && (stride.unsigned_abs() <= 2 * width || rows.len() <= 8));
-        // Far-apart steps in depth compete for a few cache sets.
-        let packs_a =
-            !self.per_column && self.a_depth.run().1.abs() >= 128 && columns.len() >= 4 * width;
+        let finish = Finish {
+            addend: if stage.first { epilogue.addend } else { out },
+            relu: epilogue.relu && stage.last,
+            ..epilogue
+        };
         let Tables {
             a_depth,
             b_depth,
@@ -213,105 +266,184 @@ impl Product {
             out_rows,
             addend_rows,
         } = unsafe { &mut *scratch.cast::<Tables>() };
+        let packed_a = scratch.wrapping_add(TABLE_FLOATS);
+        let packed_b = packed_a.wrapping_add(ROW_BLOCK * MAX_DEPTH);
+        let a_depth = &*self.a_depth.list(depth.clone(), a_depth);
+        let b_depth = &*self.b.rows.list(depth.clone(), b_depth);
 
-        for block in 0..blocks {
-            let part = share(depth.len(), 8, blocks, block);
-            let part = depth.start + part.start..depth.start + part.end;
-            let a_depth = &*self.a_depth.list(part.clone(), a_depth);
-            let b_depth = &*self.b.rows.list(part.clone(), b_depth);
-            let finish = Finish {
-                addend: if block == 0 { first.addend } else { out },
-                relu: first.relu && block + 1 == blocks,
-                ..first
+        // Where the first panel starts, and the strides of columns and rows.
+        let b_place = self.b.place(*item);
+        let from = |offset: isize| context.at(b_place).wrapping_offset(offset);
+        let (b, column_stride, b_stride) = if self.prepacked {
+            (
+                from((columns.start * self.a_depth.count() + depth.start * width) as isize),
+                self.a_depth.count(),
+                width as isize,
+            )
+        } else if self.per_column {
+            (from(columns.start as isize), 1, 0)
+        } else if let Some(stride) = self.stride_in_place(context, rows.len(), columns.len()) {
+            (
+                from(depth.start as isize * stride + columns.start as isize),
+                1,
+                stride,
+            )
+        } else {
+            let columns = self.b_columns.list(columns.clone(), b_columns);
+            let block = Block {
+                source: std::ptr::null(),
+                depth: b_depth,
+                columns,
+                width,
+                out: packed_b,
             };
-            for columns in pieces(
-                columns.clone(),
-                (PACKED_BLOCK / part.len().max(1)).min(MAX_SIDE) / width * width,
-            ) {
-                // Where the first panel starts, and the strides of columns and rows.
-                let (b, column_stride, b_stride) = match in_place {
-                    _ if self.prepacked => (
-                        context
-                            .at(b_place)
-                            .wrapping_add(columns.start * whole_depth + part.start * width),
-                        whole_depth,
-                        width as isize,
-                    ),
-                    _ if self.per_column => (context.at(b_place).wrapping_add(columns.start), 1, 0),
-                    Some(stride) => (
-                        context
-                            .at(b_place)
-                            .wrapping_offset(part.start as isize * stride)
-                            .wrapping_add(columns.start),
-                        1,
-                        stride,
-                    ),
-                    None => {
-                        let columns = self.b_columns.list(columns.clone(), b_columns);
-                        let block = Block {
-                            source: std::ptr::null(),
-                            depth: b_depth,
-                            columns,
-                            width,
-                            out: packed_b,
-                        };
-                        unsafe {
-                            pack(context, b_place, block, packed_b.wrapping_add(PACKED_BLOCK))
-                        };
-                        (packed_b, part.len(), width as isize)
-                    }
-                };
-                for rows in pieces(rows.clone(), ROW_BLOCK) {
-                    let out_rows = &*self.out.rows.list(rows.clone(), out_rows);
-                    let addend_rows = match &self.addend {
-                        Some(addend) if block == 0 => addend.rows.list(rows.clone(), addend_rows),
-                        _ => out_rows,
-                    };
-                    let a_rows = self.a.rows.list(rows.clone(), a_rows);
-                    if packs_a {
-                        Block {
-                            source: a,
-                            depth: a_depth,
-                            columns: a_rows,
-                            width: LINE,
-                            out: packed_a,
-                        }
-                        .run_on(context.isa);
-                        for (row, offset) in a_rows.iter_mut().enumerate() {
-                            *offset = (row / LINE * LINE * part.len() + row % LINE) as isize;
-                        }
-                    }
-                    let (a, a_depth) = if packs_a {
-                        (packed_a, &PACKED_DEPTH[..part.len()])
-                    } else {
-                        (a, a_depth)
-                    };
-                    for panel in pieces(columns.clone(), width) {
-                        Strip {
-                            a: if self.per_column {
-                                a.wrapping_add(panel.start)
-                            } else {
-                                a
-                            },
-                            a_rows,
-                            a_depth,
-                            b: b.wrapping_add((panel.start - columns.start) * column_stride),
-                            b_stride,
-                            per_column: self.per_column.then_some(b_depth),
-                            columns: panel.len(),
-                            out: out.wrapping_add(panel.start),
-                            out_rows,
-                            addend_rows,
-                            finish: finish.advanced(panel.start as isize),
-                        }
-                        .run_on(context.isa);
-                    }
+            unsafe { pack(context, b_place, block, packed_b.wrapping_add(PACKED_BLOCK)) };
+            (packed_b, depth.len(), width as isize)
+        };
+
+        let is_large = self.is_large();
+        let (lookahead, panels) = (Lookahead::default(), columns.len().div_ceil(width));
+        if let Some(next) = next.filter(|_| is_large && !self.prepacked && !self.quantized) {
+            let sides = [
+                self.b.rows.side(&next.depth),
+                self.b_columns.side(&next.columns),
+            ];
+            lookahead.set(
+                0,
+                Region::new(
+                    context.at(self.b.place(next.item)),
+                    sides,
+                    panels * tiles_in(rows.len()),
+                ),
+            );
+        }
+        // Far-apart steps in depth compete for a few cache sets.
+        let packs_a = !self.per_column && self.a_depth.run().1.abs() >= 128 && panels >= 4;
+        for block in pieces(rows.clone(), ROW_BLOCK) {
+            let coming = if block.end < rows.end {
+                Some((stage, block.end))
+            } else {
+                next.map(|next| (next, rows.start))
+            };
+            if let Some((stage, start)) = coming.filter(|_| is_large) {
+                self.look_ahead(
+                    context,
+                    stage,
+                    start..rows.end.min(start + ROW_BLOCK),
+                    &lookahead,
+                    panels * tiles_in(block.len()),
+                );
+            }
+            let out_rows = &*self.out.rows.list(block.clone(), out_rows);
+            let addend_rows = match &self.addend {
+                Some(addend) if stage.first => addend.rows.list(block.clone(), addend_rows),
+                _ => out_rows,
+            };
+            let a_rows = self.a.rows.list(block, a_rows);
+            if packs_a {
+                Block {
+                    source: a,
+                    depth: a_depth,
+                    columns: a_rows,
+                    width: LINE,
+                    out: packed_a,
+                }
+                .run_on(context.isa);
+                for (row, offset) in a_rows.iter_mut().enumerate() {
+                    *offset = (row / LINE * LINE * depth.len() + row % LINE) as isize;
                 }
             }
+            let (a, a_depth) = if packs_a {
+                (packed_a, &PACKED_DEPTH[..depth.len()])
+            } else {
+                (a, a_depth)
+            };
+            for panel in pieces(columns.clone(), width) {
+                Strip {
+                    a: if self.per_column {
+                        a.wrapping_add(panel.start)
+                    } else {
+                        a
+                    },
+                    a_rows,
+                    a_depth,
+                    b: b.wrapping_add((panel.start - columns.start) * column_stride),
+                    b_stride,
+                    per_column: self.per_column.then_some(b_depth),
+                    columns: panel.len(),
+                    out: out.wrapping_add(panel.start),
+                    out_rows,
+                    addend_rows,
+                    finish: finish.advanced(panel.start as isize),
+                    lookahead: &lookahead,
+                }
+                .run_on(context.isa);
+            }
+        }
+    }
+
+    /// The stride of the rows of `b`, if reading it in place is as good as a panel or happens only once.
+    fn stride_in_place(&self, context: &Context, rows: usize, columns: usize) -> Option<isize> {
+        // Reading a whole vector past the last column is safe in the arena, which scratch memory follows.
+        let readable = columns.is_multiple_of(context.isa.lanes())
+            || matches!(context.storages[self.b.place.buffer], Storage::Arena { .. });
+        let dense = self.b_columns.run().1 == 1 && readable && !self.quantized;
+        self.b.rows.even_stride().filter(|stride| {
+            dense && (stride.unsigned_abs() <= 2 * panel_width(context.isa) || rows <= 12)
+        })
+    }
+
+    /// Has the coming rows of `a`, of the result and of the addend fetched.
+    fn look_ahead(
+        &self,
+        context: &Context,
+        stage: &Stage,
+        rows: Range<usize>,
+        lookahead: &Lookahead,
+        turns: usize,
+    ) {
+        let (mut depth, columns) = (
+            self.a_depth.side(&stage.depth),
+            Side::even(stage.columns.start as isize, 1, stage.columns.len()),
+        );
+        if self.per_column {
+            depth = Side {
+                ends: [0, 1].map(|end| depth.ends[end] + columns.ends[end]),
+                count: depth.count * columns.count,
+            };
+        }
+        let addend = self
+            .addend
+            .as_ref()
+            .filter(|_| stage.first)
+            .map(|addend| (addend, columns));
+        for (index, (matrix, side)) in (1..).zip(
+            [(&self.a, depth), (&self.out, columns)]
+                .into_iter()
+                .chain(addend),
+        ) {
+            lookahead.set(
+                index,
+                Region::new(
+                    context.at(matrix.place(stage.item)),
+                    [matrix.rows.side(&rows), side],
+                    turns,
+                ),
+            );
         }
     }
 }
 
+/// One block of `b`, and whether it is the first and the last to add to its columns of the result.
+struct Stage {
+    item: usize,
+    depth: Range<usize>,
+    columns: Range<usize>,
+    first: bool,
+    last: bool,
+}
+
+/// Rows of `a` are packed in groups of a cache line.
 static PACKED_DEPTH: [isize; MAX_DEPTH] = evenly(LINE);
 
 const TABLE_FLOATS: usize = size_of::<Tables>().div_ceil(4 * LINE) * LINE;

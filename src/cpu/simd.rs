@@ -219,20 +219,6 @@ impl<S: Simd> Vector<S> {
     pub fn with_bits(self, bits: S::u32s) -> Self {
         Self(self.0, self.0.transmute_f32s_u32s(bits))
     }
-
-    #[inline(always)]
-    pub fn map_lanes(mut self, function: impl Fn(usize, f32) -> f32) -> Self {
-        let lanes: &mut [f32] = bytemuck::cast_slice_mut(std::slice::from_mut(&mut self.1));
-        for (index, lane) in lanes.iter_mut().enumerate() {
-            *lane = function(index, *lane);
-        }
-        self
-    }
-
-    #[inline(always)]
-    pub fn lane(self, index: usize) -> f32 {
-        bytemuck::cast_slice(std::slice::from_ref(&self.1))[index]
-    }
 }
 
 macro_rules! operators {

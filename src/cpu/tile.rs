@@ -6,6 +6,7 @@
 
 use pulp::Simd;
 
+use super::prefetch::Lookahead;
 use super::simd::{Isa, Vector, runs_with_simd};
 
 /// AVX-512 and NEON have 32 vector registers; the others get by with 16.
@@ -20,6 +21,11 @@ const fn tile_vectors(lanes: usize) -> usize {
 /// The most columns in a strip.
 pub fn panel_width(isa: Isa) -> usize {
     isa.lanes() * tile_vectors(isa.lanes())
+}
+
+/// Roughly how many tiles cover these rows of one panel.
+pub fn tiles_in(rows: usize) -> usize {
+    rows.div_ceil(8)
 }
 
 /// What happens to a sum on its way out: `relu(factor · sum + addend)`.
@@ -105,6 +111,7 @@ pub struct Strip<'a> {
     pub out_rows: &'a [isize],
     pub addend_rows: &'a [isize],
     pub finish: Finish,
+    pub lookahead: &'a Lookahead,
 }
 
 runs_with_simd!(Strip<'_>);
@@ -181,6 +188,7 @@ impl Strip<'_> {
             lanes
         };
         let b_depth = self.per_column.unwrap_or_default();
+        self.lookahead.turn();
         unsafe {
             let mut a_rows = [self.a; ROWS];
             for r in 0..ROWS {
@@ -220,21 +228,8 @@ impl Strip<'_> {
                     .add(column)
             };
             let addend_row = |r: usize| *self.addend_rows.get_unchecked(row + r);
-            if columns < VECTORS * lanes {
-                let spilled = std::hint::black_box(sums);
-                for r in 0..ROWS {
-                    for v in 0..VECTORS {
-                        let start = v * lanes;
-                        finish.store(
-                            spilled[r][v],
-                            out_row(r).add(start),
-                            addend_row(r) + start as isize,
-                            columns - start,
-                        );
-                    }
-                }
-                return;
-            }
+            let last_width = (columns - (VECTORS - 1) * lanes).min(lanes);
+            let width = |v: usize| if v + 1 == VECTORS { last_width } else { lanes };
             if finish.factor != 1.0 {
                 for r in 0..ROWS {
                     for v in 0..VECTORS {
@@ -246,7 +241,8 @@ impl Strip<'_> {
                 for r in 0..ROWS {
                     let addend = finish.addend.offset(addend_row(r));
                     for v in 0..VECTORS {
-                        sums[r][v] = sums[r][v] + Vector::load(simd, addend.add(v * lanes));
+                        sums[r][v] =
+                            sums[r][v] + Vector::load_some(simd, addend.add(v * lanes), width(v));
                     }
                 }
             }
@@ -257,11 +253,16 @@ impl Strip<'_> {
                     }
                 }
             }
+            let mut out = out_row(0);
             for r in 0..ROWS {
-                let out = out_row(r);
+                let next = if r + 1 < ROWS { out_row(r + 1) } else { out };
+                // Spare lanes may spill into the next row if that follows at once: it is written after this one.
+                let whole = last_width == lanes
+                    || next == out.wrapping_add(columns) && VECTORS * lanes <= 2 * columns;
                 for v in 0..VECTORS {
-                    sums[r][v].store(out.add(v * lanes));
+                    sums[r][v].store_some(out.add(v * lanes), if whole { lanes } else { width(v) });
                 }
+                out = next;
             }
         }
     }

@@ -99,6 +99,13 @@ struct Planner<'a> {
     isa: Isa,
 }
 
+/// Whether the activations are large, and not just because a long recurrence has many small steps.
+fn is_worth_splitting((plan, footprint): &(Plan, Footprint)) -> bool {
+    const SMALLEST_AVERAGE_STEP: u64 = 128 << 10;
+    footprint.planned().activations
+        > COMFORTABLE_ACTIVATIONS.max(SMALLEST_AVERAGE_STEP * plan.main.step_count() as u64)
+}
+
 impl Planner<'_> {
     fn plan(&self, strategy: Strategy) -> Result<(Plan, Footprint)> {
         let Self {
@@ -176,7 +183,7 @@ impl Planner<'_> {
                     std::cmp::min_by_key(smallest, (total(&best), strategy), |&(total, _)| total);
                 continue;
             }
-            while best.1.planned().activations > COMFORTABLE_ACTIVATIONS
+            while is_worth_splitting(&best)
                 && let Some(strategy) = strategies.next_if(|strategy| strategy.recompute.is_none())
             {
                 // Each part reads all the weights again, so it must save a good share of the total.

@@ -1,9 +1,10 @@
 //! Builds graphs. It folds constants, drops steps that change nothing, and reuses equal nodes.
 
-use std::collections::HashMap;
+use std::hash::BuildHasher;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
+use hashbrown::{DefaultHashBuilder, HashTable};
 
 use super::shape::{element_count, infer};
 use super::{
@@ -17,7 +18,9 @@ const SMALL_CONSTANT: usize = 64;
 #[derive(Default)]
 pub struct Builder {
     graph: Graph,
-    known: HashMap<(Op, Vec<Id>, Vec<usize>), Id>,
+    /// Every node, by the hash of its op, operands and shape.
+    known: HashTable<Id>,
+    hasher: DefaultHashBuilder,
     layer: usize,
     random_streams: u32,
 }
@@ -38,17 +41,12 @@ impl Builder {
 
     /// Goes on building `graph`, whose nodes keep their ids.
     pub fn continuing(graph: Graph) -> Self {
-        let key = |(id, node): (Id, &Node)| {
-            (
-                (node.op.clone(), node.inputs.clone(), node.shape.clone()),
-                id,
-            )
-        };
-        Self {
-            known: graph.iter().map(key).collect(),
+        let mut builder = Self {
             graph,
             ..Self::default()
-        }
+        };
+        (0..builder.graph.nodes.len()).for_each(|index| builder.remember(Id(index)));
+        builder
     }
 
     /// Names the layer that the following nodes belong to.
@@ -95,11 +93,22 @@ impl Builder {
     }
 
     fn intern(&mut self, node: Node) -> Id {
-        let key = (node.op.clone(), node.inputs.clone(), node.shape.clone());
-        *self.known.entry(key).or_insert_with(|| {
-            self.graph.nodes.push(node);
-            Id(self.graph.nodes.len() - 1)
-        })
+        let hash = self.hasher.hash_one(identity(&node));
+        if let Some(&id) = self
+            .known
+            .find(hash, |&id| identity(&self.graph[id]) == identity(&node))
+        {
+            return id;
+        }
+        let id = Id(self.graph.nodes.len());
+        self.graph.nodes.push(node);
+        self.remember(id);
+        id
+    }
+
+    fn remember(&mut self, id: Id) {
+        let hash = |&id: &Id| self.hasher.hash_one(identity(&self.graph[id]));
+        self.known.insert_unique(hash(&id), id, hash);
     }
 
     fn folded(&self, node: Node) -> Result<Node> {
@@ -399,6 +408,11 @@ impl Builder {
             &[],
         )
     }
+}
+
+/// Nodes that agree in this have the same value.
+fn identity(node: &Node) -> (&Op, &[Id], &[usize]) {
+    (&node.op, &node.inputs, &node.shape)
 }
 
 fn sorted(axes: &[usize]) -> Vec<usize> {

@@ -1,4 +1,5 @@
-//! One operation over a whole tile.
+//! The machine that runs a fused step. It has one accumulator: a block of vectors that stays in the
+//! processor's registers from one instruction to the next.
 #![allow(unsafe_code)]
 
 use pulp::Simd;
@@ -7,185 +8,229 @@ use crate::cpu::context::Moment;
 use crate::cpu::simd::Vector;
 use crate::ir::{Binary, RandomStream, Unary};
 
-/// Vectors per turn of a loop. Tiles are computed in whole blocks of this many.
-pub const BLOCK_VECTORS: usize = 4;
+/// Enough to hide the cost of choosing an instruction.
+pub const BLOCK_VECTORS: usize = 8;
 
+/// `x` is the accumulator, and `a`, `b` and `c` are the operands after the first.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Operation {
+    Neg,
+    Relu,
+    Add,
+    Mul,
+    /// `x − a`
+    Sub,
+    /// `a − x`
+    SubFrom,
+    /// `x · a + b`
+    MulAdd,
+    /// `x · a − b`
+    MulSub,
+    /// `b − x · a`
+    MulSubFrom,
+    /// `x + a · b`
+    AddProduct,
+    /// `x − a · b`
+    SubProduct,
+    /// `x` where `a < b`, else `c`.
+    KeepIfLess,
+    /// Adds `x` to the result, and keeps `x`.
+    Total,
+    /// Adds `x · a` to the result, and keeps `x`.
+    TotalProduct,
+    /// The block is loaded from the result afterwards, if at all.
+    InMemory,
+}
+
+/// An operation that is too slow or too rare to gain from the accumulator.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Function {
     Unary(Unary),
     Binary(Binary),
     Select,
-    Random {
-        stream: u32,
-        per_sample: usize,
-    },
-    /// `a · b + c`
-    MulAdd,
-    /// `a · b − c`
-    MulSub,
-    /// `c − a · b`
-    SubMul,
-    /// `c` where `a < b`, else `d`.
-    IfLess,
-    /// Adds `a`, or `a · b`, to the result, for exactly the tile's elements.
-    Accumulate {
-        product: bool,
-    },
+    Random { stream: u32, per_sample: usize },
 }
 
-impl Operation {
+pub struct Instruction {
+    pub operation: Operation,
+    /// For `Operation::InMemory`.
+    pub function: Option<Function>,
+    /// The first is `x`. Spare ones repeat it.
+    pub operands: [usize; 4],
+    pub result: usize,
+    /// Whether `x` is not in the accumulator yet, and whether the result is needed outside it.
+    pub loads: bool,
+    pub writes: bool,
+}
+
+impl Instruction {
     /// Roughly, in additions.
-    pub fn cost(self) -> usize {
-        match self {
-            Self::Unary(Unary::Sin | Unary::Cos | Unary::RoundToHalf)
-            | Self::Binary(Binary::Pow) => 100,
-            Self::Unary(Unary::Neg | Unary::Abs | Unary::Relu) => 1,
-            Self::Unary(_) | Self::Random { .. } => 8,
-            Self::Binary(Binary::Div) => 3,
+    pub fn cost(&self) -> usize {
+        match self.function {
+            Some(
+                Function::Unary(Unary::Sin | Unary::Cos | Unary::RoundToHalf)
+                | Function::Binary(Binary::Pow),
+            ) => 100,
+            Some(Function::Unary(_) | Function::Random { .. } | Function::Binary(Binary::Div)) => 8,
             _ => 1,
         }
     }
 }
 
-/// Where a value of the current tile is.
-#[derive(Clone, Copy)]
-pub struct Register {
-    pub start: *mut f32,
-    /// All ones, or 0 for a value that is one block repeated.
-    pub mask: usize,
-}
-
-impl Register {
-    #[inline(always)]
-    fn block(self, index: usize) -> *mut f32 {
-        self.start.wrapping_add(index & self.mask)
+/// Runs the instructions on one block, whose first element is number `first` of the step.
+/// `blocks` says where each value's block is.
+#[inline(always)]
+#[allow(clippy::needless_range_loop)] // Plain counted loops unroll, which keeps the block in registers.
+pub unsafe fn execute<S: Simd>(
+    simd: S,
+    instructions: &[Instruction],
+    blocks: *const *mut f32,
+    first: usize,
+    moment: &Moment,
+) {
+    let zero = Vector::splat(simd, 0.0);
+    let mut block = [zero; BLOCK_VECTORS];
+    for instruction in instructions {
+        let operand = |slot: usize| unsafe { *blocks.add(instruction.operands[slot]) };
+        let result = || unsafe { *blocks.add(instruction.result) };
+        macro_rules! each {
+            (|$x:ident $(, $name:ident $slot:literal)*| $value:expr) => {{
+                $(let $name = operand($slot);)*
+                for v in 0..BLOCK_VECTORS {
+                    let $x = block[v];
+                    $(let $name = unsafe { Vector::load(simd, $name.add(v * S::F32_LANES)) };)*
+                    block[v] = $value;
+                }
+            }};
+        }
+        macro_rules! total {
+            (|$x:ident, $sum:ident $(, $a:ident)?| $value:expr) => {{
+                let sums = result();
+                $(let $a = operand(1);)?
+                for v in 0..BLOCK_VECTORS {
+                    unsafe {
+                        let at = v * S::F32_LANES;
+                        let ($x, $sum) = (block[v], Vector::load(simd, sums.add(at)));
+                        $(let $a = Vector::load(simd, $a.add(at));)?
+                        $value.store(sums.add(at));
+                    }
+                }
+            }};
+        }
+        if instruction.loads {
+            each!(|_x, first 0| first);
+        }
+        match instruction.operation {
+            Operation::Neg => each!(|x| x.negated()),
+            Operation::Relu => each!(|x| x.at_least(zero)),
+            Operation::Add => each!(|x, a 1| x + a),
+            Operation::Mul => each!(|x, a 1| x * a),
+            Operation::Sub => each!(|x, a 1| x - a),
+            Operation::SubFrom => each!(|x, a 1| a - x),
+            Operation::MulAdd => each!(|x, a 1, b 2| x.mul_add(a, b)),
+            Operation::MulSub => each!(|x, a 1, b 2| x.mul_add(a, b.negated())),
+            Operation::MulSubFrom => each!(|x, a 1, b 2| x.negated().mul_add(a, b)),
+            Operation::AddProduct => each!(|x, a 1, b 2| a.mul_add(b, x)),
+            Operation::SubProduct => each!(|x, a 1, b 2| a.negated().mul_add(b, x)),
+            Operation::KeepIfLess => each!(|x, a 1, b 2, c 3| a.if_less(b, x, c)),
+            Operation::Total => total!(|x, sum| x + sum),
+            Operation::TotalProduct => total!(|x, sum, a| x.mul_add(a, sum)),
+            Operation::InMemory => {
+                unsafe {
+                    apply(
+                        simd,
+                        instruction.function,
+                        [operand(0), operand(1), operand(2)],
+                        result(),
+                        first,
+                        moment,
+                    )
+                };
+                // Nothing reads the old block, and saying so frees its registers meanwhile.
+                block = [zero; BLOCK_VECTORS];
+            }
+        }
+        if instruction.writes {
+            let out = result();
+            for v in 0..BLOCK_VECTORS {
+                unsafe { block[v].store(out.add(v * S::F32_LANES)) };
+            }
+        }
     }
 }
 
-/// The part of the step that a tile covers.
-#[derive(Clone, Copy)]
-pub struct Extent {
-    pub first: usize,
-    pub count: usize,
-}
-
 #[inline(always)]
-pub unsafe fn execute<S: Simd>(
+unsafe fn apply<S: Simd>(
     simd: S,
-    operation: Operation,
-    operands: [Register; 4],
+    function: Option<Function>,
+    operands: [*mut f32; 3],
     out: *mut f32,
-    extent: Extent,
+    first: usize,
     moment: &Moment,
 ) {
-    let (lanes, count) = (S::F32_LANES, extent.count);
-    let block = BLOCK_VECTORS * lanes;
-    let (zero, one) = (Vector::splat(simd, 0.0), Vector::splat(simd, 1.0));
+    let (lanes, zero, one) = (
+        S::F32_LANES,
+        Vector::splat(simd, 0.0),
+        Vector::splat(simd, 1.0),
+    );
     macro_rules! each {
+        // Four at a time, so that their long chains of dependent operations overlap.
         (|$($name:ident $slot:literal),*| $value:expr) => {
-            for start in (0..count).step_by(block) {
-                $(let $name = operands[$slot].block(start);)*
-                let mut results = [zero; BLOCK_VECTORS];
-                for (vector, result) in results.iter_mut().enumerate() {
-                    $(let $name = unsafe { Vector::load(simd, $name.add(vector * lanes)) };)*
+            for start in [0, 4 * lanes] {
+                let mut results = [zero; 4];
+                for (v, result) in results.iter_mut().enumerate() {
+                    $(let $name = unsafe { Vector::load(simd, operands[$slot].add(start + v * lanes)) };)*
                     *result = $value;
                 }
-                for (vector, result) in results.iter().enumerate() {
-                    unsafe { result.store(out.add(start + vector * lanes)) };
+                for (v, result) in results.iter().enumerate() {
+                    unsafe { result.store(out.add(start + v * lanes)) };
                 }
             }
         };
     }
-    match operation {
-        Operation::Unary(Unary::Neg) => each!(|x 0| x.negated()),
-        Operation::Unary(Unary::Abs) => each!(|x 0| x.abs()),
-        Operation::Unary(Unary::Relu) => each!(|x 0| x.at_least(zero)),
-        Operation::Unary(Unary::Sqrt) => each!(|x 0| x.sqrt()),
-        Operation::Unary(Unary::Rsqrt) => each!(|x 0| one / x.sqrt()),
-        Operation::Unary(Unary::Exp) => each!(|x 0| x.exp()),
-        Operation::Unary(Unary::Log) => each!(|x 0| x.ln()),
-        Operation::Unary(Unary::Tanh) => each!(|x 0| x.tanh()),
-        Operation::Unary(Unary::Sigmoid) => each!(|x 0| x.sigmoid()),
-        Operation::Unary(Unary::Erf) => each!(|x 0| x.erf()),
-        Operation::Unary(Unary::Floor) => each!(|x 0| x.map_lanes(|_, x| x.floor())),
-        Operation::Unary(kind) => {
-            let function = scalar_function(kind);
-            each!(|x 0| x.map_lanes(|_, x| function(x)))
-        }
-        Operation::Binary(Binary::Add) => each!(|a 0, b 1| a + b),
-        Operation::Binary(Binary::Sub) => each!(|a 0, b 1| a - b),
-        Operation::Binary(Binary::Mul) => each!(|a 0, b 1| a * b),
-        Operation::Binary(Binary::Div) => each!(|a 0, b 1| a / b),
-        Operation::Binary(Binary::Max) => each!(|a 0, b 1| a.at_least(b)),
-        Operation::Binary(Binary::Min) => each!(|a 0, b 1| a.at_most(b)),
-        Operation::Binary(Binary::Pow) => {
-            each!(|a 0, b 1| a.map_lanes(|lane, a| a.powf(b.lane(lane))))
-        }
-        Operation::Binary(Binary::Less) => each!(|a 0, b 1| a.if_less(b, one, zero)),
-        Operation::Binary(Binary::Equal) => each!(|a 0, b 1| a.if_equal(b, one, zero)),
-        Operation::Select => each!(|condition 0, a 1, b 2| condition.if_equal(zero, b, a)),
-        Operation::MulAdd => each!(|a 0, b 1, c 2| a.mul_add(b, c)),
-        Operation::MulSub => each!(|a 0, b 1, c 2| a.mul_add(b, c.negated())),
-        Operation::SubMul => each!(|a 0, b 1, c 2| a.negated().mul_add(b, c)),
-        Operation::IfLess => each!(|a 0, b 1, c 2, d 3| a.if_less(b, c, d)),
-        Operation::Random { stream, per_sample } => {
+    match function {
+        Some(Function::Unary(Unary::Abs)) => each!(|x 0| x.abs()),
+        Some(Function::Unary(Unary::Sqrt)) => each!(|x 0| x.sqrt()),
+        Some(Function::Unary(Unary::Rsqrt)) => each!(|x 0| one / x.sqrt()),
+        Some(Function::Unary(Unary::Exp)) => each!(|x 0| x.exp()),
+        Some(Function::Unary(Unary::Log)) => each!(|x 0| x.ln()),
+        Some(Function::Unary(Unary::Tanh)) => each!(|x 0| x.tanh()),
+        Some(Function::Unary(Unary::Sigmoid)) => each!(|x 0| x.sigmoid()),
+        Some(Function::Unary(Unary::Erf)) => each!(|x 0| x.erf()),
+        Some(Function::Binary(Binary::Div)) => each!(|a 0, b 1| a / b),
+        Some(Function::Binary(Binary::Max)) => each!(|a 0, b 1| a.at_least(b)),
+        Some(Function::Binary(Binary::Min)) => each!(|a 0, b 1| a.at_most(b)),
+        Some(Function::Binary(Binary::Less)) => each!(|a 0, b 1| a.if_less(b, one, zero)),
+        Some(Function::Binary(Binary::Equal)) => each!(|a 0, b 1| a.if_equal(b, one, zero)),
+        Some(Function::Select) => each!(|condition 0, a 1, b 2| condition.if_equal(zero, b, a)),
+        Some(Function::Random { stream, per_sample }) => {
             let stream = RandomStream::new(moment.seed, moment.step, stream);
-            let first = (moment.first_row * per_sample + extent.first) as u32;
-            for index in 0..count {
+            let first = (moment.first_row * per_sample + first) as u32;
+            for index in 0..BLOCK_VECTORS * lanes {
                 unsafe { *out.add(index) = stream.at(first.wrapping_add(index as u32)) };
             }
         }
-        Operation::Accumulate { product } => {
-            let operands = [
-                operands[0],
-                operands[1],
-                Register {
-                    start: out,
-                    mask: usize::MAX,
-                },
-            ];
-            let (all, count) = (count, count / block * block);
-            for start in (0..count).step_by(block) {
-                let [a, b, sum] = [
-                    operands[0].block(start),
-                    operands[1].block(start),
-                    operands[2].block(start),
-                ];
-                for at in (0..block).step_by(lanes) {
-                    unsafe {
-                        let (a, earlier) = (
-                            Vector::load(simd, a.add(at)),
-                            Vector::load(simd, sum.add(at)),
-                        );
-                        if product {
-                            a.mul_add(Vector::load(simd, b.add(at)), earlier)
-                        } else {
-                            a + earlier
-                        }
-                        .store(sum.add(at));
-                    }
-                }
-            }
-            for at in 0..all - count {
-                unsafe {
-                    let factor = if product {
-                        *operands[1].block(count).add(at)
-                    } else {
-                        1.0
-                    };
-                    *out.add(count + at) += *operands[0].block(count).add(at) * factor;
-                }
-            }
-        }
+        _ => unsafe { apply_to_each(function, operands, out, BLOCK_VECTORS * lanes) },
     }
 }
 
 /// The functions that have no vector form.
-fn scalar_function(kind: Unary) -> fn(f32) -> f32 {
-    match kind {
-        Unary::Sin => f32::sin,
-        Unary::Cos => f32::cos,
-        Unary::RoundToHalf => |x| half::f16::from_f32(x).to_f32(),
-        _ => unreachable!("the compiler rewrites {kind:?} as simpler ops"),
+#[inline(never)]
+unsafe fn apply_to_each(
+    function: Option<Function>,
+    operands: [*mut f32; 3],
+    out: *mut f32,
+    count: usize,
+) {
+    let function: fn(f32, f32) -> f32 = match function {
+        Some(Function::Unary(Unary::Floor)) => |x, _| x.floor(),
+        Some(Function::Unary(Unary::Sin)) => |x, _| x.sin(),
+        Some(Function::Unary(Unary::Cos)) => |x, _| x.cos(),
+        Some(Function::Unary(Unary::RoundToHalf)) => |x, _| half::f16::from_f32(x).to_f32(),
+        Some(Function::Binary(Binary::Pow)) => f32::powf,
+        _ => unreachable!("the compiler rewrites {function:?} as simpler ops"),
+    };
+    for index in 0..count {
+        unsafe { *out.add(index) = function(*operands[0].add(index), *operands[1].add(index)) };
     }
 }

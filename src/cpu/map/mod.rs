@@ -1,18 +1,22 @@
-//! Runs a fused step: a small register program, tile by tile, where a register is a tile in the L1 cache.
+//! Runs a fused step: a small program, block by block, over tiles that stay in the L1 cache.
 #![allow(unsafe_code)]
 
 mod instruction;
 mod pattern;
 mod plan;
+mod select;
 
 use std::ops::Range;
+use std::ptr::null;
+use std::slice::from_raw_parts_mut;
 
-use instruction::{BLOCK_VECTORS, Extent, Operation, Register, execute};
+use instruction::{BLOCK_VECTORS, Instruction, execute};
 use pattern::Pattern;
 use pulp::Simd;
 
 use super::context::{Context, Place, Scratch};
 use super::offsets::{Offsets, share};
+use super::prefetch::{LINE, prefetch};
 use super::simd::runs_with_simd;
 use crate::ir::Reduction;
 
@@ -33,6 +37,8 @@ pub struct Map {
     instructions: Vec<Instruction>,
     stores: Vec<Stream>,
     reducers: Vec<Reducer>,
+    /// The values of which a whole tile is kept; of the others, only the current block.
+    whole_tiles: Vec<usize>,
 }
 
 /// A view, as tiles see it.
@@ -40,17 +46,11 @@ struct Stream {
     place: Place,
     tiles: Offsets,
     pattern: Pattern,
+    /// The offsets of a tile's blocks, if they can be used where they are.
+    blocks: Option<Box<[isize]>>,
     /// The same for every tile.
     invariant: bool,
     value: usize,
-}
-
-struct Instruction {
-    operation: Operation,
-    operands: Box<[usize]>,
-    result: usize,
-    /// The store that it can do itself.
-    store: Option<usize>,
 }
 
 struct Reducer {
@@ -80,13 +80,12 @@ impl Reducer {
         } else {
             0.0
         };
-        unsafe { std::slice::from_raw_parts_mut(self.partial(context, task), self.kept.count()) }
-            .fill(neutral);
+        unsafe { from_raw_parts_mut(self.partial(context, task), self.kept.count()) }.fill(neutral);
     }
 
     unsafe fn finish(&self, context: &Context, tasks: usize, size: usize) {
         let count = self.kept.count();
-        let total = unsafe { std::slice::from_raw_parts_mut(self.partial(context, 0), count) };
+        let total = unsafe { from_raw_parts_mut(self.partial(context, 0), count) };
         for task in 1..if self.per_task { tasks } else { 1 } {
             let pairs = total
                 .iter_mut()
@@ -122,9 +121,10 @@ impl Map {
                     .count())
     }
 
-    /// The floats that the table of each value's `Register` takes, at the front of a thread's scratch memory.
+    /// The floats that the tables of each value's current block and `Cursor` take, at the front of a thread's scratch memory.
     fn table_size(&self) -> usize {
-        (self.registers.len() * size_of::<Register>() / 4).next_multiple_of(16)
+        (self.registers.len() * (size_of::<*mut f32>() + size_of::<Cursor>()) / 4)
+            .next_multiple_of(16)
     }
 
     pub fn scratch(&self) -> Scratch {
@@ -137,11 +137,11 @@ impl Map {
 
     pub unsafe fn run(&self, context: &Context) {
         // Measured against a product's multiply-adds, each pass over an element costs about this much.
-        const PASS: usize = 6;
+        const PASS: usize = 4;
         let passes = self
             .instructions
             .iter()
-            .map(|instruction| instruction.operation.cost())
+            .map(|instruction| instruction.cost())
             .sum::<usize>()
             + self.loads.len()
             + self.stores.len();
@@ -196,127 +196,212 @@ struct Task<'a> {
 
 runs_with_simd!(Task<'_>);
 
+/// How one value moves through the current tile.
+#[derive(Clone, Copy)]
+struct Cursor {
+    start: *mut f32,
+    /// The offset of each block, or null if they follow one another.
+    blocks: *const isize,
+    /// Where the next tile is in memory, or null if that is not worth fetching.
+    ahead: *const f32,
+}
+
 impl Task<'_> {
+    fn own(&self, value: usize) -> *mut f32 {
+        self.scratch.wrapping_add(
+            self.map.table_size() + self.map.registers[value] * self.map.register_size,
+        )
+    }
+
+    fn address(&self, stream: &Stream, tile: usize) -> *mut f32 {
+        self.context
+            .at(stream.place)
+            .wrapping_offset(stream.tiles.at(tile))
+    }
+
+    /// The stream in place if it can be, else its value's own register.
+    #[inline(always)]
+    fn cursor(&self, stream: &Stream, tile: usize, whole_blocks: bool) -> Cursor {
+        let (ahead, own) = (
+            self.address(stream, tile + 1).cast_const(),
+            self.own(stream.value),
+        );
+        match &stream.blocks {
+            Some(blocks) if whole_blocks => Cursor {
+                start: self.address(stream, tile),
+                blocks: blocks.as_ptr(),
+                ahead,
+            },
+            _ => Cursor {
+                start: own,
+                blocks: null(),
+                ahead: if stream.pattern.is_nearly_contiguous() {
+                    ahead
+                } else {
+                    null()
+                },
+            },
+        }
+    }
+
     #[inline(always)]
     unsafe fn run<S: Simd>(&self, simd: S) {
         let Self { map, context, .. } = *self;
         let block = BLOCK_VECTORS * S::F32_LANES;
-        let first_register = self.scratch.wrapping_add(map.table_size());
-        let own =
-            |value: usize| first_register.wrapping_add(map.registers[value] * map.register_size);
-        let address = |stream: &Stream, tile: usize| {
-            context
-                .at(stream.place)
-                .wrapping_offset(stream.tiles.at(tile))
+        let totals = || {
+            map.reducers
+                .iter()
+                .filter(|reducer| reducer.stream.invariant)
         };
         unsafe {
-            let values = std::slice::from_raw_parts_mut(
-                self.scratch.cast::<Register>(),
+            let blocks = from_raw_parts_mut(self.scratch.cast::<*mut f32>(), map.registers.len());
+            let cursors = from_raw_parts_mut(
+                blocks.as_mut_ptr_range().end.cast::<Cursor>(),
                 map.registers.len(),
             );
-            for (value, register) in values.iter_mut().enumerate() {
-                *register = Register {
-                    start: own(value),
-                    mask: usize::MAX,
+            for value in 0..blocks.len() {
+                blocks[value] = self.own(value);
+                cursors[value] = Cursor {
+                    start: blocks[value],
+                    blocks: null(),
+                    ahead: null(),
                 };
             }
-            for load in map.loads.iter().filter(|load| load.invariant) {
-                // What is stored or folded is read as a whole tile.
-                if load.pattern.is_one_value() && !map.results().any(|value| value == load.value) {
-                    std::slice::from_raw_parts_mut(own(load.value), block)
-                        .fill(*context.at(load.place));
-                    values[load.value].mask = 0;
+            let kept = |value: usize| {
+                if map.whole_tiles.contains(&value) {
+                    map.tile_size
                 } else {
-                    load.pattern
-                        .load(simd, context.at(load.place), own(load.value), map.tile_size);
+                    map.tile_size.min(block)
                 }
+            };
+            for load in map.loads.iter().filter(|load| load.invariant) {
+                load.pattern.load(
+                    simd,
+                    context.at(load.place),
+                    self.own(load.value),
+                    kept(load.value),
+                );
             }
-            for reducer in &map.reducers {
-                if reducer.per_task {
-                    reducer.clear(context, self.task);
-                }
-                if reducer.stream.invariant {
-                    own(reducer.stream.value).write_bytes(0, map.tile_size);
-                }
-            }
+            map.reducers
+                .iter()
+                .filter(|reducer| reducer.per_task)
+                .for_each(|reducer| reducer.clear(context, self.task));
+            totals().for_each(|total| {
+                self.own(total.stream.value)
+                    .write_bytes(0, kept(total.stream.value))
+            });
 
             let per_line = map.line_size.div_ceil(map.tile_size);
             for tile in self.tiles.clone() {
                 let within = tile % per_line * map.tile_size;
-                let extent = Extent {
-                    first: tile / per_line * map.line_size + within,
-                    count: map.tile_size.min(map.line_size - within),
-                };
-                let in_place = extent.count.is_multiple_of(block);
+                let (first, count) = (
+                    tile / per_line * map.line_size + within,
+                    map.tile_size.min(map.line_size - within),
+                );
+                let excess = count.next_multiple_of(block) - count;
                 for load in map.loads.iter().filter(|load| !load.invariant) {
-                    values[load.value].start = if in_place && load.pattern.is_contiguous() {
-                        address(load, tile)
-                    } else {
-                        load.pattern
-                            .load(simd, address(load, tile), own(load.value), extent.count);
-                        own(load.value)
-                    };
+                    cursors[load.value] = self.cursor(load, tile, excess == 0);
+                    if cursors[load.value].blocks.is_null() {
+                        load.pattern.load(
+                            simd,
+                            self.address(load, tile),
+                            self.own(load.value),
+                            count,
+                        );
+                    }
                 }
-                for instruction in &map.instructions {
-                    let out = match instruction.store {
-                        Some(store) if in_place => address(&map.stores[store], tile),
-                        _ => own(instruction.result),
+                for store in map
+                    .stores
+                    .iter()
+                    .filter(|store| store.value >= map.loads.len())
+                {
+                    cursors[store.value] = self.cursor(store, tile, excess == 0);
+                }
+
+                let turns = if map.instructions.is_empty() {
+                    0
+                } else {
+                    count.div_ceil(block)
+                };
+                for index in 0..turns {
+                    for &value in &map.whole_tiles {
+                        let cursor = cursors.get_unchecked(value);
+                        let offset = if cursor.blocks.is_null() {
+                            (index * block) as isize
+                        } else {
+                            *cursor.blocks.add(index)
+                        };
+                        *blocks.get_unchecked_mut(value) = cursor.start.offset(offset);
+                        if !cursor.ahead.is_null() {
+                            (0..block).step_by(LINE).for_each(|line| {
+                                prefetch(cursor.ahead.wrapping_offset(offset).wrapping_add(line))
+                            });
+                        }
+                    }
+                    // A block that runs past the tile would add rubbish to the totals there.
+                    let runs_over = excess > 0 && index + 1 == turns;
+                    let spare = |total: &Reducer| {
+                        let value = total.stream.value;
+                        [
+                            blocks[value].add(block - excess),
+                            self.own(value).add(map.register_size - block),
+                        ]
                     };
-                    let mut operands = [Register {
-                        start: out,
-                        mask: 0,
-                    }; 4];
-                    for (operand, &value) in operands.iter_mut().zip(&instruction.operands) {
-                        *operand = values[value];
+                    if runs_over {
+                        totals()
+                            .map(spare)
+                            .for_each(|[beyond, saved]| saved.copy_from(beyond, excess));
                     }
                     execute(
                         simd,
-                        instruction.operation,
-                        operands,
-                        out,
-                        extent,
+                        &map.instructions,
+                        blocks.as_ptr(),
+                        first + index * block,
                         &context.moment,
                     );
-                    values[instruction.result].start = out;
+                    if runs_over {
+                        totals()
+                            .map(spare)
+                            .for_each(|[beyond, saved]| beyond.copy_from(saved, excess));
+                    }
                 }
+
                 for reducer in map
                     .reducers
                     .iter()
                     .filter(|reducer| !reducer.stream.invariant)
                 {
-                    let (stream, value) = (&reducer.stream, values[reducer.stream.value].start);
+                    let (stream, value) = (&reducer.stream, cursors[reducer.stream.value].start);
                     let partial = reducer
                         .partial(context, self.task)
                         .offset(stream.tiles.at(tile));
                     match reducer.kind {
                         Reduction::Max => {
-                            stream
-                                .pattern
-                                .fold::<S, true>(simd, value, partial, extent.count)
+                            stream.pattern.fold::<S, true>(simd, value, partial, count)
                         }
-                        _ => stream
-                            .pattern
-                            .fold::<S, false>(simd, value, partial, extent.count),
+                        _ => stream.pattern.fold::<S, false>(simd, value, partial, count),
                     }
                 }
-                for store in &map.stores {
-                    let (value, out) = (values[store.value].start, address(store, tile));
-                    if value != out {
-                        store.pattern.store(simd, value, out, extent.count);
-                    }
+                for store in map
+                    .stores
+                    .iter()
+                    .filter(|store| store.blocks.is_none() || excess > 0)
+                {
+                    store.pattern.store(
+                        simd,
+                        cursors[store.value].start,
+                        self.address(store, tile),
+                        count,
+                    );
                 }
             }
 
-            for reducer in map
-                .reducers
-                .iter()
-                .filter(|reducer| reducer.stream.invariant)
-            {
-                reducer.stream.pattern.fold::<S, false>(
+            for total in totals() {
+                total.stream.pattern.fold::<S, false>(
                     simd,
-                    own(reducer.stream.value),
-                    reducer.partial(context, self.task),
-                    map.tile_size,
+                    self.own(total.stream.value),
+                    total.partial(context, self.task),
+                    kept(total.stream.value),
                 );
             }
         }

@@ -32,12 +32,41 @@ impl Pattern {
         }
     }
 
+    /// Where each block of the tile starts, if every block is contiguous in memory.
+    pub fn blocks(&self, block: usize) -> Option<Box<[isize]>> {
+        let whole =
+            self.stride == 1 && (self.starts.len() == 1 || self.length.is_multiple_of(block));
+        let within = |&start: &isize| {
+            (0..self.length)
+                .step_by(block)
+                .map(move |at| start + at as isize)
+        };
+        whole.then(|| self.starts.iter().flat_map(within).collect())
+    }
+
     pub fn is_contiguous(&self) -> bool {
         self.starts.len() == 1 && self.stride == 1
     }
 
-    pub fn is_one_value(&self) -> bool {
-        self.starts.len() == 1 && (self.stride == 0 || self.length == 1)
+    /// Whether most of the tile is in the tile's worth of memory from its start.
+    pub fn is_nearly_contiguous(&self) -> bool {
+        let span = self.starts.last().map_or(0, |last| last.unsigned_abs());
+        self.stride == 1 && self.length > 1 && span <= (self.starts.len() - 1) * self.length * 3 / 2
+    }
+
+    /// Whether every block of the tile covers the same memory.
+    pub fn repeats_every(&self, block: usize) -> bool {
+        let is_periodic = |period: usize| {
+            self.starts
+                .iter()
+                .zip(self.starts.iter().skip(period))
+                .all(|(a, b)| a == b)
+        };
+        if self.stride == 0 {
+            is_periodic(1)
+        } else {
+            block.is_multiple_of(self.length) && is_periodic(block / self.length)
+        }
     }
 
     /// For the first `count` elements: each run's offset in memory and in the register, and its length.

@@ -1,11 +1,12 @@
-//! Prepares a fused step: its instructions, their registers, and the shape of a tile.
+//! Prepares a fused step: its streams, its registers, and the shape of a tile.
 
-use super::instruction::{BLOCK_VECTORS, Operation};
+use super::instruction::BLOCK_VECTORS;
 use super::pattern::Pattern;
-use super::{Instruction, Map, Reducer, Stream};
-use crate::compile::{self, Formula, Operand, View};
+use super::select::Selector;
+use super::{Map, Reducer, Stream};
+use crate::compile::{self, Operand, View};
 use crate::cpu::offsets::Offsets;
-use crate::ir::{Binary, Reduction};
+use crate::ir::Reduction;
 
 /// The floats in all of a step's live registers, so that they stay in the L1 cache.
 const CACHE_FLOATS: usize = 6 * 1024;
@@ -59,10 +60,12 @@ impl Tiling {
             self.shape[self.split].div_ceil(self.chunk),
             stride * self.chunk as isize,
         );
+        let pattern = Pattern::new(&tile, self.lanes);
         Stream {
+            blocks: pattern.blocks(BLOCK_VECTORS * self.lanes),
             place: view.into(),
             tiles: Offsets::new(view.axes().take(self.split).chain([chunks])),
-            pattern: Pattern::new(&tile, self.lanes),
+            pattern,
             invariant: view.strides[..=self.split]
                 .iter()
                 .all(|&stride| stride == 0),
@@ -101,7 +104,7 @@ fn partial_view(out: &View) -> View {
 }
 
 impl Map {
-    /// Values are numbered: the operands, the formulas, then an accumulator per reduction.
+    /// Values are numbered: the operands, the formulas, then a running total per reduction.
     pub fn new(step: compile::Map, lanes: usize) -> Self {
         let compile::Map {
             mut operands,
@@ -110,7 +113,7 @@ impl Map {
             reductions,
         } = step;
         let first_formula = operands.len();
-        let first_accumulator = first_formula + formulas.len();
+        let first_total = first_formula + formulas.len();
         let number = |operand: Operand| match operand {
             Operand::Read(index) => index,
             Operand::Computed(index) => first_formula + index,
@@ -148,34 +151,21 @@ impl Map {
             .map(|(value, view)| tiling.stream(view, number(*value)))
             .collect();
 
-        let formulas: Vec<_> = formulas
-            .iter()
-            .map(|(formula, operands)| {
-                (
-                    *formula,
-                    operands.iter().map(|&operand| number(operand)).collect(),
-                )
-            })
-            .collect();
-        let mut instructions: Vec<_> = (0..formulas.len())
-            .map(|index| select_instruction(&formulas, first_formula, index))
-            .collect();
+        let formulas = formulas.iter().map(|(formula, operands)| {
+            (
+                *formula,
+                operands.iter().map(|&operand| number(operand)).collect(),
+            )
+        });
+        let mut selector = Selector::new(formulas.collect(), first_formula);
         let mut reducers = Vec::new();
         for (index, ((value, kind, out), partial)) in reductions.iter().zip(&partials).enumerate() {
             let mut stream = tiling.stream(partial, number(*value));
             // A sum that every tile adds to in the same way first grows in a register.
             stream.invariant &= *kind != Reduction::Max;
             if stream.invariant {
-                let factors = operands_of(&formulas, first_formula, stream.value, Binary::Mul);
-                let operation = Operation::Accumulate {
-                    product: factors.is_some(),
-                };
-                instructions.push(Instruction::new(
-                    operation,
-                    factors.unwrap_or(&[stream.value]),
-                    first_accumulator + index,
-                ));
-                stream.value = first_accumulator + index;
+                selector.add_total(stream.value, first_total + index);
+                stream.value = first_total + index;
             }
             let kept = Offsets::new(out.axes().filter(|&(_, stride)| stride != 0));
             reducers.push(Reducer {
@@ -202,46 +192,33 @@ impl Map {
             tiles: shape[..*split].iter().product::<usize>() * shape[*split].div_ceil(*chunk),
             task_unit: 1,
             reducing_tasks: 1,
-            register_size: (chunk * inner + lanes)
-                .next_multiple_of(BLOCK_VECTORS * lanes)
-                .max(16),
-            registers: vec![0; first_accumulator + reducers.len()],
+            // Past the tile's last block is one more, for the totals that a short tile must not disturb.
+            register_size: (chunk * inner).next_multiple_of(BLOCK_VECTORS * lanes)
+                + BLOCK_VECTORS * lanes,
+            registers: vec![0; first_total + reducers.len()],
+            whole_tiles: Vec::new(),
             shared_size: 0,
             loads,
-            instructions,
+            instructions: Vec::new(),
             stores,
             reducers,
         };
-        map.drop_unused_instructions();
-        map.assign_registers();
+        map.instructions = selector.finish(map.registers.len(), map.results());
+        map.assign_registers(BLOCK_VECTORS * lanes);
         map.place_partial_results(if *split == 0 { 1 } else { map.tiles / shape[0] });
         map
     }
 
     /// The values that are read after the last instruction.
-    pub(super) fn results(&self) -> impl Iterator<Item = usize> {
+    fn results(&self) -> impl Iterator<Item = usize> {
         self.stores
             .iter()
             .chain(self.reducers.iter().map(|reducer| &reducer.stream))
             .map(|stream| stream.value)
     }
 
-    fn drop_unused_instructions(&mut self) {
-        let mut used = vec![false; self.registers.len()];
-        self.results().for_each(|value| used[value] = true);
-        for instruction in self.instructions.iter().rev() {
-            if used[instruction.result] {
-                instruction
-                    .operands
-                    .iter()
-                    .for_each(|&value| used[value] = true);
-            }
-        }
-        self.instructions
-            .retain(|instruction| used[instruction.result]);
-    }
-
-    fn assign_registers(&mut self) {
+    fn assign_registers(&mut self, block: usize) {
+        const AFTER_THE_TILE: usize = usize::MAX;
         let mut last_read = vec![0; self.registers.len()];
         for (index, instruction) in self.instructions.iter().enumerate() {
             instruction
@@ -250,41 +227,61 @@ impl Map {
                 .for_each(|&value| last_read[value] = index);
         }
         self.results()
-            .collect::<Vec<_>>()
-            .into_iter()
-            .for_each(|value| last_read[value] = usize::MAX);
+            .for_each(|value| last_read[value] = AFTER_THE_TILE);
 
-        let count = self.loads.len();
-        self.registers
-            .iter_mut()
-            .zip(0..count)
-            .for_each(|(register, index)| *register = index);
-        // For each register past the operands', the value in it.
-        let mut holders: Vec<usize> = Vec::new();
-        for (index, instruction) in self.instructions.iter_mut().enumerate() {
-            let lasting = matches!(instruction.operation, Operation::Accumulate { .. });
-            let free = holders
+        // A result goes straight to memory, unless that would overwrite an operand still to be read,
+        // or something else reads it after the tile.
+        for index in 0..self.stores.len() {
+            let Stream { value, place, .. } = self.stores[index];
+            let written = self
+                .instructions
                 .iter()
-                .position(|&holder| !lasting && last_read[holder] <= index)
-                .unwrap_or_else(|| {
-                    holders.push(0);
-                    holders.len() - 1
-                });
-            holders[free] = instruction.result;
-            self.registers[instruction.result] = self.loads.len() + free;
-
-            // A result goes straight to memory, unless that would overwrite an operand still to be read.
-            let harmless = |store: &Stream| {
+                .position(|instruction| instruction.result == value);
+            let harmless = |at: usize| {
                 self.loads
                     .iter()
-                    .all(|load| load.place != store.place || last_read[load.value] <= index)
+                    .all(|load| load.place != place || last_read[load.value] <= at)
             };
-            let direct = |store: &Stream| {
-                store.value == instruction.result
-                    && store.pattern.is_contiguous()
-                    && harmless(store)
+            if !written.is_some_and(harmless)
+                || self.results().filter(|&result| result == value).count() > 1
+            {
+                self.stores[index].blocks = None;
+            }
+        }
+        let mut whole: Vec<_> = last_read
+            .iter()
+            .map(|&read| read == AFTER_THE_TILE)
+            .collect();
+        let repeats = |stream: &Stream| stream.invariant && stream.pattern.repeats_every(block);
+        self.loads
+            .iter()
+            .for_each(|load| whole[load.value] |= !repeats(load));
+        self.reducers
+            .iter()
+            .filter(|reducer| repeats(&reducer.stream))
+            .for_each(|total| whole[total.stream.value] = false);
+        self.whole_tiles = (0..whole.len()).filter(|&value| whole[value]).collect();
+        for load in self
+            .loads
+            .iter_mut()
+            .filter(|load| last_read[load.value] == AFTER_THE_TILE)
+        {
+            load.blocks = load.blocks.take().filter(|_| load.pattern.is_contiguous());
+        }
+
+        // For each register, the value in it. Only those that hold one block are shared.
+        let mut holders: Vec<usize> = (0..self.loads.len()).collect();
+        self.registers[..holders.len()].copy_from_slice(&holders);
+        for (index, instruction) in self.instructions.iter().enumerate() {
+            let is_free = |&holder: &usize| {
+                holder >= self.loads.len()
+                    && last_read[holder] <= index
+                    && last_read[instruction.result] != AFTER_THE_TILE
             };
-            instruction.store = self.stores.iter().position(direct);
+            let register = holders.iter().position(is_free).unwrap_or(holders.len());
+            holders.resize(holders.len().max(register + 1), 0);
+            (holders[register], self.registers[instruction.result]) =
+                (instruction.result, register);
         }
     }
 
@@ -317,62 +314,4 @@ impl Map {
                 };
         }
     }
-}
-
-impl Instruction {
-    fn new(operation: Operation, operands: &[usize], result: usize) -> Self {
-        Self {
-            operation,
-            operands: operands.into(),
-            result,
-            store: None,
-        }
-    }
-}
-
-/// The operands of `value`, if it is computed here by `kind`.
-fn operands_of(
-    formulas: &[(Formula, Vec<usize>)],
-    first_formula: usize,
-    value: usize,
-    kind: Binary,
-) -> Option<&[usize]> {
-    let (formula, operands) = formulas.get(value.checked_sub(first_formula)?)?;
-    (*formula == Formula::Binary(kind)).then_some(operands)
-}
-
-/// The instruction for a formula, which takes in a product or comparison that feeds it.
-fn select_instruction(
-    formulas: &[(Formula, Vec<usize>)],
-    first_formula: usize,
-    index: usize,
-) -> Instruction {
-    let (formula, operands) = &formulas[index];
-    let inner =
-        |operand: usize, kind| operands_of(formulas, first_formula, operands[operand], kind);
-    let (operation, operands) = match *formula {
-        Formula::Binary(kind @ (Binary::Add | Binary::Sub)) => {
-            match (inner(0, Binary::Mul), inner(1, Binary::Mul), kind) {
-                (_, Some(factors), Binary::Add) => {
-                    (Operation::MulAdd, [factors, &operands[..1]].concat())
-                }
-                (_, Some(factors), _) => (Operation::SubMul, [factors, &operands[..1]].concat()),
-                (Some(factors), _, Binary::Add) => {
-                    (Operation::MulAdd, [factors, &operands[1..]].concat())
-                }
-                (Some(factors), _, _) => (Operation::MulSub, [factors, &operands[1..]].concat()),
-                _ => (Operation::Binary(kind), operands.clone()),
-            }
-        }
-        Formula::Select => match inner(0, Binary::Less) {
-            Some(compared) => (Operation::IfLess, [compared, &operands[1..]].concat()),
-            None => (Operation::Select, operands.clone()),
-        },
-        Formula::Binary(kind) => (Operation::Binary(kind), operands.clone()),
-        Formula::Unary(kind) => (Operation::Unary(kind), operands.clone()),
-        Formula::Random { stream, per_sample } => {
-            (Operation::Random { stream, per_sample }, Vec::new())
-        }
-    };
-    Instruction::new(operation, &operands, first_formula + index)
 }

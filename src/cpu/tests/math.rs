@@ -23,7 +23,7 @@ impl WithSimd for Apply<'_> {
                 Unary::Sigmoid => x.sigmoid(),
                 _ => x.erf(),
             };
-            results.push(y.lane(1));
+            results.push(simd.reduce_max_f32s(y.1));
         }
         results
     }

@@ -13,9 +13,10 @@ use transforms::{CHANNEL_BLOCK, FiltersIn, FiltersOut, Image, Planes, TilesIn, T
 use super::context::{Context, Scratch};
 use super::offsets::{evenly, pieces, share};
 use super::pack::{Block, pack};
+use super::prefetch::{Lookahead, Region, Side};
 use super::product::finish;
 use super::simd::Isa;
-use super::tile::{Finish, Strip, panel_width};
+use super::tile::{Finish, Strip, panel_width, tiles_in};
 use crate::compile::{self, View};
 
 /// Enough tiles to repay transforming the filters once more for them.
@@ -207,7 +208,30 @@ impl Winograd {
             self.transform_inputs(context, &tiles, &channels, inputs(&channels));
         }
         let mut taps = [0; 9 * CHANNEL_BLOCK];
-        for panel in pieces(filters, self.panel) {
+        let lookahead = Lookahead::default();
+        let turns = 36 * tiles_in(tiles.len()) * self.channels.div_ceil(CHANNEL_BLOCK);
+        let following = tiles.end..self.tiles.min(tiles.end + tiles.len());
+        lookahead.set(
+            1,
+            self.image_region(
+                context,
+                &self.step.image,
+                &following,
+                &(0..self.channels),
+                turns * filters.len().div_ceil(self.panel),
+            ),
+        );
+        for panel in pieces(filters.clone(), self.panel) {
+            for (index, view) in (2..).zip(
+                [&self.step.out]
+                    .into_iter()
+                    .chain(&self.step.epilogue.addend),
+            ) {
+                lookahead.set(
+                    index,
+                    self.image_region(context, view, &tiles, &panel, turns),
+                );
+            }
             let columns: [isize; CHANNEL_BLOCK] =
                 std::array::from_fn(|column| (panel.start + column) as isize * filter.strides[3]);
             for channels in pieces(0..self.channels, CHANNEL_BLOCK) {
@@ -241,12 +265,32 @@ impl Winograd {
                     &tables[1][..channels.len()],
                     &tables[2][..],
                 ];
+                let coming = if channels.end < self.channels {
+                    [channels.end, panel.start]
+                } else {
+                    [0, panel.end]
+                };
+                let fetch_taps = |plane: usize| {
+                    if plane.is_multiple_of(4) && coming[1] < filters.end {
+                        lookahead.set(
+                            0,
+                            self.filter_region(
+                                context,
+                                plane / 4,
+                                coming,
+                                4 * tiles_in(tiles.len()),
+                            ),
+                        );
+                    }
+                };
                 self.multiply_planes(
                     context,
                     [inputs(&channels), weights, sums],
                     tables,
                     panel.len(),
                     channels.start > 0,
+                    &lookahead,
+                    fetch_taps,
                 );
             }
             TilesOut {
@@ -284,9 +328,8 @@ impl Winograd {
         let tables = [1, channel_stride, filter_stride].map(evenly::<CHANNEL_BLOCK>);
         let out = &self.step.out;
 
-        for (round, tiles) in
-            pieces(share(self.tiles, 1, out.shape[0], part), TILE_BLOCK).enumerate()
-        {
+        let own = share(self.tiles, 1, out.shape[0], part);
+        for (round, tiles) in pieces(own.clone(), TILE_BLOCK).enumerate() {
             self.transform_inputs(context, &tiles, &channels, inputs);
             let image = image(context, &self.step.other, filters.start);
             TilesIn::<4> {
@@ -303,12 +346,39 @@ impl Winograd {
                 &tables[1][..tiles.len()],
                 &tables[2][..],
             ];
+            let (lookahead, turns) = (
+                Lookahead::default(),
+                36 * tiles_in(channels.len()) * filters.len().div_ceil(self.panel),
+            );
+            let following = tiles.end..self.tiles.min(tiles.end + TILE_BLOCK);
+            lookahead.set(
+                1,
+                self.image_region(context, &self.step.image, &following, &channels, turns),
+            );
+            lookahead.set(
+                2,
+                self.image_region(context, &self.step.other, &following, &filters, turns),
+            );
+            let fetch_taps = |plane: usize| {
+                if plane.is_multiple_of(4) && tiles.end == own.end {
+                    let tap = (plane / 4 * self.channels + channels.start) as isize
+                        * out.strides[3]
+                        + part as isize * out.strides[0];
+                    let sides = [
+                        Side::even(tap, out.strides[3], channels.len()),
+                        Side::even(filters.start as isize, 1, filters.len()),
+                    ];
+                    lookahead.set(0, Region::new(context.at(out), sides, turns / 9));
+                }
+            };
             self.multiply_planes(
                 context,
                 [inputs, gradients, sums],
                 tables,
                 filters.len(),
                 round > 0,
+                &lookahead,
+                fetch_taps,
             );
         }
         let (strides, addend_strides) = (pixel_strides(out), self.addend_strides());
@@ -329,6 +399,63 @@ impl Winograd {
         .run_on(context.isa);
     }
 
+    /// These channels of the rows of an image that these tiles lie on.
+    fn image_region(
+        &self,
+        context: &Context,
+        view: &View,
+        tiles: &Range<usize>,
+        channels: &Range<usize>,
+        turns: usize,
+    ) -> Region {
+        if tiles.is_empty() {
+            return Region::default();
+        }
+        let strides = pixel_strides(view);
+        let [first, last] = [tiles.start, tiles.end - 1]
+            .map(|tile| self.tiling.locate(tile))
+            .map(|[sample, row, _]| sample as isize * strides[0] + row as isize * strides[1]);
+        let pixels = (last + 4 * strides[1] - first)
+            .checked_div(strides[2])
+            .unwrap_or(0)
+            .clamp(1, 32 * tiles.len() as isize);
+        Region::new(
+            context.at(view),
+            [
+                Side::even(first, strides[2], pixels as usize),
+                Side::even(channels.start as isize, 1, channels.len()),
+            ],
+            turns,
+        )
+    }
+
+    /// One tap of the block of filters that starts at this channel and filter.
+    fn filter_region(
+        &self,
+        context: &Context,
+        tap: usize,
+        [channel, filter]: [usize; 2],
+        turns: usize,
+    ) -> Region {
+        let (view, tap) = (&self.step.other, tap as isize);
+        let start = context
+            .at(view)
+            .wrapping_offset(tap / 3 * view.strides[0] + tap % 3 * view.strides[1]);
+        let side = |axis: usize, first: usize, most: usize| {
+            Side::even(
+                first as isize * view.strides[axis],
+                view.strides[axis],
+                most.min(view.shape[axis] - first),
+            )
+        };
+        Region::new(
+            start,
+            [side(2, channel, CHANNEL_BLOCK), side(3, filter, self.panel)],
+            turns,
+        )
+    }
+
+    #[allow(clippy::too_many_arguments)]
     /// `sums = a · b` in every plane, over whole vectors: the transforms fill spare lanes with zeros.
     fn multiply_planes(
         &self,
@@ -337,9 +464,12 @@ impl Winograd {
         [a_rows, a_depth, out_rows]: [&[isize]; 3],
         columns: usize,
         accumulate: bool,
+        lookahead: &Lookahead,
+        before_plane: impl Fn(usize),
     ) {
         let columns = columns.next_multiple_of(context.isa.lanes());
         for plane in 0..36 {
+            before_plane(plane);
             for panel in pieces(0..columns, self.panel) {
                 let out = sums.at(plane, 0, panel.start);
                 Strip {
@@ -358,6 +488,7 @@ impl Winograd {
                     } else {
                         Finish::PLAIN
                     },
+                    lookahead,
                 }
                 .run_on(context.isa);
             }

@@ -181,7 +181,7 @@ pub struct Tiling {
 impl Tiling {
     /// The sample, and the row and column of the tile's corner.
     #[inline(always)]
-    fn locate(self, tile: usize) -> [usize; 3] {
+    pub fn locate(self, tile: usize) -> [usize; 3] {
         let (row, column) = (tile / self.across, tile % self.across);
         [row / self.down, row % self.down * 4, column * 4]
     }
