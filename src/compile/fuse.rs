@@ -106,7 +106,10 @@ pub fn fuse(graph: &Graph) -> Fusion {
     let alias = follow(graph, |node| {
         node.op == Op::Reshape && same_axes(node, &graph[node.inputs[0]])
     });
-    let (mut chains, in_chain) = chains(graph);
+    // A result must be stored as it is, so nothing is fused onto it.
+    let mut readers = graph.readers();
+    graph.results().for_each(|id| readers[id.0].clear());
+    let (mut chains, in_chain) = chains(graph, &readers);
     let mut fuser = Fuser {
         graph,
         roots: roots(graph),
@@ -119,7 +122,7 @@ pub fn fuse(graph: &Graph) -> Fusion {
         open: Vec::new(),
     };
     fuser.mark_stored(&in_chain);
-    fuser.mark_recomputed(&in_chain);
+    fuser.mark_recomputed(&in_chain, &readers);
 
     let mut outputs: Vec<_> = graph.outputs.iter().zip(0..).collect();
     outputs.sort_by(|a, b| b.cmp(a));
@@ -145,9 +148,7 @@ pub fn fuse(graph: &Graph) -> Fusion {
 }
 
 /// Each product's chain, filed under its result, and the nodes that chains cover.
-fn chains(graph: &Graph) -> (Vec<Option<Chain>>, Vec<bool>) {
-    let mut readers = graph.readers();
-    graph.results().for_each(|id| readers[id.0].clear());
+fn chains(graph: &Graph, readers: &[Vec<Id>]) -> (Vec<Option<Chain>>, Vec<bool>) {
     let mut chains = vec![None; graph.nodes.len()];
     let mut covered = vec![false; graph.nodes.len()];
     // Backwards, so that of two products that are added, the later takes the sum.
@@ -237,11 +238,13 @@ impl<'a> Fuser<'a> {
     }
 
     /// A cheap function of one full-size value costs no more to read than its result would.
-    fn mark_recomputed(&mut self, in_chain: &[bool]) {
+    fn mark_recomputed(&mut self, in_chain: &[bool], readers: &[Vec<Id>]) {
         let graph = self.graph;
         let mut costs = vec![0; graph.nodes.len()];
         for (id, node) in graph.iter() {
-            if !is_cheap(&node.op) || in_chain[id.0] || self.fusion.stored[id.0] {
+            // A squashed value whose operand has other readers would be kept as well as that operand.
+            let is_second_copy = matches!(node.op, Op::Unary(Unary::Tanh | Unary::Sigmoid)) && readers[node.inputs[0].0].len() > 1;
+            if !(is_cheap(&node.op) || is_second_copy) || in_chain[id.0] || self.fusion.stored[id.0] {
                 continue;
             }
             costs[id.0] = 1 + node

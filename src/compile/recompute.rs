@@ -2,13 +2,17 @@
 //! and the backward pass computes each segment again when it gets there.
 
 use super::fuse::{is_product, is_source, is_view, roots};
-use crate::ir::{Graph, Id, Node};
+use crate::ir::{Graph, Id, Node, Op};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Segments {
     pub count: usize,
     /// Keeps the results of products too, so that only cheap work is repeated.
     pub keep_products: bool,
+}
+
+impl Segments {
+    pub const CHEAP: Self = Self { count: 16, keep_products: true };
 }
 
 /// The forward pass is the nodes up to the first output.
@@ -100,7 +104,7 @@ fn kept(graph: &Graph, loss: Id, segments: Segments) -> Vec<bool> {
 
     let segment = |index: usize| cuts.partition_point(|&cut| cut < index);
     let keep = |(index, node): (usize, &Node)| {
-        let is_summary = matches!(node.op, crate::ir::Op::Reduce { .. });
+        let is_summary = matches!(node.op, Op::Reduce { .. });
         is_source(&node.op)
             || is_summary
             || segments.keep_products && is_product(&node.op)
