@@ -243,8 +243,10 @@ impl<'a> Fuser<'a> {
         let mut costs = vec![0; graph.nodes.len()];
         for (id, node) in graph.iter() {
             // A squashed value whose operand has other readers would be kept as well as that operand.
-            let is_second_copy = matches!(node.op, Op::Unary(Unary::Tanh | Unary::Sigmoid)) && readers[node.inputs[0].0].len() > 1;
-            if !(is_cheap(&node.op) || is_second_copy) || in_chain[id.0] || self.fusion.stored[id.0] {
+            let is_second_copy = matches!(node.op, Op::Unary(Unary::Tanh | Unary::Sigmoid))
+                && readers[node.inputs[0].0].len() > 1;
+            if !(is_cheap(&node.op) || is_second_copy) || in_chain[id.0] || self.fusion.stored[id.0]
+            {
                 continue;
             }
             costs[id.0] = 1 + node

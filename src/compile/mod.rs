@@ -49,7 +49,9 @@ pub fn compile_training(
 ) -> Result<Program> {
     let mut graph = decompose::to_kernel_ops(graph)?;
     // FP16 halves what waits, but not what is in use; recomputing the cheap values makes up for that.
-    let implied = options.half_activations.then_some(recompute::Segments::CHEAP);
+    let implied = options
+        .half_activations
+        .then_some(recompute::Segments::CHEAP);
     if let Some(segments) = strategy.recompute.or(implied) {
         graph = recompute::recompute(&graph, segments);
     }

@@ -12,7 +12,10 @@ pub struct Segments {
 }
 
 impl Segments {
-    pub const CHEAP: Self = Self { count: 16, keep_products: true };
+    pub const CHEAP: Self = Self {
+        count: 16,
+        keep_products: true,
+    };
 }
 
 /// The forward pass is the nodes up to the first output.

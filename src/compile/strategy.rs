@@ -51,12 +51,12 @@ impl Strategy {
 
     /// The ways to recompute activations, the least repeated work first.
     pub fn recomputations(rows: usize) -> impl Iterator<Item = Strategy> {
-        
         let thorough = [2, 3, 4, 6, 8, 12, 16, 32, 64].map(|count| Segments {
             count,
             keep_products: false,
         });
-        [Segments::CHEAP].into_iter()
+        [Segments::CHEAP]
+            .into_iter()
             .chain(thorough)
             .map(move |segments| Strategy {
                 rows,

@@ -19,6 +19,7 @@ pub use backbone::{BACKBONE_KEYS, UNROLL_KEYS};
 pub use load::Extensions;
 pub use passes::pass_names;
 pub use settings::{MODEL_KEYS, Settings};
+pub use spelling::SpeltKey;
 pub use survey::LayerSummary;
 
 use crate::config::Properties;

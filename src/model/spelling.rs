@@ -25,16 +25,27 @@ impl Line {
     }
 }
 
+pub struct SpeltKey {
+    pub section: String,
+    pub key: String,
+    pub value: String,
+    /// Whether this is the default of a key that NNTrainer lacks.
+    pub is_added_default: bool,
+}
+
 impl Model {
-    /// Every `(section, key, value)`, with paths relative to the model's file.
-    pub fn spelt_out(&self) -> Vec<(String, String, String)> {
+    /// Every key, with paths relative to the model's file.
+    pub fn spelt_out(&self) -> Vec<SpeltKey> {
         let sections = self.sections(self.path.parent().unwrap_or(Path::new("")));
-        let triples = sections.into_iter().flat_map(|(name, lines)| {
-            lines
-                .into_iter()
-                .map(move |line| (name.to_lowercase(), line.key.to_owned(), line.value))
+        let keys = sections.into_iter().flat_map(|(name, lines)| {
+            lines.into_iter().map(move |line| SpeltKey {
+                section: name.to_lowercase(),
+                key: line.key.to_owned(),
+                value: line.value,
+                is_added_default: line.commented,
+            })
         });
-        triples.collect()
+        keys.collect()
     }
 
     /// The text of a model file in `folder` that needs no INI backbone, and takes the same weights.

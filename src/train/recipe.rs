@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use crate::data::{Set, Sets};
-use crate::model::Model;
+use crate::model::{Model, SpeltKey};
 
 /// `[Model]` keys that decide how long a run lasts or what it costs, and not what it computes.
 const FREE_MODEL_KEYS: &[&str] = &[
@@ -25,6 +25,9 @@ const MOST_CHANGES_SHOWN: usize = 12;
 pub struct Recipe {
     /// By section, then key.
     sections: BTreeMap<String, BTreeMap<String, String>>,
+    /// The sections and keys left at a default that an earlier release may not have had.
+    #[serde(skip)]
+    defaults: BTreeSet<(String, String)>,
     /// Fingerprints, by set.
     data: BTreeMap<String, String>,
 }
@@ -46,19 +49,29 @@ impl Recipe {
     /// The part that is known before any data is read.
     pub fn of_settings(model: &Model) -> Self {
         let mut sections = BTreeMap::<_, BTreeMap<_, _>>::new();
-        for (section, key, value) in model.spelt_out() {
-            let section = section.to_lowercase();
+        let mut defaults = BTreeSet::new();
+        for SpeltKey {
+            section,
+            key,
+            value,
+            is_added_default,
+        } in model.spelt_out()
+        {
             // Files may move: the data is known by its fingerprint.
             let is_free = key.ends_with("path")
                 || key == "buffer_size"
                 || section == "test_set"
                 || (section == "model" && FREE_MODEL_KEYS.contains(&key.as_str()));
+            if is_added_default {
+                defaults.insert((section.clone(), key.clone()));
+            }
             if !is_free {
                 sections.entry(section).or_default().insert(key, value);
             }
         }
         Self {
             sections,
+            defaults,
             ..Self::default()
         }
     }
@@ -73,6 +86,9 @@ impl Recipe {
                 continue;
             };
             for (key, before, now) in differences(before, now) {
+                if before.is_none() && self.defaults.contains(&(section.clone(), key.clone())) {
+                    continue;
+                }
                 let [before, now] =
                     [before, now].map(|value| value.map_or("not set", String::as_str));
                 changes.push(format!("[{section}] {key} was {before}, and is now {now}"));
@@ -104,4 +120,27 @@ fn differences<'a, T: PartialEq>(
         .into_iter()
         .map(|key| (key, before.get(key), now.get(key)));
     pairs.filter(|(_, before, now)| before != now)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_key_newer_than_the_checkpoint_is_no_change_until_it_is_set() {
+        let recipe = |keys: &[&str]| {
+            let keys = keys.iter().map(|key| (key.to_string(), "0".to_owned()));
+            Recipe {
+                sections: [("fc".to_owned(), keys.collect())].into(),
+                ..Recipe::default()
+            }
+        };
+        let (saved, mut now) = (recipe(&["old"]), recipe(&["old", "new"]));
+        assert_eq!(
+            now.changed_settings(&saved),
+            ["[fc] new was not set, and is now 0"]
+        );
+        now.defaults.insert(("fc".to_owned(), "new".to_owned()));
+        assert!(now.changed_settings(&saved).is_empty());
+    }
 }

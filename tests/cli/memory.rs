@@ -12,7 +12,9 @@ fn project(normalized: bool) -> Project {
                    [x]\ntype = input\ninput_shape = 2:32:32\n"
         .to_owned();
     for block in 0..8 {
-        ini += &format!("[conv{block}]\ntype = conv2d\nfilters = 8\nkernel_size = 2,2\npadding = same\nactivation = tanh\n");
+        ini += &format!(
+            "[conv{block}]\ntype = conv2d\nfilters = 8\nkernel_size = 2,2\npadding = same\nactivation = tanh\n"
+        );
         ini += &if normalized {
             format!("[norm{block}]\ntype = batch_normalization\n")
         } else {
@@ -26,7 +28,9 @@ fn project(normalized: bool) -> Project {
 }
 
 fn planned(project: &Project, settings: &[&str]) -> u64 {
-    project.json(&[&["inspect"], settings].concat())[0]["training_memory_bytes"].as_u64().unwrap()
+    project.json(&[&["inspect"], settings].concat())[0]["training_memory_bytes"]
+        .as_u64()
+        .unwrap()
 }
 
 /// Without the epoch and step counts at the file's end.
@@ -41,13 +45,29 @@ fn trained_weights(project: &Project, settings: &[&str]) -> Vec<f32> {
 fn the_smallest_limit_that_a_refusal_names_is_met_with_the_same_result() {
     for normalized in [false, true] {
         let project = project(normalized);
-        let refusal = project.fails(&["train", "--memory-limit", "2MB"], &["the smallest that can is "]);
-        let smallest = refusal.split("that can is ").nth(1).unwrap().split("MB").next().unwrap();
+        let refusal = project.fails(
+            &["train", "--memory-limit", "2MB"],
+            &["the smallest that can is "],
+        );
+        let smallest = refusal
+            .split("that can is ")
+            .nth(1)
+            .unwrap()
+            .split("MB")
+            .next()
+            .unwrap();
         let limit = format!("model.memory_limit={smallest}MB");
-        let (free, limited) = (planned(&project, &[]), planned(&project, &["--set", &limit]));
+        let (free, limited) = (
+            planned(&project, &[]),
+            planned(&project, &["--set", &limit]),
+        );
         assert!(limited <= smallest.parse::<u64>().unwrap() * MEGABYTE);
         assert!(limited + 4 * MEGABYTE < free, "{limited} against {free}");
-        assert_close(&trained_weights(&project, &["--set", &limit]), &trained_weights(&project, &[]), 1e-5);
+        assert_close(
+            &trained_weights(&project, &["--set", &limit]),
+            &trained_weights(&project, &[]),
+            1e-5,
+        );
     }
 }
 
@@ -55,13 +75,19 @@ fn the_smallest_limit_that_a_refusal_names_is_met_with_the_same_result() {
 fn swapping_saves_memory_and_changes_no_bit() {
     let (project, swap) = (project(true), ["--set", "model.fsu=true"]);
     assert!(planned(&project, &swap) + 8 * MEGABYTE < planned(&project, &[]));
-    assert_eq!(trained_weights(&project, &swap), trained_weights(&project, &[]));
+    assert_eq!(
+        trained_weights(&project, &swap),
+        trained_weights(&project, &[])
+    );
 }
 
 #[test]
 fn frozen_layers_keep_nothing_for_the_backward_pass() {
     let project = project(true);
-    let frozen = ["--set", "model.freeze=conv*,norm0,norm1,norm2,norm3,norm4,norm5,norm6"];
+    let frozen = [
+        "--set",
+        "model.freeze=conv*,norm0,norm1,norm2,norm3,norm4,norm5,norm6",
+    ];
     assert!(planned(&project, &frozen) + 10 * MEGABYTE < planned(&project, &[]));
 }
 
@@ -69,5 +95,8 @@ fn frozen_layers_keep_nothing_for_the_backward_pass() {
 fn a_model_too_large_for_the_machine_is_refused() {
     let project = project(false);
     let settings = ["conv0.filters=400000", "conv1.filters=400000"];
-    project.fails(&["train", "--set", settings[0], "--set", settings[1]], &["too large for this machine"]);
+    project.fails(
+        &["train", "--set", settings[0], "--set", settings[1]],
+        &["too large for this machine"],
+    );
 }

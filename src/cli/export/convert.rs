@@ -15,7 +15,7 @@ use crate::cli::{Globals, load, tflite_model};
 use crate::data::Split;
 use crate::diagnostic::write_atomically;
 use crate::ir::{Op, Unary};
-use crate::model::Model;
+use crate::model::{Model, SpeltKey};
 use crate::tflite::{self, micro};
 
 /// A float file may differ from the model by this share of an output's largest value.
@@ -122,7 +122,7 @@ pub fn run(args: &Args, globals: &Globals) -> Result<()> {
 fn checked_destination(args: &Args, model: &Model) -> Result<PathBuf> {
     let path = args.destination("tflite")?;
     let written = [Some(&path), args.options.header.as_ref()];
-    for (_, key, value) in model.spelt_out() {
+    for SpeltKey { key, value, .. } in model.spelt_out() {
         let is_written = |path: &&PathBuf| same_file(path, &model.path.with_file_name(&value));
         if let ("model_path", Some(path)) = (&*key, written.into_iter().flatten().find(is_written))
         {

@@ -10,7 +10,7 @@ use anyhow::Result;
 
 use super::run_directory::History;
 use super::{EpochRecord, Metric, Outcome, format_figure};
-use crate::model::{LayerSummary, Model};
+use crate::model::{LayerSummary, Model, SpeltKey};
 
 /// An unrolled model can have tens of thousands of layers, which no one reads in a browser.
 const MOST_LAYERS: usize = 400;
@@ -127,15 +127,18 @@ fn write_layers(html: &mut String, all: &[LayerSummary]) -> fmt::Result {
     writeln!(html, "</div></div>")
 }
 
-fn write_settings(html: &mut String, settings: &[(String, String, String)]) -> fmt::Result {
+fn write_settings(html: &mut String, settings: &[SpeltKey]) -> fmt::Result {
     writeln!(html, r#"<h2>Settings</h2><div class="settings">"#)?;
-    for section in settings.chunk_by(|a, b| a.0 == b.0).take(MOST_LAYERS) {
+    for section in settings
+        .chunk_by(|a, b| a.section == b.section)
+        .take(MOST_LAYERS)
+    {
         writeln!(
             html,
             r#"<section><h3>[{}]</h3><table class="text">"#,
-            Text(&section[0].0)
+            Text(&section[0].section)
         )?;
-        for (_, key, value) in section {
+        for SpeltKey { key, value, .. } in section {
             writeln!(
                 html,
                 "<tr><th>{}</th><td>{}</td></tr>",
