@@ -375,7 +375,7 @@ fn stand_in(section: &Section) -> Node {
 }
 
 /// Applies a backbone section's `LAYER.KEY = value`.
-fn apply_change(sections: &mut Vec<Section>, change: Entry) -> Result<(), Diagnostic> {
+fn apply_change(sections: &mut [Section], change: Entry) -> Result<(), Diagnostic> {
     let is_target = |section: &Section| {
         change
             .key

@@ -161,7 +161,8 @@ impl<'a> Case<'a> {
             inputs: 0,
         };
         let result = (self.build)(&mut net)?;
-        let direction = net.b.input(net.inputs, &net.b.shape(result).to_vec())?;
+        let shape = net.b.shape(result).to_vec();
+        let direction = net.b.input(net.inputs, &shape)?;
         let projected = net.b.mul(result, direction)?;
         let loss = net.b.sum_all(projected)?;
         Ok((
