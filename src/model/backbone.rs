@@ -210,8 +210,10 @@ impl Reader<'_> {
             .map_err(|message| keys.error("backbone", message));
         let mut sections = self.errors.check(found)?;
         for change in changes {
-            self.errors
-                .check(apply_change(Rc::make_mut(&mut sections), change));
+            self.errors.check(apply_change(
+                Rc::make_mut(&mut sections).as_mut_slice(),
+                change,
+            ));
         }
         self.open_files.push(identity(path));
         let net = self.net_of(&sections);
