@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::csv::Schema;
+use super::listed;
 use super::media::Media;
 use super::scaling::Affine;
 
@@ -74,7 +75,49 @@ impl Fitted {
         fitted
     }
 
+    /// One line for each input or output whose values stand for something else than in `saved`.
+    pub fn changes_since(&self, saved: &Self) -> Vec<String> {
+        let mut changes = Vec::new();
+        if let (Some(before), Some(now)) = (&saved.table, &self.table) {
+            changes.extend(change(
+                "the inputs",
+                &before.input_names(),
+                &now.input_names(),
+            ));
+            changes.extend(change(
+                "the labels",
+                &before.label_names(),
+                &now.label_names(),
+            ));
+            return changes;
+        }
+        for name in self.outputs.keys() {
+            if let (Some(before), Some(now)) = (saved.classes(name), self.classes(name)) {
+                changes.extend(change(&format!("the classes of `{name}`"), before, now));
+            }
+        }
+        changes
+    }
+
     pub(super) fn output_mut(&mut self, name: &str) -> &mut Output {
         self.outputs.entry(name.to_owned()).or_default()
     }
+}
+
+/// Shows both lists from their first difference on.
+fn change(what: &str, before: &[String], now: &[String]) -> Option<String> {
+    let pairs = before.iter().zip(now);
+    let same = pairs.take_while(|(before, now)| before == now).count();
+    let rest = |names: &[String]| match &names[same..] {
+        [] => "none".to_owned(),
+        rest => listed(rest),
+    };
+    (before != now).then(|| {
+        format!(
+            "{what} from number {} on were {}, and are now {}",
+            same + 1,
+            rest(before),
+            rest(now)
+        )
+    })
 }

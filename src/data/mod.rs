@@ -28,6 +28,7 @@ pub use fitted::Fitted;
 pub use guess::{Guess, Input, Task, VALIDATION_SHARE};
 pub use keys::parse_section;
 pub use loader::{Epoch, Loader};
+pub use media::is_media;
 pub use open::{Sets, Split, memory_bytes, repeats_exactly};
 pub use scaling::Affine;
 pub use set::Set;

@@ -127,7 +127,17 @@ impl Set {
 
     /// The samples in these files and folders, each known by its extension. They have no labels.
     pub fn for_prediction(inputs: &[Port], paths: &[PathBuf], fitted: &Fitted) -> Result<Self> {
-        let ports = Ports::without_labels(inputs);
+        Self::for_prediction_within(None, inputs, paths, fitted)
+    }
+
+    /// The same, refusing an image that cannot be decoded within the limit.
+    pub fn for_prediction_within(
+        memory_limit: Option<u64>,
+        inputs: &[Port],
+        paths: &[PathBuf],
+        fitted: &Fitted,
+    ) -> Result<Self> {
+        let ports = Ports::without_labels(inputs, memory_limit);
         let is_media = |path: &PathBuf| path.is_dir() || media::is_media(path);
         let mut sources = Vec::new();
         for paths in paths.chunk_by(|first, second| is_media(first) && is_media(second)) {

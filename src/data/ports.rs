@@ -17,6 +17,8 @@ pub enum Target {
 pub struct Ports {
     pub inputs: Vec<Port>,
     pub labels: Vec<(Port, Target)>,
+    /// Of the whole process, which decoding must keep to as well.
+    pub memory_limit: Option<u64>,
 }
 
 /// The port as a message names it.
@@ -38,13 +40,15 @@ impl Ports {
         Self {
             inputs: model.inputs.clone(),
             labels: model.labels.iter().map(label).collect(),
+            memory_limit: model.settings.memory_limit,
         }
     }
 
-    pub fn without_labels(inputs: &[Port]) -> Self {
+    pub fn without_labels(inputs: &[Port], memory_limit: Option<u64>) -> Self {
         Self {
             inputs: inputs.to_vec(),
             labels: Vec::new(),
+            memory_limit,
         }
     }
 

@@ -34,6 +34,8 @@ pub enum Decimal {
     Unknown,
     /// As `Unknown`, between semicolons, where every comma is one.
     Either,
+    /// The file does not show it, and may differ from the training file: `1.234` cannot be read.
+    Disputed,
 }
 
 impl Decimal {
@@ -49,7 +51,7 @@ impl Decimal {
     /// Also reads infinities and NaN.
     #[inline]
     pub fn parse(self, cell: &str) -> Option<f64> {
-        if (self != Self::Comma || !cell.contains('.'))
+        if (!matches!(self, Self::Comma | Self::Disputed) || !cell.contains('.'))
             && let Ok(value) = cell.parse()
         {
             return Some(value);
@@ -58,10 +60,12 @@ impl Decimal {
             Self::Point => parse_with(cell, '.'),
             Self::Comma => parse_with(cell, ','),
             Self::Either => parse_with(cell, ',').or_else(|| parse_with(cell, '.')),
-            Self::Unknown => match (parse_with(cell, '.'), parse_with(cell, ',')) {
-                (Some(point), Some(comma)) => (point == comma).then_some(point),
-                (point, comma) => point.or(comma),
-            },
+            Self::Unknown | Self::Disputed => {
+                match (parse_with(cell, '.'), parse_with(cell, ',')) {
+                    (Some(point), Some(comma)) => (point == comma).then_some(point),
+                    (point, comma) => point.or(comma),
+                }
+            }
         }
     }
 }

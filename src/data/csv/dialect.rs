@@ -8,6 +8,7 @@ use anyhow::{Result, ensure};
 use super::cell::{Decimal, is_missing, is_number};
 use super::header::{Header, fold_name};
 use super::records::{Records, trim};
+use super::schema::Form;
 use crate::config::Properties;
 use crate::data::storage::first_bytes;
 
@@ -26,6 +27,7 @@ pub struct Hints {
     pub decimal: Option<Decimal>,
     /// For a file that does not show its own.
     pub usual_decimal: Option<Decimal>,
+    pub training_form: Option<Form>,
     pub header: Option<bool>,
     /// Columns that the header is expected to name.
     pub names: Vec<String>,
@@ -45,6 +47,7 @@ impl Hints {
             delimiter: DELIMITERS.into_iter().find(named).map(|(_, byte)| byte),
             decimal: keys.get::<Option<&str>>("decimal").map(mark),
             usual_decimal: None,
+            training_form: None,
             header: keys.get("header"),
             names: ["label", "columns"]
                 .iter()
@@ -61,6 +64,8 @@ pub struct Dialect {
     pub header: Header,
     /// The records before the data: titles and the header.
     pub preamble: usize,
+    /// The cells of a usual row, with the empty ones at its end.
+    pub padded_width: usize,
     /// By column, whether most of its first cells are numbers.
     pub numeric: Vec<bool>,
     /// Whether a word like `Total` is an ordinary value of the first column.
@@ -109,10 +114,12 @@ impl Dialect {
         let numeric: Vec<_> = (0..header.len())
             .map(|column| is_numeric(data, column))
             .collect();
-        let fallback = if delimiter == b';' {
-            Decimal::Either
-        } else {
-            Decimal::Unknown
+        let shows_mark = |form: &Form| matches!(form.decimal, Decimal::Point | Decimal::Comma);
+        let fallback = match hints.training_form.filter(shows_mark) {
+            Some(form) if form.delimiter == delimiter => form.decimal,
+            Some(_) => Decimal::Disputed,
+            None if delimiter == b';' => Decimal::Either,
+            None => Decimal::Unknown,
         };
         let decimal = hints.decimal.or_else(|| detect_decimal(data, &numeric));
         let decimal = decimal.or(hints.usual_decimal).unwrap_or(fallback);
@@ -121,6 +128,7 @@ impl Dialect {
             decimal,
             header,
             preamble,
+            padded_width: usual_width(data, Vec::len).0,
             totals_are_data: !numeric[0]
                 && cells(data, 0).filter(|cell| names_a_total(cell)).count() > 1,
             numeric,

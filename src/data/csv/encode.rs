@@ -90,6 +90,13 @@ pub fn encode(mut sheet: Sheet, schema: &Schema, positions: &Positions) -> Resul
             tracing::info!("{name}: {what}: {count}");
         }
     }
+    if sheet.repeated_headers > 0 {
+        tracing::warn!(
+            "{name}: rows skipped as repeats of the header: {}; \
+             if the first row is data, write `header = false`",
+            sheet.repeated_headers
+        );
+    }
     Ok(Encoded {
         rows: rows.finish()?,
         spans: (schema.samples != Samples::Rows)

@@ -98,6 +98,7 @@ pub fn fit(sheet: &Sheet, keys: &Properties, ports: &Ports, fitted: &mut Fitted)
         labels: fit_labels(sheet, keys, ports, labels, fitted)?,
         missing,
         decimal: Hints::of_keys(keys).decimal,
+        form: Some(sheet.form()),
         recording: select(sheet, keys, "recording")?
             .into_iter()
             .map(name)
@@ -130,6 +131,7 @@ pub fn plain_numbers(sheet: &Sheet, ports: &Ports) -> Result<Schema> {
         labels: Vec::new(),
         missing: Missing::Error,
         decimal: None,
+        form: None,
         recording: Vec::new(),
         samples: Samples::Rows,
         steps: 1,

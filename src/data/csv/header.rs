@@ -40,6 +40,13 @@ impl Header {
         )
     }
 
+    /// Numbered as if the `absent` columns were still among them.
+    pub fn numbered_around(width: usize, absent: &[&str]) -> Self {
+        let numbers = (1_usize..).map(|number| number.to_string());
+        let present = numbers.filter(|name| !absent.contains(&name.as_str()));
+        Self::new(present.take(width).collect(), false)
+    }
+
     fn new(names: Vec<String>, is_written: bool) -> Self {
         let mut by_folded_name: HashMap<_, Vec<_>> = HashMap::new();
         for (column, name) in names.iter().enumerate() {

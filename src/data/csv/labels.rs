@@ -52,7 +52,7 @@ pub fn fit_labels(
             }
         };
         let own: Vec<_> = rest[..count].iter().map(fit).collect::<Result<_>>()?;
-        let names = own.iter().map(|column| column.name.clone()).collect();
+        let names = own.iter().flat_map(Column::value_names).collect();
         match &own[..] {
             [only] if only.encoding != Encoding::Number => {
                 output.classes = Some(only.values.clone())

@@ -14,6 +14,8 @@ pub struct Schema {
     pub(super) missing: Missing,
     /// The `decimal` key.
     pub(super) decimal: Option<Decimal>,
+    #[serde(default)]
+    pub(super) form: Option<Form>,
     pub(super) recording: Vec<String>,
     pub(super) samples: Samples,
     /// The rows in a sample.
@@ -21,6 +23,15 @@ pub struct Schema {
     pub(super) inputs: Vec<Layout>,
     /// A row of padding before scaling; `None` leaves padding to the loader.
     pub(super) padding: Option<Vec<f32>>,
+}
+
+/// How the training file was saved, which settles what a later file leaves open.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Form {
+    pub delimiter: u8,
+    pub decimal: Decimal,
+    pub has_header: bool,
+    pub width: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -94,6 +105,17 @@ impl Column {
         }
     }
 
+    /// What each of its values stands for, as `sex=male` for a category.
+    pub fn value_names(&self) -> Vec<String> {
+        let named = |value| format!("{}={value}", self.name);
+        match self.encoding {
+            Encoding::Number => vec![self.name.clone()],
+            Encoding::Flag if self.values == ["0", "1"] => vec![self.name.clone()],
+            Encoding::Flag => self.values.iter().skip(1).map(named).collect(),
+            Encoding::OneHot | Encoding::Ids { .. } => self.values.iter().map(named).collect(),
+        }
+    }
+
     fn describe(&self) -> String {
         let (name, values) = (&self.name, self.values.join(", "));
         match self.encoding {
@@ -163,6 +185,14 @@ impl Schema {
             && (self.samples != Samples::Rows || self.steps == 1)
             && self.padding.as_ref().is_none_or(|row| row.len() == width)
             && self.features.iter().all(can_fill)
+    }
+
+    pub fn input_names(&self) -> Vec<String> {
+        self.features.iter().flat_map(Column::value_names).collect()
+    }
+
+    pub fn label_names(&self) -> Vec<String> {
+        self.labels.iter().flat_map(Column::value_names).collect()
     }
 
     /// For each value of a row, its column.

@@ -9,6 +9,7 @@ use super::cell::{Decimal, is_number};
 use super::dialect::{Dialect, Hints, names_a_total};
 use super::header::Header;
 use super::records::{Records, trim};
+use super::schema::Form;
 use crate::data::quoted;
 
 pub struct Sheet {
@@ -18,6 +19,8 @@ pub struct Sheet {
     least_cells: usize,
     /// The rows of totals that have been skipped.
     pub totals: u64,
+    /// The rows that have been skipped for being equal to the header.
+    pub repeated_headers: u64,
 }
 
 impl Sheet {
@@ -45,6 +48,7 @@ impl Sheet {
             records,
             least_cells,
             totals: 0,
+            repeated_headers: 0,
         })
     }
 
@@ -58,6 +62,50 @@ impl Sheet {
 
     pub fn decimal(&self) -> Decimal {
         self.dialect.decimal
+    }
+
+    pub fn form(&self) -> Form {
+        Form {
+            delimiter: self.dialect.delimiter,
+            decimal: self.decimal(),
+            has_header: self.header().is_written,
+            width: self.header().len(),
+        }
+    }
+
+    /// Gives the columns of a file with no header the numbers that they had in training. It has
+    /// all of that file's columns, or all but the `optional` ones.
+    pub fn number_as(&mut self, training: Form, optional: &[&str]) -> Result<()> {
+        let (path, width) = (self.path().display(), self.header().len());
+        if width == training.width {
+            return Ok(());
+        }
+        let shorter = match optional.len() {
+            0 => String::new(),
+            count => format!(
+                ", or {} without the label",
+                training.width.saturating_sub(count)
+            ),
+        };
+        ensure!(
+            width + optional.len() == training.width,
+            "{path} has {width} columns and no header row to tell which they are; \
+             it needs the {} of the training file{shorter}",
+            training.width
+        );
+        let header = Header::numbered_around(width, optional);
+        ensure!(
+            self.dialect.padded_width != training.width || header.names == self.header().names,
+            "the rows of {path} end in an empty cell, so it is unclear whether they have the \
+             label column; remove the last delimiter, or fill in that cell"
+        );
+        self.dialect.header = header;
+        Ok(())
+    }
+
+    /// Reads rows that start with a word like `Total` as data.
+    pub fn keep_totals(&mut self) {
+        self.dialect.totals_are_data = true;
     }
 
     /// Whether most of the column's first cells are numbers.
@@ -94,6 +142,7 @@ impl Sheet {
             if !(0..header.len()).all(is_name) || !header.is_written || is_number(self.cell(0)) {
                 return Ok(true);
             }
+            self.repeated_headers += 1;
         }
         Ok(false)
     }
@@ -116,6 +165,10 @@ impl Sheet {
         let cell = self.cell(column);
         let fault = match self.decimal().parse(cell) {
             Some(_) => "is not a finite number that float32 can hold",
+            None if is_number(cell) && self.decimal() == Decimal::Disputed => {
+                "may hold a decimal mark or a thousands separator, and this file has another \
+                 delimiter than the training file; save it as that file was saved"
+            }
             None if is_number(cell) => {
                 "may hold a decimal mark or a thousands separator; \
                  write `decimal = point` or `decimal = comma`"

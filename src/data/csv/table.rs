@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, anyhow, bail, ensure};
 
 use super::cell::{Decimal, category_key};
-use super::dialect::Hints;
+use super::dialect::{Hints, names_a_total};
 use super::encode::{Encoded, Positions, TRAILER, encode};
 use super::fit::{fit, plain_numbers, select};
 use super::schema::{Missing, Samples, Schema, expand, total_width};
@@ -28,11 +28,12 @@ impl Table {
     /// Fits a schema unless `fitted` has one.
     pub fn open(keys: &Properties, ports: &Ports, fitted: &mut Fitted) -> Result<Self> {
         let hints = hints(Hints::of_keys(keys), fitted);
-        let sheet = Sheet::open(keys.get("path"), &hints)?;
+        let mut sheet = Sheet::open(keys.get("path"), &hints)?;
         let mut schema = match &fitted.table {
             Some(schema) => schema.clone(),
             None => fit(&sheet, keys, ports, fitted)?,
         };
+        match_columns(&mut sheet, &schema, &[])?;
         let is_new = fitted.table.replace(schema.clone()).is_none();
         if let Some(missing) = keys.get::<Option<&str>>("missing").map(Missing::named) {
             if !is_new && missing == Missing::Fill && schema.missing != Missing::Fill {
@@ -61,12 +62,14 @@ impl Table {
     }
 
     pub fn for_prediction(path: &Path, ports: &Ports, fitted: &Fitted) -> Result<Self> {
-        let sheet = Sheet::open(path, &hints(Hints::default(), fitted))?;
+        let mut sheet = Sheet::open(path, &hints(Hints::default(), fitted))?;
         let mut schema = match &fitted.table {
             Some(schema) => schema.clone(),
             None => plain_numbers(&sheet, ports)?,
         };
-        schema.labels.clear();
+        let labels = std::mem::take(&mut schema.labels);
+        let labels: Vec<_> = labels.iter().map(|label| label.name.as_str()).collect();
+        match_columns(&mut sheet, &schema, &labels)?;
         // A file that does not name its recordings is one recording.
         schema
             .recording
@@ -74,7 +77,7 @@ impl Table {
         Self::new(sheet, schema, None, ports)
     }
 
-    fn new(sheet: Sheet, schema: Schema, group: Option<usize>, ports: &Ports) -> Result<Self> {
+    fn new(mut sheet: Sheet, schema: Schema, group: Option<usize>, ports: &Ports) -> Result<Self> {
         ensure!(
             schema.is_sound(),
             "the model's record of its columns is damaged"
@@ -96,6 +99,11 @@ impl Table {
             ports.label_size()
         );
         let positions = locate(&sheet, &schema, group)?;
+        let columns = schema.features.iter().chain(&schema.labels);
+        let first = columns.zip(&positions.cells).find(|(_, cell)| **cell == 0);
+        if first.is_some_and(|(column, _)| column.values.iter().any(|it| names_a_total(it))) {
+            sheet.keep_totals();
+        }
         let path = sheet.path().to_owned();
         let encoded = encode(sheet, &schema, &positions)?;
         Ok(Self {
@@ -159,11 +167,36 @@ impl Table {
 fn hints(mut hints: Hints, fitted: &Fitted) -> Hints {
     if let Some(schema) = &fitted.table {
         hints.usual_decimal = schema.decimal;
+        hints.training_form = schema.form;
+        if schema.form.is_some_and(|form| !form.has_header) {
+            hints.header.get_or_insert(false);
+        }
         hints
             .names
             .extend(schema.features.iter().map(|column| column.name.clone()));
     }
     hints
+}
+
+/// Columns without names are known only by their places, so their count must leave no doubt.
+fn match_columns(sheet: &mut Sheet, schema: &Schema, optional: &[&str]) -> Result<()> {
+    let Some(form) = schema.form.filter(|_| !sheet.header().is_written) else {
+        return Ok(());
+    };
+    if !form.has_header {
+        return sheet.number_as(form, optional);
+    }
+    ensure!(
+        has_only_features(sheet, schema),
+        "{} has no header row, and the training file had one; add it",
+        sheet.path().display()
+    );
+    Ok(())
+}
+
+fn has_only_features(sheet: &Sheet, schema: &Schema) -> bool {
+    let header = sheet.header();
+    !header.is_written && schema.labels.is_empty() && header.len() == schema.features.len()
 }
 
 fn locate(sheet: &Sheet, schema: &Schema, group: Option<usize>) -> Result<Positions> {
@@ -174,15 +207,13 @@ fn locate(sheet: &Sheet, schema: &Schema, group: Option<usize>) -> Result<Positi
         })
     };
     let columns = schema.features.iter().chain(&schema.labels);
-    let only_features =
-        !header.is_written && schema.labels.is_empty() && header.len() == schema.features.len();
     let numbered = || {
         schema
             .features
             .iter()
             .map(|column| column.name.parse::<usize>().ok())
     };
-    let cells = if only_features {
+    let cells = if has_only_features(sheet, schema) {
         // With no names to go by, the columns keep the order that they had in training.
         let mut order: Vec<_> = numbered().zip(0..).collect();
         order.sort();

@@ -215,7 +215,7 @@ impl Decoded {
         Ok(Self {
             media,
             input_size: port.size(),
-            storage: decode_all(files, media, port.shape)?,
+            storage: decode_all(files, media, port.shape, ports.memory_limit)?,
             names: names.finish()?,
             name_bounds: name_bounds.finish()?,
             len: files.len(),
@@ -224,15 +224,46 @@ impl Decoded {
     }
 }
 
+/// The decoded samples that a thread holds before they are spooled.
+const BYTES_PER_THREAD: usize = 512 << 10;
+
+/// How many of these images may be decoded at once. No weight is in memory yet.
+fn images_within(limit: u64, files: &[PathBuf], height: usize) -> Result<usize> {
+    const PROCESS_BYTES: u64 = 10 << 20;
+    /// A limit too low for this much is refused with the model's own needs.
+    const SMALL_BYTES: u64 = 1 << 20;
+    // Damaged files are reported when they are decoded.
+    let need = |file| Some((picture::decoding_bytes(file, height, limit).ok()?, file));
+    let Some((bytes, largest)) = files.iter().map(PathBuf::as_path).filter_map(need).max() else {
+        return Ok(1);
+    };
+    let room = limit.saturating_sub(PROCESS_BYTES);
+    ensure!(
+        bytes <= room.max(SMALL_BYTES),
+        "the memory limit cannot be met: decoding {} needs at least {}MB; \
+         raise the limit, or save the images smaller",
+        largest.display(),
+        (PROCESS_BYTES + bytes).div_ceil(1 << 20)
+    );
+    Ok((room / (bytes + BYTES_PER_THREAD as u64)).max(1) as usize)
+}
+
 /// Decodes on several cores, and names all the damaged files at once.
-fn decode_all(files: &[PathBuf], media: Media, shape: [usize; 3]) -> Result<Storage> {
+fn decode_all(
+    files: &[PathBuf],
+    media: Media,
+    shape: [usize; 3],
+    memory_limit: Option<u64>,
+) -> Result<Storage> {
     /// Each may hold a whole photo.
     const MOST_THREADS: usize = 4;
-    const BYTES_PER_THREAD: usize = 512 << 10;
     const MOST_FAILURES: usize = 20;
-    let threads = thread::available_parallelism()
+    let mut threads = thread::available_parallelism()
         .map_or(1, NonZero::get)
         .min(MOST_THREADS);
+    if let (Some(limit), Media::Images { .. }) = (memory_limit, media) {
+        threads = threads.min(images_within(limit, files, shape[1])?);
+    }
     let share = (BYTES_PER_THREAD / shape.iter().product::<usize>()).clamp(1, 32);
     let decode =
         |files: &[PathBuf]| Vec::from_iter(files.iter().map(|file| media.decode(file, shape)));

@@ -59,6 +59,28 @@ fn is_whole_jpeg(bytes: &[u8]) -> bool {
     }
 }
 
+/// The most memory that `decode` takes to bring this file to `height` rows.
+pub fn decoding_bytes(path: &Path, height: usize, limit: u64) -> Result<u64> {
+    // The JPEG decoder keeps its own copy of the file.
+    let file_bytes = 2 * path.metadata()?.len();
+    if file_bytes > limit {
+        return Ok(file_bytes);
+    }
+    let bytes = fs::read(path)?;
+    let format = image::guess_format(&bytes)?;
+    let decoder = ImageReader::with_format(Cursor::new(&bytes), format).into_decoder()?;
+    let (own_width, own_height) = decoder.dimensions();
+    let pixels = (u64::from(own_width) * u64::from(own_height)).min(MOST_PIXELS);
+    // Turning, cropping and converting make a copy; a progressive JPEG has 16-bit coefficients.
+    let is_progressive =
+        format == ImageFormat::Jpeg && bytes.windows(2).any(|pair| pair == [0xff, 0xc2]);
+    let copies = if is_progressive { 4 } else { 2 };
+    let pixel_bytes = u64::from(decoder.color_type().bytes_per_pixel().max(3));
+    // Resizing goes through rows of four floats a pixel.
+    let resizing = 16 * u64::from(own_width.max(own_height)) * height as u64;
+    Ok(file_bytes + copies * pixel_bytes * pixels + resizing)
+}
+
 /// `[C, H, W]` of the image as it is, with one channel if all its pixels are grey.
 pub fn picture_shape(path: &Path) -> Result<[usize; 3]> {
     let image = open(path)?.into_rgb8();
