@@ -18,7 +18,7 @@ pub const EXAMPLES: &str = "\
 Examples:
   trainer eval                                 The best weights of ./model.ini
   trainer eval net.ini --weights net.bin --split valid
-  trainer eval --set test_set.path=new.csv --json";
+  trainer eval --set test_set.type=csv --set test_set.path=new.csv --json";
 
 /// A larger confusion matrix does not fit a terminal; `--json` and the report have it.
 const MOST_CLASSES_PRINTED: usize = 20;
@@ -38,7 +38,8 @@ pub struct Args {
 pub fn run(args: Args, globals: &Globals) -> Result<()> {
     let model = load::frozen_model(&args.model, globals)?;
     let chosen = args.weights.choose(&model)?;
-    let (split, set) = open_set(&model, &chosen.metadata.fitted, args.split)?;
+    let (split, set) = open_set(&model, &chosen.metadata.fitted, args.split)
+        .map_err(|error| chosen.first_cause(&model, error))?;
     let options = train::options(&model, globals.threads());
     let mut evaluator = Evaluator::new(&model, &chosen.metadata.fitted, set, &options)?;
     let store = chosen.load(&model)?;

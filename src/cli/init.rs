@@ -9,7 +9,7 @@ use serde_json::json;
 use tracing::subscriber::{NoSubscriber, with_default};
 
 use super::output::{print_json, print_line};
-use super::{Globals, load};
+use super::{Globals, destination, load};
 use crate::data::{Guess, Input, Sets, Task, VALIDATION_SHARE};
 use crate::diagnostic::write_atomically;
 
@@ -41,6 +41,7 @@ pub struct Args {
 
 pub fn run(args: Args, globals: &Globals) -> Result<()> {
     let output = args.output.display();
+    destination::check(&args.output, "-o", std::slice::from_ref(&args.data))?;
     ensure!(
         args.force || !args.output.exists(),
         "{output} exists; --force replaces it, and -o names another file"

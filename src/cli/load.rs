@@ -3,13 +3,13 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
-use tracing::info;
+use tracing::{info, warn};
 
-use super::Globals;
+use super::{Globals, destination};
 use crate::data;
 use crate::model::{Extensions, Model};
 use crate::train::{self, Metadata, RunDirectory, WeightFiles};
-use crate::weights::{Initializer, Store};
+use crate::weights::{Initializer, Store, WeightSpec};
 
 pub const EXTENSIONS: Extensions = Extensions {
     model_keys: train::MODEL_KEYS,
@@ -56,8 +56,8 @@ impl WeightArgs {
         RunDirectory::new(self.out.as_deref(), &model.path)
     }
 
-    /// Picks the trained weights, and says which. Only their description is read yet.
-    pub fn choose(&self, model: &Model) -> Result<Chosen> {
+    /// The weights that were given, else those that training saved.
+    fn find(&self, model: &Model) -> Option<WeightFiles> {
         let directory = self.directory(model);
         let saved = [
             Some(directory.best()),
@@ -66,10 +66,24 @@ impl WeightArgs {
         ];
         let mut saved = saved.into_iter().flatten();
         let found = saved.find(|path| !model.weights.is_empty() && path.exists());
-        let Some(files) = self.given().or(found.map(|base| WeightFiles {
+        self.given().or(found.map(|base| WeightFiles {
             base,
             adapter: None,
-        })) else {
+        }))
+    }
+
+    /// The model's files and the weights that `choose` takes.
+    pub fn sources(&self, model: &Model) -> Vec<PathBuf> {
+        let mut sources = destination::files_of(model);
+        sources.extend(self.find(model).map(|files| files.base));
+        sources.extend(self.adapter.clone());
+        sources
+    }
+
+    /// Picks the trained weights, and says which. Only their description is read yet.
+    pub fn choose(&self, model: &Model) -> Result<Chosen> {
+        let directory = self.directory(model);
+        let Some(files) = self.find(model) else {
             // A .tflite backbone brings its values with it.
             if !model
                 .weights
@@ -137,6 +151,27 @@ impl Chosen {
         if let Some(report) = loaded.report {
             info!("{report}");
         }
+        let changes = self.metadata.changed_layers(model);
+        if !changes.is_empty() {
+            warn!(
+                "the layers have changed since these weights were trained, \
+                 so the results may be wrong:\n  {}",
+                changes.join("\n  ")
+            );
+        }
         Ok(loaded.store)
+    }
+
+    /// Another model's checkpoint makes sound data look wrong, so its own error comes first.
+    pub fn first_cause(&self, model: &Model, data_error: anyhow::Error) -> anyhow::Error {
+        let bytes: u64 = model.weights.iter().map(WeightSpec::stored_bytes).sum();
+        let may_load = model
+            .settings
+            .memory_limit
+            .is_none_or(|limit| bytes < limit);
+        let files = self.files.as_ref().filter(|_| may_load);
+        files
+            .and_then(|files| files.load(model).err())
+            .unwrap_or(data_error)
     }
 }

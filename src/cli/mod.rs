@@ -1,5 +1,6 @@
 //! Arguments, all printing, and exit codes.
 
+mod destination;
 mod eval;
 mod export;
 mod init;

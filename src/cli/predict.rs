@@ -8,7 +8,7 @@ use anyhow::Result;
 use super::load::{self, WeightArgs};
 use super::predictions::{self, Meaning, OutputForm};
 use super::progress::Progress;
-use super::{Globals, tflite_model};
+use super::{Globals, destination, tflite_model};
 use crate::cpu::Engine;
 use crate::data::{Fitted, Set};
 use crate::layers::{Loss, Mode};
@@ -36,6 +36,13 @@ pub struct Args {
     output: Option<PathBuf>,
 }
 
+impl Args {
+    fn check_output(&self, model_files: &[PathBuf]) -> Result<()> {
+        let check = |path| destination::check(path, "-o", &[model_files, &self.inputs].concat());
+        self.output.as_deref().map_or(Ok(()), check)
+    }
+}
+
 pub fn run(args: Args, globals: &Globals) -> Result<()> {
     if tflite_model::is_tflite(&args.model) {
         let has_weights = args.weights.weights.is_some() || args.weights.out.is_some();
@@ -43,12 +50,16 @@ pub fn run(args: Args, globals: &Globals) -> Result<()> {
             !has_weights,
             "a .tflite file holds its own weights; leave out --weights and --out"
         );
+        args.check_output(std::slice::from_ref(&args.model))?;
         return tflite_model::predict(&args.model, &args.inputs, args.output.as_deref(), globals);
     }
     let model = load::frozen_model(&args.model, globals)?;
+    args.check_output(&args.weights.sources(&model))?;
     let chosen = args.weights.choose(&model)?;
     let fitted = &chosen.metadata.fitted;
-    let feed = Feed::new(Set::for_prediction(&model.inputs, &args.inputs, fitted)?);
+    let limit = model.settings.memory_limit;
+    let set = Set::for_prediction_within(limit, &model.inputs, &args.inputs, fitted);
+    let feed = Feed::new(set.map_err(|error| chosen.first_cause(&model, error))?);
     let options = train::options(&model, globals.threads());
     let lower = |rows| model.lower(Mode::Infer, rows);
     let pass = Pass::compile(

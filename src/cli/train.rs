@@ -11,7 +11,7 @@ use tracing::info;
 use super::load::{self, WeightArgs};
 use super::output::{print_json, print_line};
 use super::progress::Progress;
-use super::{Globals, INTERRUPTED, profile};
+use super::{Globals, INTERRUPTED, destination, profile};
 use crate::data::Split;
 use crate::train::{
     self, Ending, EpochRecord, Event, Interrupted, Metric, Outcome, Request, format_figure,
@@ -55,6 +55,15 @@ pub fn run(args: Args, globals: &Globals) -> Result<()> {
     })
     .context("cannot listen for Ctrl-C")?;
     let model = load::model(&args.model, globals)?;
+    let sources = destination::files_of(&model);
+    for (key, copy) in [
+        ("`save_path`", &model.settings.save_path),
+        ("`save_best_path`", &model.settings.save_best_path),
+    ] {
+        if let Some(copy) = copy {
+            destination::check(copy, key, &sources)?;
+        }
+    }
     let epochs = model.settings.epochs;
     let request = Request {
         directory: args.weights.directory(&model),

@@ -26,6 +26,9 @@ pub struct Metadata {
     /// Whether the weights are still as their initializers left them.
     pub untrained: bool,
     pub fitted: Fitted,
+    /// The layers that the weights were trained in, unless `resume` has them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) forward_pass: Option<Recipe>,
     /// Only `last.safetensors` and its copy have this.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) resume: Option<Resume>,
@@ -62,10 +65,22 @@ impl Metadata {
     }
 
     pub fn without_resume(self) -> Self {
+        let resumed = self.resume.map(|resume| resume.recipe.forward_pass());
         Self {
+            forward_pass: resumed.or(self.forward_pass),
             resume: None,
             ..self
         }
+    }
+
+    /// One line for each edit since training that changes what the weights compute.
+    pub fn changed_layers(&self, model: &Model) -> Vec<String> {
+        let changes = |saved| {
+            Recipe::of_settings(model)
+                .forward_pass()
+                .changed_settings(saved)
+        };
+        self.forward_pass.as_ref().map(changes).unwrap_or_default()
     }
 
     /// The count that a `.bin` file ends with.

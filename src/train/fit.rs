@@ -306,6 +306,9 @@ impl Run<'_> {
             steps: step.step,
             untrained: step.step == 0 && !self.state.pretrained,
             fitted: self.fitted.clone(),
+            forward_pass: resume
+                .is_none()
+                .then(|| self.state.resume.recipe.forward_pass()),
             resume,
         };
         let mut paths = copy.into_iter().chain([path]);

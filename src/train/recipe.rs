@@ -19,6 +19,41 @@ const FREE_MODEL_KEYS: &[&str] = &[
     "fsu",
     "fsu_lookahead",
 ];
+/// Layer keys that decide how weights start, train or are stored, and not what inference computes.
+const TRAINING_LAYER_KEYS: &[&str] = &[
+    "trainable",
+    "train_only",
+    "learning_rate_factor",
+    "clip_grad_by_norm",
+    "loss_scale",
+    "weight_regularizer",
+    "weight_regularizer_constant",
+    "weight_decay",
+    "bias_decay",
+    "dropout_rate",
+    "momentum",
+    "label_smoothing",
+    "flip_direction",
+    "random_translate",
+    "lora_rank",
+    "lora_targets",
+    "prefix",
+    "weight_dtype",
+    "weight_scales",
+    "tensor_dtype",
+    "packed",
+    "inplace",
+    "inplace_direction",
+    "engine",
+    "print",
+];
+const OTHER_THAN_LAYERS: &[&str] = &[
+    "model",
+    "optimizer",
+    "learningratescheduler",
+    "train_set",
+    "valid_set",
+];
 const MOST_CHANGES_SHOWN: usize = 12;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -72,6 +107,22 @@ impl Recipe {
         Self {
             sections,
             defaults,
+            ..Self::default()
+        }
+    }
+
+    /// The part that decides what given weights compute.
+    pub fn forward_pass(&self) -> Self {
+        let mut sections = self.sections.clone();
+        sections.retain(|name, _| !OTHER_THAN_LAYERS.contains(&name.as_str()));
+        for keys in sections.values_mut() {
+            keys.retain(|key, _| {
+                !key.ends_with("_initializer") && !TRAINING_LAYER_KEYS.contains(&key.as_str())
+            });
+        }
+        Self {
+            sections,
+            defaults: self.defaults.clone(),
             ..Self::default()
         }
     }

@@ -109,8 +109,10 @@ impl Earlier {
         let Self { metadata, resume } = self;
         let path = run.last();
         let mut changes = Recipe::new(model, sets).changed_data(&resume.recipe);
-        if changes.is_empty() && sets.fitted != metadata.fitted {
+        let refitted = sets.fitted.changes_since(&metadata.fitted);
+        if changes.is_empty() && !refitted.is_empty() {
             changes.push("the data has other class names, columns or categories".to_owned());
+            changes.extend(refitted);
         }
         refuse_changes(&path, &changes)?;
         let state_names = optimizer.state_names();
@@ -173,6 +175,21 @@ fn warn_of_frozen_noise(model: &Model) {
     }
 }
 
+/// The weights fit by their shapes alone, whatever each input and output stood for.
+fn warn_of_other_meanings(sets: &Sets, files: &WeightFiles) -> Result<()> {
+    let saved = files.metadata()?.unwrap_or_default();
+    let changes = sets.fitted.changes_since(&saved.fitted);
+    if !changes.is_empty() {
+        warn!(
+            "{} was trained on other columns or classes, so what it learnt of them is misplaced:\n  {}\n\
+             help: if the task is the same, restore the earlier names and order (`columns` sets the order)",
+            files.base.display(),
+            changes.join("\n  ")
+        );
+    }
+    Ok(())
+}
+
 impl State {
     pub fn fresh(
         model: &Model,
@@ -202,7 +219,10 @@ impl State {
             },
         };
         match &request.weights {
-            Some(files) => state.load(model, optimizer, files, listener)?,
+            Some(files) => {
+                state.load(model, optimizer, files, listener)?;
+                warn_of_other_meanings(sets, files)?;
+            }
             None => {
                 warn_of_frozen_noise(model);
                 state.store = Store::initialize(&model.weights, seed);

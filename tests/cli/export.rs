@@ -245,7 +245,7 @@ fn a_backbone_takes_either_order_and_any_batch() {
         &["takes 3:6:5 (or 6:5:3", "gets 3:5:5"],
     );
     let over_itself = ["export", "planar.ini", "--tflite", "-o", "model.tflite"];
-    project.fails(&over_itself, &["this model's backbone"]);
+    project.fails(&over_itself, &["backbone), and would be lost"]);
 }
 
 #[test]

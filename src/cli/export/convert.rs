@@ -1,8 +1,8 @@
 //! `export --tflite`: convert, quantize, read back, check, and only then write.
 
-use std::path::PathBuf;
+use std::path::{PathBuf, absolute};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 
 use super::compare::{Comparison, Judge};
 use super::describe::Subject;
@@ -10,12 +10,12 @@ use super::quantizer::{Quantizer, written_name};
 use super::report::Report;
 use super::runner::Machine;
 use super::samples::Samples;
-use super::{Args, Batch, Quantization, same_file};
-use crate::cli::{Globals, load, tflite_model};
+use super::{Args, Batch, Quantization};
+use crate::cli::{Globals, destination, load, tflite_model};
 use crate::data::Split;
 use crate::diagnostic::write_atomically;
 use crate::ir::{Op, Unary};
-use crate::model::{Model, SpeltKey};
+use crate::model::Model;
 use crate::tflite::{self, micro};
 
 /// A float file may differ from the model by this share of an output's largest value.
@@ -37,7 +37,8 @@ pub fn run(args: &Args, globals: &Globals) -> Result<()> {
             "--memory-limit does not apply to export, which holds the whole file in memory"
         );
     }
-    let model = load::frozen_model(&args.model, globals)?;
+    let mut model = load::frozen_model(&args.model, globals)?;
+    model.settings.memory_limit = None;
     let path = checked_destination(args, &model)?;
     let chosen = args.weights.choose(&model)?;
     let subject = Subject::new(&model, &chosen.metadata.fitted, options)?;
@@ -120,21 +121,14 @@ pub fn run(args: &Args, globals: &Globals) -> Result<()> {
 }
 
 fn checked_destination(args: &Args, model: &Model) -> Result<PathBuf> {
-    let path = args.destination("tflite")?;
-    let written = [Some(&path), args.options.header.as_ref()];
-    for SpeltKey { key, value, .. } in model.spelt_out() {
-        let is_written = |path: &&PathBuf| same_file(path, &model.path.with_file_name(&value));
-        if let ("model_path", Some(path)) = (&*key, written.into_iter().flatten().find(is_written))
-        {
-            bail!(
-                "{} is this model's backbone; name another file with -o",
-                path.display()
-            );
-        }
-    }
+    let sources = args.weights.sources(model);
+    let path = args.destination("tflite", &sources)?;
     if let Some(header) = &args.options.header {
-        args.check_destination(header)?;
-        ensure!(*header != path, "--header and -o name the same file");
+        destination::check(header, "--header", &sources)?;
+        ensure!(
+            absolute(header)? != absolute(&path)?,
+            "--header and -o name the same file"
+        );
     }
     Ok(path)
 }

@@ -9,17 +9,17 @@ mod runner;
 mod samples;
 
 use std::num::NonZeroUsize;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::str::FromStr;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use clap::{ArgGroup, ValueEnum};
 use serde::Serialize;
 use serde_json::json;
 
-use super::Globals;
 use super::load::{self, WeightArgs};
 use super::output::{print_json, print_line};
+use super::{Globals, destination};
 use crate::diagnostic::write_atomically;
 use crate::model::Model;
 use crate::weights;
@@ -137,28 +137,13 @@ impl FromStr for Batch {
 
 impl Args {
     /// The file to write, which is never one that the command reads.
-    fn destination(&self, extension: &str) -> Result<PathBuf> {
+    fn destination(&self, extension: &str, sources: &[PathBuf]) -> Result<PathBuf> {
         let mut name = self.model.file_stem().unwrap_or_default().to_owned();
         name.extend([".".as_ref(), extension.as_ref()] as [&std::ffi::OsStr; 2]);
         let path = self.output.clone().unwrap_or(name.into());
-        self.check_destination(&path)?;
+        destination::check(&path, "-o", sources)?;
         Ok(path)
     }
-
-    fn check_destination(&self, path: &Path) -> Result<()> {
-        let read = [&self.weights.weights, &self.weights.adapter];
-        let mut read = read.into_iter().flatten().chain([&self.model]);
-        ensure!(
-            !read.any(|source| same_file(source, path)),
-            "{} is read by this command and would be lost; name another file with -o",
-            path.display()
-        );
-        Ok(())
-    }
-}
-
-fn same_file(a: &Path, b: &Path) -> bool {
-    matches!((a.canonicalize(), b.canonicalize()), (Ok(a), Ok(b)) if a == b)
 }
 
 pub fn run(args: Args, globals: &Globals) -> Result<()> {
@@ -180,7 +165,7 @@ pub fn run(args: Args, globals: &Globals) -> Result<()> {
 }
 
 fn write_ini(model: &Model, args: &Args) -> Result<PathBuf> {
-    let path = args.destination("full.ini")?;
+    let path = args.destination("full.ini", &args.weights.sources(model))?;
     let absolute = std::path::absolute(&path)?;
     let text = model.to_ini(absolute.parent().context("-o names no file")?);
     write_atomically(&path, |file| Ok(file.write_all(text.as_bytes())?))?;
@@ -188,11 +173,12 @@ fn write_ini(model: &Model, args: &Args) -> Result<PathBuf> {
 }
 
 fn write_weights(model: &Model, args: &Args) -> Result<PathBuf> {
-    let path = args.destination(if args.bin {
+    let extension = if args.bin {
         "bin"
     } else {
         "adapter.safetensors"
-    })?;
+    };
+    let path = args.destination(extension, &args.weights.sources(model))?;
     let chosen = args.weights.choose(model)?;
     let store = chosen.load(model)?;
     if args.bin {
