@@ -195,6 +195,19 @@ impl Emitter<'_> {
                 };
                 let [rows, columns] =
                     [0, 1].map(|axis| Phase::all(&window, axis, out.shape[axis + 1]));
+                // Outputs that no tap reaches are an empty sum; one step gives that to all of them.
+                if rows.len() * columns.len()
+                    < (0..2)
+                        .map(|axis| window.stride[axis].min(out.shape[axis + 1]))
+                        .product()
+                {
+                    let nothing =
+                        patches(&image, [1, 2].map(|axis| [(out.shape[axis], 0), (0, 0)]));
+                    let no_taps = filter.sliced(1, 0, 1, 0);
+                    self.contract(factors(nothing, no_taps), out, epilogue, |view| {
+                        grouped(view, groups)
+                    });
+                }
                 for phases in rows
                     .iter()
                     .flat_map(|row| columns.iter().map(move |column| [row, column]))
@@ -411,6 +424,7 @@ struct Phase {
 }
 
 impl Phase {
+    /// Those that have any tap.
     fn all(window: &Window, axis: usize, size: usize) -> Vec<Phase> {
         let (stride, dilation) = (window.stride[axis], window.dilation[axis]);
         let tap_step = (1..stride)
@@ -419,17 +433,17 @@ impl Phase {
         let phase = |first_output: usize| {
             let position = first_output + window.pad_before[axis];
             let first_tap =
-                (0..window.size[axis]).find(|tap| tap * dilation % stride == position % stride);
-            Phase {
+                (0..window.size[axis]).find(|tap| tap * dilation % stride == position % stride)?;
+            Some(Phase {
                 first_output,
                 outputs: (size - first_output).div_ceil(stride),
-                first_tap: first_tap.unwrap_or(0),
+                first_tap,
                 tap_step,
-                taps: first_tap.map_or(0, |tap| (window.size[axis] - tap).div_ceil(tap_step)),
-                first_input: first_tap.map_or(0, |tap| (position - tap * dilation) / stride),
+                taps: (window.size[axis] - first_tap).div_ceil(tap_step),
+                first_input: (position - first_tap * dilation) / stride,
                 input_step: tap_step * dilation / stride,
-            }
+            })
         };
-        (0..stride.min(size)).map(phase).collect()
+        (0..stride.min(size)).filter_map(phase).collect()
     }
 }

@@ -80,6 +80,7 @@ impl Model {
             written,
         };
         survey::complete(&mut model, &mut errors)?;
+        model.settings.check_weight_type(&model.weights)?;
         Ok(model)
     }
 

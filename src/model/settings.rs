@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use crate::config::{FromValue, Kind, Properties, Property, Table};
 use crate::diagnostic::{Diagnostic, Diagnostics};
 use crate::layers::{ClassWeights, LORA, Loss, ModelOptions, TRAIN_ONLY};
-use crate::weights::TensorType;
+use crate::weights::{TensorType, WeightSpec};
 
 const NAMES: Kind = Kind::List(&Kind::Connection);
 const PATTERNS: Kind = Kind::List(&Kind::Text);
@@ -179,6 +179,33 @@ impl Settings {
             },
             class_weights: &self.class_weights,
         }
+    }
+
+    /// Refuses a quantized `model_tensor_type` that would leave every weight as it is.
+    pub(super) fn check_weight_type(&self, weights: &[WeightSpec]) -> Result<(), Diagnostic> {
+        let wanted = self.weight_type;
+        let takes = |dtype: TensorType| {
+            weights
+                .iter()
+                .any(|spec| spec.possible_types().contains(&dtype))
+        };
+        if !wanted.is_quantized() || takes(wanted) {
+            return Ok(());
+        }
+        let possible: Vec<_> = TensorType::ALL
+            .into_iter()
+            .filter(|&dtype| takes(dtype))
+            .map(TensorType::name)
+            .collect();
+        let error = self.keys.error(
+            "model_tensor_type",
+            format!("no weight of this model can be {wanted}"),
+        );
+        Err(if possible.is_empty() {
+            error
+        } else {
+            error.help(format!("they can be {}", possible.join(", ")))
+        })
     }
 }
 

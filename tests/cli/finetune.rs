@@ -161,6 +161,8 @@ fn a_type_that_does_not_fit_is_an_error_at_its_line() {
     Project::with_model(&with_type("Q4_0"))
         .fails(&["inspect"], &["weight_dtype = Q4_0", "32", "QINT8"]);
     Project::with_model(&with_type("BCQ")).fails(&["inspect"], &["weight_dtype = BCQ", "Q6_K"]);
+    let too_long = ["inspect", "--set", "Model.model_tensor_type=Q6_K-FP32"];
+    classifier().fails(&too_long, &["no weight of this model can be Q6_K", "QINT8"]);
     let integers = ["inspect", "--set", "Model.model_tensor_type=QINT8-UINT16"];
     classifier().fails(&integers, &["UINT16 activations"]);
 
