@@ -77,6 +77,8 @@ impl WeightArgs {
         let mut sources = destination::files_of(model);
         sources.extend(self.find(model).map(|files| files.base));
         sources.extend(self.adapter.clone());
+        let directory = self.directory(model);
+        sources.extend([directory.best(), directory.last()]);
         sources
     }
 
@@ -101,7 +103,10 @@ impl WeightArgs {
                 metadata,
             });
         };
-        let path = files.base.display();
+        let mut path = files.base.display().to_string();
+        if let Some(adapter) = &self.adapter {
+            path += &format!(" with the adapter {}", adapter.display());
+        }
         let metadata = match files.metadata()? {
             Some(metadata) if metadata.untrained && self.weights.is_none() => {
                 bail!(untrained(

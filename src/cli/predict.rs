@@ -58,7 +58,7 @@ pub fn run(args: Args, globals: &Globals) -> Result<()> {
     let chosen = args.weights.choose(&model)?;
     let fitted = &chosen.metadata.fitted;
     let limit = model.settings.memory_limit;
-    let set = Set::for_prediction_within(limit, &model.inputs, &args.inputs, fitted);
+    let set = Set::for_prediction(limit, &model.inputs, &args.inputs, fitted);
     let feed = Feed::new(set.map_err(|error| chosen.first_cause(&model, error))?);
     let options = train::options(&model, globals.threads());
     let lower = |rows| model.lower(Mode::Infer, rows);

@@ -267,7 +267,12 @@ pub fn predict(
         name: port.name.clone(),
         shape: port.shape,
     });
-    let set = Set::for_prediction(&wanted.collect::<Vec<_>>(), inputs, &reading.fitted)?;
+    let set = Set::for_prediction(
+        globals.memory_limit,
+        &wanted.collect::<Vec<_>>(),
+        inputs,
+        &reading.fitted,
+    )?;
     let is_foreign_image = file.metadata.own.is_none() && arrays == 0 && ports[0].channels_last;
     let normalization = is_foreign_image.then(|| normalization(&file)).flatten();
 

@@ -126,12 +126,8 @@ impl Set {
     }
 
     /// The samples in these files and folders, each known by its extension. They have no labels.
-    pub fn for_prediction(inputs: &[Port], paths: &[PathBuf], fitted: &Fitted) -> Result<Self> {
-        Self::for_prediction_within(None, inputs, paths, fitted)
-    }
-
-    /// The same, refusing an image that cannot be decoded within the limit.
-    pub fn for_prediction_within(
+    /// An image that cannot be decoded within the limit is refused.
+    pub fn for_prediction(
         memory_limit: Option<u64>,
         inputs: &[Port],
         paths: &[PathBuf],

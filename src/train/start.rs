@@ -11,7 +11,7 @@ use super::run_directory::LockedRun;
 use super::{Event, Listener, RunDirectory};
 use crate::cpu::{LossScale, StepState};
 use crate::data::Sets;
-use crate::layers::Optimizer;
+use crate::layers::{Loss, Optimizer};
 use crate::model::Model;
 use crate::weights::{self, Initializer, LoadOptions, Loaded, Role, Store};
 
@@ -218,6 +218,15 @@ impl State {
                 recipe: Recipe::new(model, sets),
             },
         };
+        let has_centroids = model
+            .labels
+            .iter()
+            .any(|label| label.loss == Loss::Centroid);
+        if !model.weights.is_empty() && model.trainable_parameters() == 0 && !has_centroids {
+            warn!(
+                "every weight is frozen, so nothing will be learnt; check `trainable`, `freeze` and `train_only`"
+            );
+        }
         match &request.weights {
             Some(files) => {
                 state.load(model, optimizer, files, listener)?;

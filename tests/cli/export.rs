@@ -210,6 +210,10 @@ fn bin_and_ini_give_the_same_model_again() {
         &["would be lost"],
     );
     assert_eq!(project.read_text("model.ini"), COLOUR_NET);
+    project.fails(
+        &["export", "--bin", "-o", "w.safetensors"],
+        &["end its name in .bin"],
+    );
     assert_eq!(
         project.run(&["export", "--bin", "--quantize", "int8"]).code,
         Some(2)

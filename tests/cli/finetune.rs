@@ -314,3 +314,9 @@ fn mixed_precision_backs_off_and_resumes_with_the_same_bits() {
     assert_ne!(half, full);
     assert_close(&half, &full, 0.02);
 }
+
+#[test]
+fn training_with_nothing_to_train_warns() {
+    let finished = classifier().ok(&["train", "--set", "Model.train_only=adapters"]);
+    assert!(finished.stderr.contains("nothing will be learnt"));
+}

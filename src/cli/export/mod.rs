@@ -173,12 +173,19 @@ fn write_ini(model: &Model, args: &Args) -> Result<PathBuf> {
 }
 
 fn write_weights(model: &Model, args: &Args) -> Result<PathBuf> {
-    let extension = if args.bin {
-        "bin"
+    let (extension, format) = if args.bin {
+        ("bin", weights::Format::Bin)
     } else {
-        "adapter.safetensors"
+        ("adapter.safetensors", weights::Format::Safetensors)
     };
     let path = args.destination(extension, &args.weights.sources(model))?;
+    anyhow::ensure!(
+        weights::Format::of(&path)
+            .ok()
+            .is_none_or(|named| named == format),
+        "{} would be read back as another format; end its name in .{extension}",
+        path.display()
+    );
     let chosen = args.weights.choose(model)?;
     let store = chosen.load(model)?;
     if args.bin {

@@ -43,7 +43,7 @@ fn minus_infinity_is_allowed_only_where_it_may_be_a_mask() {
         name: "x".to_owned(),
         shape: [1, 1, size],
     };
-    let open = |inputs: &[_]| Set::for_prediction(inputs, &paths, &Fitted::default());
+    let open = |inputs: &[_]| Set::for_prediction(None, inputs, &paths, &Fitted::default());
     assert_refused(open(&[input(2)]), &["value 2", "-inf"]);
     assert_eq!(
         samples(&open(&[input(1), input(1)]).unwrap()),

@@ -79,7 +79,7 @@ impl Project {
     }
 
     fn predict(&self, path: PathBuf, fitted: &Fitted) -> Result<Set> {
-        Set::for_prediction(&self.model("type = random")?.inputs, &[path], fitted)
+        Set::for_prediction(None, &self.model("type = random")?.inputs, &[path], fitted)
     }
 }
 
