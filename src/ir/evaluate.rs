@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
-use ndarray::{ArrayD, Axis, Dimension, IxDyn, Slice, Zip, indices};
+use ndarray::{ArrayD, Axis, Dimension, Ix4, IxDyn, Slice, Zip, indices};
 
 use super::{Binary, Node, Op, Pooling, Reduction, Resize, Unary, Window};
 
@@ -119,23 +119,35 @@ fn apply(node: &Node, operands: &[&Tensor]) -> Result<Tensor> {
             result = reduce(Reduction::Sum, &terms, &[terms.ndim() - 1]);
         }
         (Op::MatMul, [a, b]) => result = matmul(a, b)?.into_shape_with_order(shape)?,
-        (Op::Conv { window, groups }, [x, filter]) => {
-            let shapes = [x.shape(), filter.shape(), &node.shape];
-            for_each_product(window, *groups, shapes, |i, f, o| {
-                result[o] += x[i] * filter[f]
-            });
-        }
-        (Op::ConvTranspose { window, groups }, [x, filter]) => {
-            let shapes = [&node.shape, filter.shape(), x.shape()];
-            for_each_product(window, *groups, shapes, |i, f, o| {
-                result[i] += x[o] * filter[f]
-            });
-        }
-        (Op::ConvFilterGrad { window, groups }, [x, gradient]) => {
-            let shapes = [x.shape(), &node.shape, gradient.shape()];
-            for_each_product(window, *groups, shapes, |i, f, o| {
-                result[f] += x[i] * gradient[o]
-            });
+        (
+            Op::Conv { window, groups }
+            | Op::ConvTranspose { window, groups }
+            | Op::ConvFilterGrad { window, groups },
+            [a, b],
+        ) => {
+            let (a, b) = (
+                a.view().into_dimensionality::<Ix4>()?,
+                b.view().into_dimensionality::<Ix4>()?,
+            );
+            let (mut sums, own) = (
+                result.view_mut().into_dimensionality::<Ix4>()?,
+                &node.shape[..],
+            );
+            match node.op {
+                Op::Conv { .. } => {
+                    for_each_product(window, *groups, [a.shape(), b.shape(), own], |i, f, o| {
+                        sums[o] += a[i] * b[f]
+                    })
+                }
+                Op::ConvTranspose { .. } => {
+                    for_each_product(window, *groups, [own, b.shape(), a.shape()], |i, f, o| {
+                        sums[i] += a[o] * b[f]
+                    })
+                }
+                _ => for_each_product(window, *groups, [a.shape(), own, b.shape()], |i, f, o| {
+                    sums[f] += a[i] * b[o]
+                }),
+            }
         }
         (Op::Pool { kind, window }, [x]) => {
             for_each_share(*kind, window, x, &node.shape, |i, o, share| {
