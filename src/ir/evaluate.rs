@@ -324,13 +324,15 @@ fn for_each_product(
 ) {
     for (sample, row, column) in indices((output[0], output[1], output[2])) {
         for ([r, q], [y, x]) in taps(window, input, [row, column]) {
-            for (channel, unit) in indices((filter[2], filter[3])) {
-                let group = unit / (filter[3] / groups);
-                visit(
-                    [sample, y, x, group * filter[2] + channel],
-                    [r, q, channel, unit],
-                    [sample, row, column, unit],
-                );
+            for unit in 0..filter[3] {
+                let first_channel = unit / (filter[3] / groups) * filter[2];
+                for channel in 0..filter[2] {
+                    visit(
+                        [sample, y, x, first_channel + channel],
+                        [r, q, channel, unit],
+                        [sample, row, column, unit],
+                    );
+                }
             }
         }
     }

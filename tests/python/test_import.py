@@ -71,7 +71,9 @@ def test_unsupported_ops_are_all_named(trainer_path, name):
 def test_files_from_googles_quantizer_match(trainer, tmp_path, name):
     pixels = trained(trainer, tmp_path, *FAMILIES[name])[:100]
     export(trainer)
-    calibrator = CalibrationWrapper((tmp_path / "model.tflite").read_bytes(), [], [])
+    # The wrapper reads these bytes in place, and keeps no reference to them.
+    content = (tmp_path / "model.tflite").read_bytes()
+    calibrator = CalibrationWrapper(content, [], [])
     calibrator.Prepare()
     for image in pixels.reshape(-1, 1, 8, 8, 1):
         calibrator.FeedTensor([image])
