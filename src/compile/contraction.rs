@@ -5,10 +5,11 @@ use std::collections::{HashMap, HashSet};
 
 use anyhow::{Result, bail};
 
+use super::depthwise::MOST_DEPTHWISE_TAPS;
 use super::emit::Emitter;
 use super::fuse::Chain;
 use super::{Epilogue, Formula, Kernel, Map, Product, View, Winograd};
-use crate::ir::{Binary, Graph, Id, Node, Op, Unary, Window};
+use crate::ir::{Binary, Graph, Id, Node, Op, Window};
 
 /// A packed matrix has room for its columns rounded up to this, the widest panel of any kernel.
 const WIDEST_PANEL: usize = 64;
@@ -60,7 +61,6 @@ struct Factors {
     a: View,
     b: View,
     batch_axes: usize,
-    per_column: bool,
     prepacked: bool,
 }
 
@@ -91,10 +91,9 @@ impl Emitter<'_> {
                     batch_axes: b.shape.len() - 2,
                     a,
                     b,
-                    per_column: false,
                     prepacked,
                 };
-                self.contract(factors, &out, &epilogue, View::clone);
+                self.contract(factors, &out, epilogue);
             }
             Op::Conv { window, .. }
             | Op::ConvTranspose { window, .. }
@@ -125,7 +124,7 @@ impl Emitter<'_> {
         self.packs[&id].clone()
     }
 
-    /// The input is already padded. Groups are the batch axis, but those of a depthwise convolution are its columns.
+    /// The input is already padded. Groups are the batch axis.
     fn convolve(
         &mut self,
         node: &Node,
@@ -134,31 +133,48 @@ impl Emitter<'_> {
         out: &View,
         epilogue: &Epilogue,
     ) {
-        let filter = if matches!(node.op, Op::ConvFilterGrad { .. }) {
+        let filter_gradient = matches!(node.op, Op::ConvFilterGrad { .. });
+        let filter = if filter_gradient {
             node
         } else {
             &self.graph[node.inputs[1]]
         };
-        let per_column = groups > 1 && filter.shape[2..] == [1, groups];
-        let (image, other, groups) = if per_column {
-            let [image, other] =
-                [0, 1].map(|index| self.view_that(node.inputs[index], View::has_dense_rows));
-            (image.sliced(3, 0, 1, 1), other, 1)
+        let depthwise = groups > 1
+            && filter.shape[2..] == [1, groups]
+            && window.size[0] * window.size[1] <= MOST_DEPTHWISE_TAPS;
+        let other = if depthwise {
+            self.view(node.inputs[1])
         } else {
-            (
-                self.view(node.inputs[0]),
-                self.raw_view(node.inputs[1]),
-                groups,
-            )
+            self.raw_view(node.inputs[1])
         };
-        let (image, other) = (grouped(&image, groups), grouped(&other, groups));
-        let factors = |a, b| Factors {
-            a,
-            b,
-            batch_axes: 1,
-            per_column,
-            prepacked: false,
+        let (image, other) = (
+            grouped(&self.view(node.inputs[0]), groups),
+            grouped(&other, groups),
+        );
+        let contract = |emitter: &mut Self, a: View, b: View, arrange: &dyn Fn(&View) -> View| {
+            let (out, epilogue) = (
+                arrange(out),
+                Epilogue {
+                    addend: epilogue.addend.as_ref().map(arrange),
+                    ..epilogue.clone()
+                },
+            );
+            match (depthwise, filter_gradient) {
+                (true, false) => emitter.depthwise(&a, &b, &out, &epilogue),
+                (true, true) => emitter.depthwise_filter_gradient(&a, &b, &out, &epilogue),
+                _ => emitter.contract(
+                    Factors {
+                        a,
+                        b,
+                        batch_axes: 1,
+                        prepacked: false,
+                    },
+                    &out,
+                    epilogue,
+                ),
+            }
         };
+        let in_groups = |view: &View| grouped(view, groups);
         let forward_axes = |axis: usize, outputs: usize| {
             [
                 (outputs, window.stride[axis] as isize),
@@ -171,28 +187,17 @@ impl Emitter<'_> {
                     &image,
                     [0, 1].map(|axis| forward_axes(axis, out.shape[axis + 1])),
                 );
-                self.contract(factors(a, other), out, epilogue, |view| {
-                    grouped(view, groups)
-                });
+                contract(self, a, other, &in_groups);
             }
             Op::ConvFilterGrad { .. } => {
                 let a = patches(
                     &image,
                     [0, 1].map(|axis| forward_axes(axis, other.shape[axis + 2])),
                 );
-                self.contract(
-                    factors(a.permuted(&[0, 4, 5, 6, 1, 2, 3]), other),
-                    out,
-                    epilogue,
-                    |view| grouped(view, groups),
-                );
+                contract(self, a.permuted(&[0, 4, 5, 6, 1, 2, 3]), other, &in_groups);
             }
             _ => {
-                let filter = if per_column {
-                    other
-                } else {
-                    other.permuted(&[0, 1, 2, 4, 3])
-                };
+                let filter = other.permuted(&[0, 1, 2, 4, 3]);
                 let [rows, columns] =
                     [0, 1].map(|axis| Phase::all(&window, axis, out.shape[axis + 1]));
                 // Outputs that no tap reaches are an empty sum; one step gives that to all of them.
@@ -204,9 +209,7 @@ impl Emitter<'_> {
                     let nothing =
                         patches(&image, [1, 2].map(|axis| [(out.shape[axis], 0), (0, 0)]));
                     let no_taps = filter.sliced(1, 0, 1, 0);
-                    self.contract(factors(nothing, no_taps), out, epilogue, |view| {
-                        grouped(view, groups)
-                    });
+                    contract(self, nothing, no_taps, &in_groups);
                 }
                 for phases in rows
                     .iter()
@@ -239,9 +242,7 @@ impl Emitter<'_> {
                             phases[axis].outputs,
                         )
                     };
-                    self.contract(factors(a, taps), out, epilogue, |view| {
-                        (0..2).fold(grouped(view, groups), outputs)
-                    });
+                    contract(self, a, taps, &|view| (0..2).fold(in_groups(view), outputs));
                 }
             }
         }
@@ -277,40 +278,26 @@ impl Emitter<'_> {
         });
     }
 
-    /// `arrange` gives a view of the node's shape the axes of the product's result.
-    fn contract(
-        &mut self,
-        factors: Factors,
-        out: &View,
-        epilogue: &Epilogue,
-        arrange: impl Fn(&View) -> View,
-    ) {
+    fn contract(&mut self, factors: Factors, out: &View, epilogue: Epilogue) {
         let Factors {
             a,
             b,
             batch_axes,
-            per_column,
             prepacked,
         } = factors;
-        let out = arrange(out);
-        let epilogue = Epilogue {
-            addend: epilogue.addend.as_ref().map(arrange),
-            ..epilogue.clone()
-        };
         let row_axes = out.shape.len() - 1 - batch_axes;
         let parts = if prepacked {
             1
         } else {
-            depth_parts(&b, &out, batch_axes)
+            depth_parts(&b, out, batch_axes)
         };
-        self.in_parts(parts, &out, epilogue, |out, epilogue| {
+        self.in_parts(parts, out, epilogue, |out, epilogue| {
             Kernel::Product(Product {
                 a,
                 b,
                 out,
                 batch_axes,
                 row_axes,
-                per_column,
                 prepacked,
                 epilogue,
             })
@@ -333,29 +320,13 @@ impl Emitter<'_> {
         let partial = self.program.allocate(&shape);
         self.push(kernel(partial.clone(), Epilogue::default()));
 
-        let mut map = Map::default();
-        let combine = |map: &mut Map, kind, value, view: &View| {
-            let other = map.read(view, &[&[1], &out.shape[..]].concat());
-            map.compute(Formula::Binary(kind), &[value, other])
-        };
-        let first = partial.sliced(0, 0, 1, 1);
-        let mut value = map.read(&first, &first.shape);
+        let (mut map, shape_of_one) = (Map::default(), [&[1], &out.shape[..]].concat());
+        let mut sum = map.read(&partial.sliced(0, 0, 1, 1), &shape_of_one);
         for part in 1..parts {
-            value = combine(&mut map, Binary::Add, value, &partial.sliced(0, part, 1, 1));
+            let next = map.read(&partial.sliced(0, part, 1, 1), &shape_of_one);
+            sum = map.compute(Formula::Binary(Binary::Add), &[sum, next]);
         }
-        if let Some(factor) = &epilogue.factor {
-            value = combine(&mut map, Binary::Mul, value, factor);
-        }
-        if epilogue.negate {
-            value = map.compute(Formula::Unary(Unary::Neg), &[value]);
-        }
-        if let Some(addend) = &epilogue.addend {
-            value = combine(&mut map, Binary::Add, value, addend);
-        }
-        if epilogue.relu {
-            value = map.compute(Formula::Unary(Unary::Relu), &[value]);
-        }
-        map.stores.push((value, out.squeezed()));
+        map.finish_product(sum, &epilogue, out);
         self.push(Kernel::Map(map));
     }
 }

@@ -315,7 +315,7 @@ impl Emitter<'_> {
 
     fn pad(&mut self, id: Id, amounts: &[[usize; 2]], value: f32) {
         let part = self.view(self.graph[id].inputs[0]);
-        let filler = self.program.add_buffer(Storage::Const([value].into()), &[]);
+        let filler = self.program.constant(value);
         let mut inside = self.destination(id);
         for (axis, &[before, after]) in amounts.iter().enumerate() {
             let size = part.shape[axis];

@@ -1,6 +1,6 @@
 //! A fused step: pointwise formulas over one shape, whose results are stored or reduced.
 
-use super::View;
+use super::{Epilogue, View};
 use crate::ir::{Binary, Reduction, Unary};
 
 /// Every view has the step's shape, with stride 0 where it is broadcast or reduced.
@@ -49,5 +49,24 @@ impl Map {
     pub fn compute(&mut self, formula: Formula, operands: &[Operand]) -> Operand {
         self.formulas.push((formula, operands.to_vec()));
         Operand::Computed(self.formulas.len() - 1)
+    }
+
+    /// Stores `sum` as a product with this epilogue would.
+    pub fn finish_product(&mut self, mut sum: Operand, epilogue: &Epilogue, out: &View) {
+        if let Some(factor) = &epilogue.factor {
+            let factor = self.read(factor, &out.shape);
+            sum = self.compute(Formula::Binary(Binary::Mul), &[sum, factor]);
+        }
+        if epilogue.negate {
+            sum = self.compute(Formula::Unary(Unary::Neg), &[sum]);
+        }
+        if let Some(addend) = &epilogue.addend {
+            let addend = self.read(addend, &out.shape);
+            sum = self.compute(Formula::Binary(Binary::Add), &[sum, addend]);
+        }
+        if epilogue.relu {
+            sum = self.compute(Formula::Unary(Unary::Relu), &[sum]);
+        }
+        self.stores.push((sum, out.squeezed()));
     }
 }

@@ -3,6 +3,7 @@
 mod autodiff;
 mod contraction;
 mod decompose;
+mod depthwise;
 mod derivatives;
 mod emit;
 mod frozen_front;

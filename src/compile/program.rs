@@ -68,8 +68,6 @@ pub struct Product {
     pub out: View,
     pub batch_axes: usize,
     pub row_axes: usize,
-    /// Whether `a` has a column axis too, of stride 1 and not shown, as in a depthwise convolution.
-    pub per_column: bool,
     /// Whether `b` comes from a `Pack`.
     pub prepacked: bool,
     pub epilogue: Epilogue,
@@ -165,6 +163,10 @@ impl Program {
             size: shape.iter().product(),
         });
         View::whole(self.buffers.len() - 1, shape)
+    }
+
+    pub fn constant(&mut self, value: f32) -> View {
+        self.add_buffer(Storage::Const([value].into()), &[])
     }
 
     /// A buffer whose place `memory::plan` will choose.

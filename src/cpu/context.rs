@@ -1,6 +1,7 @@
 //! What a kernel needs while it runs.
 #![allow(unsafe_code)]
 
+use super::routine::Library;
 use super::simd::Isa;
 use super::threads::Threads;
 use crate::compile::{Storage, View};
@@ -40,6 +41,7 @@ pub struct Moment {
 
 pub struct Context<'a> {
     pub isa: Isa,
+    pub library: &'a Library,
     pub threads: &'a Threads,
     pub moment: Moment,
     /// The start of each buffer; null for a packed weight.

@@ -120,6 +120,7 @@ impl Engine {
 
         let context = Context {
             isa: program.isa,
+            library: &program.library,
             threads: &self.threads,
             moment,
             starts: &self.starts,

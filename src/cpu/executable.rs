@@ -8,8 +8,9 @@ use std::time::Instant;
 use anyhow::{Context as _, Result};
 
 use super::context::{Context, Scratch};
-use super::map::Map;
+use super::map::{Map, Routines};
 use super::product::{self, Product};
+use super::routine::{Library, Target};
 use super::simd::Isa;
 use super::winograd::Winograd;
 use super::{gather, pool, stash};
@@ -17,6 +18,7 @@ use crate::compile::{Kernel, Program, Storage, View};
 
 pub struct Executable {
     pub isa: Isa,
+    pub library: Library,
     pub storages: Vec<Storage>,
     pub sizes: Vec<usize>,
     pub inputs: Vec<View>,
@@ -56,7 +58,7 @@ pub struct StepProfile {
 }
 
 impl Executable {
-    pub fn new(#[allow(unused_mut)] mut program: Program, isa: Isa) -> Self {
+    pub fn new(#[allow(unused_mut)] mut program: Program, isa: Isa) -> Result<Self> {
         #[cfg(test)]
         let lifetimes = program.lifetimes();
         let Program {
@@ -67,8 +69,15 @@ impl Executable {
             layers,
             arena_size,
         } = program;
-        let prepare = |kernel| match kernel {
-            Kernel::Map(map) => Prepared::Map(Map::new(map, isa.lanes()).into()),
+        let mut routines = Routines::new(Target::of(isa));
+        let literal = |view: &View| match &buffers[view.buffer].storage {
+            Storage::Const(values) if view.strides.iter().all(|&stride| stride == 0) => {
+                Some(values[view.offset])
+            }
+            _ => None,
+        };
+        let mut prepare = |kernel| match kernel {
+            Kernel::Map(map) => Prepared::Map(Map::new(map, &literal, &mut routines).into()),
             Kernel::Product(product) => {
                 let quantized = matches!(buffers[product.b.buffer].storage, Storage::Packed(_));
                 Prepared::Product(Product::new(product, quantized).into())
@@ -113,8 +122,9 @@ impl Executable {
             .into_iter()
             .map(|buffer| (buffer.storage, buffer.size))
             .unzip();
-        Self {
+        Ok(Self {
             isa,
+            library: routines.writer.finish()?,
             storages,
             sizes,
             inputs,
@@ -123,7 +133,7 @@ impl Executable {
             scratch,
             steps,
             layers,
-        }
+        })
     }
 
     pub fn step_count(&self) -> usize {

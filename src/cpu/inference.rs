@@ -58,7 +58,7 @@ impl Inference {
             .first()
             .and_then(|&input| graph[input].shape.first().copied())
             .unwrap_or(1);
-        let program = Executable::new(compile(graph, weights, options)?, isa);
+        let program = Executable::new(compile(graph, weights, options)?, isa)?;
         let footprint = Footprint::new(&[&program], weights, 0, options);
         let most_threads = footprint.threads_within(budget(options));
         Ok(Self {

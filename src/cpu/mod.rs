@@ -11,12 +11,12 @@ mod footprint;
 mod gather;
 mod inference;
 mod map;
-mod math;
 mod offsets;
 mod pack;
 mod pool;
 mod prefetch;
 mod product;
+mod routine;
 mod simd;
 mod stash;
 #[cfg(test)]

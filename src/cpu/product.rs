@@ -57,7 +57,6 @@ pub struct Product {
     out: Matrix,
     addend: Option<Matrix>,
     epilogue: Epilogue,
-    per_column: bool,
     prepacked: bool,
     quantized: bool,
 }
@@ -86,7 +85,6 @@ impl Product {
             out,
             batch_axes,
             row_axes,
-            per_column,
             prepacked,
             epilogue,
         } = step;
@@ -102,7 +100,6 @@ impl Product {
                 .as_ref()
                 .map(|addend| Matrix::new(addend, batch_axes + 1, row_axes)),
             epilogue,
-            per_column,
             prepacked,
             quantized,
         }
@@ -141,11 +138,7 @@ impl Product {
         let tasks = context.tasks_for(self.flops() + 16 * items * rows * columns);
         // Tasks that share columns each pack them, which only many rows repay.
         let wanted = tasks.div_ceil(items);
-        let fewest_rows = if self.prepacked || self.per_column {
-            8
-        } else {
-            192
-        };
+        let fewest_rows = if self.prepacked { 8 } else { 192 };
         let row_parts = wanted.min(1 << (rows / fewest_rows).max(1).ilog2());
         let column_parts = wanted
             .min(context.threads.count())
@@ -280,8 +273,6 @@ impl Product {
                 self.a_depth.count(),
                 width as isize,
             )
-        } else if self.per_column {
-            (from(columns.start as isize), 1, 0)
         } else if let Some(stride) = self.stride_in_place(context, rows.len(), columns.len()) {
             (
                 from(depth.start as isize * stride + columns.start as isize),
@@ -318,7 +309,7 @@ impl Product {
             );
         }
         // Far-apart steps in depth compete for a few cache sets.
-        let packs_a = !self.per_column && self.a_depth.run().1.abs() >= 128 && panels >= 4;
+        let packs_a = self.a_depth.run().1.abs() >= 128 && panels >= 4;
         for block in pieces(rows.clone(), ROW_BLOCK) {
             let coming = if block.end < rows.end {
                 Some((stage, block.end))
@@ -360,16 +351,12 @@ impl Product {
             };
             for panel in pieces(columns.clone(), width) {
                 Strip {
-                    a: if self.per_column {
-                        a.wrapping_add(panel.start)
-                    } else {
-                        a
-                    },
+                    a,
                     a_rows,
                     a_depth,
                     b: b.wrapping_add((panel.start - columns.start) * column_stride),
                     b_stride,
-                    per_column: self.per_column.then_some(b_depth),
+
                     columns: panel.len(),
                     out: out.wrapping_add(panel.start),
                     out_rows,
@@ -402,16 +389,10 @@ impl Product {
         lookahead: &Lookahead,
         turns: usize,
     ) {
-        let (mut depth, columns) = (
+        let (depth, columns) = (
             self.a_depth.side(&stage.depth),
             Side::even(stage.columns.start as isize, 1, stage.columns.len()),
         );
-        if self.per_column {
-            depth = Side {
-                ends: [0, 1].map(|end| depth.ends[end] + columns.ends[end]),
-                count: depth.count * columns.count,
-            };
-        }
         let addend = self
             .addend
             .as_ref()

@@ -101,11 +101,9 @@ pub struct Strip<'a> {
     pub a: *const f32,
     pub a_rows: &'a [isize],
     pub a_depth: &'a [isize],
-    /// Unless `per_column`, its rows are `b_stride` apart and readable up to a whole vector.
+    /// Its rows are `b_stride` apart and readable up to a whole vector.
     pub b: *const f32,
     pub b_stride: isize,
-    /// For a product whose `a` has columns too: the offsets of the rows of `b`.
-    pub per_column: Option<&'a [isize]>,
     pub columns: usize,
     pub out: *mut f32,
     pub out_rows: &'a [isize],
@@ -116,117 +114,71 @@ pub struct Strip<'a> {
 
 runs_with_simd!(Strip<'_>);
 
-const SHARED: u8 = 0;
-const PER_COLUMN: u8 = 1;
-const PER_COLUMN_EDGE: u8 = 2;
-
 impl Strip<'_> {
     #[inline(always)]
     unsafe fn run<S: Simd>(&self, simd: S) {
         let (lanes, wide) = (S::F32_LANES, const { tile_vectors(S::F32_LANES) == 4 });
         unsafe {
-            if self.per_column.is_some() {
-                let mut column = 0;
-                while column < self.columns {
-                    column += match (self.columns - column) / lanes {
-                        0 => self.rows::<S, 4, 1, PER_COLUMN_EDGE>(simd, column),
-                        1 => self.rows::<S, 8, 1, PER_COLUMN>(simd, column),
-                        _ => self.rows::<S, 5, 2, PER_COLUMN>(simd, column),
-                    };
-                }
-                return;
-            }
             match self.columns.div_ceil(lanes) {
-                1 => self.rows::<S, 8, 1, SHARED>(simd, 0),
-                2 if wide => self.rows::<S, 8, 2, SHARED>(simd, 0),
-                3 if wide => self.rows::<S, 8, 3, SHARED>(simd, 0),
-                _ if wide => self.rows::<S, 6, 4, SHARED>(simd, 0),
-                _ => self.rows::<S, 6, 2, SHARED>(simd, 0),
+                1 => self.rows::<S, 8, 1>(simd),
+                2 if wide => self.rows::<S, 8, 2>(simd),
+                3 if wide => self.rows::<S, 8, 3>(simd),
+                _ if wide => self.rows::<S, 6, 4>(simd),
+                _ => self.rows::<S, 6, 2>(simd),
             };
         }
     }
 
-    /// Returns the columns that it covered.
     #[inline(always)]
-    unsafe fn rows<S: Simd, const ROWS: usize, const VECTORS: usize, const KIND: u8>(
-        &self,
-        simd: S,
-        column: usize,
-    ) -> usize {
+    unsafe fn rows<S: Simd, const ROWS: usize, const VECTORS: usize>(&self, simd: S) {
         let (mut row, count) = (0, self.a_rows.len());
         unsafe {
             // Two tiles of four beat a full tile and a half-empty one.
             while count - row >= ROWS && (count - row != 8 || ROWS == 8 || ROWS == 4) {
-                self.tile::<S, ROWS, VECTORS, KIND>(simd, row, column);
+                self.tile::<S, ROWS, VECTORS>(simd, row);
                 row += ROWS;
             }
             while count - row >= 4 {
-                self.tile::<S, 4, VECTORS, KIND>(simd, row, column);
+                self.tile::<S, 4, VECTORS>(simd, row);
                 row += 4;
             }
             while row < count {
-                self.tile::<S, 1, VECTORS, KIND>(simd, row, column);
+                self.tile::<S, 1, VECTORS>(simd, row);
                 row += 1;
             }
         }
-        VECTORS * S::F32_LANES
     }
 
     #[inline(always)]
     #[allow(clippy::needless_range_loop)] // Plain counted loops unroll, which keeps the sums in registers.
-    unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize, const KIND: u8>(
-        &self,
-        simd: S,
-        row: usize,
-        column: usize,
-    ) {
-        let (lanes, columns) = (S::F32_LANES, self.columns - column);
+    unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize>(&self, simd: S, row: usize) {
+        let (lanes, columns) = (S::F32_LANES, self.columns);
         let zero = Vector::splat(simd, 0.0);
-        let readable = if KIND == PER_COLUMN_EDGE {
-            columns
-        } else {
-            lanes
-        };
-        let b_depth = self.per_column.unwrap_or_default();
         self.lookahead.turn();
         unsafe {
             let mut a_rows = [self.a; ROWS];
             for r in 0..ROWS {
-                a_rows[r] = self
-                    .a
-                    .wrapping_offset(*self.a_rows.get_unchecked(row + r))
-                    .wrapping_add(column);
+                a_rows[r] = self.a.wrapping_offset(*self.a_rows.get_unchecked(row + r));
             }
             let mut sums = [[zero; VECTORS]; ROWS];
             let mut b_row = self.b;
-            for (k, &offset) in self.a_depth.iter().enumerate() {
-                if KIND != SHARED {
-                    b_row = self.b.offset(*b_depth.get_unchecked(k)).add(column);
-                }
+            for &offset in self.a_depth {
                 let mut b = [zero; VECTORS];
                 for v in 0..VECTORS {
-                    b[v] = Vector::load_some(simd, b_row.add(v * lanes), readable);
+                    b[v] = Vector::load(simd, b_row.add(v * lanes));
                 }
                 for r in 0..ROWS {
                     let a = a_rows[r].wrapping_offset(offset);
                     for v in 0..VECTORS {
-                        let a = if KIND == SHARED {
-                            zero.of(*a)
-                        } else {
-                            Vector::load_some(simd, a.add(v * lanes), readable)
-                        };
+                        let a = zero.of(*a);
                         sums[r][v] = a.mul_add(b[v], sums[r][v]);
                     }
                 }
                 b_row = b_row.wrapping_offset(self.b_stride);
             }
 
-            let finish = self.finish.advanced(column as isize);
-            let out_row = |r: usize| {
-                self.out
-                    .offset(*self.out_rows.get_unchecked(row + r))
-                    .add(column)
-            };
+            let finish = self.finish;
+            let out_row = |r: usize| self.out.offset(*self.out_rows.get_unchecked(row + r));
             let addend_row = |r: usize| *self.addend_rows.get_unchecked(row + r);
             let last_width = (columns - (VECTORS - 1) * lanes).min(lanes);
             let width = |v: usize| if v + 1 == VECTORS { last_width } else { lanes };

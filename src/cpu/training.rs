@@ -116,10 +116,10 @@ impl Planner<'_> {
             isa,
         } = *self;
         let build = |graph: Graph| {
-            Ok::<_, anyhow::Error>(Executable::new(
+            Executable::new(
                 compile_training(graph, learner.weights, options, strategy)?,
                 isa,
-            ))
+            )
         };
         let rows = strategy.rows;
         let plan = if rows == batch {

@@ -1,76 +1,74 @@
-//! Prepares a fused step: its streams, its registers, and the shape of a tile.
+//! Prepares a fused step: its tiles, its pointers, and the routines that run over a tile.
 
-use super::instruction::BLOCK_VECTORS;
-use super::pattern::Pattern;
-use super::select::Selector;
-use super::{Map, Reducer, Stream};
-use crate::compile::{self, Operand, View};
+use super::nest::{Nest, Routines};
+use super::point::{Point, Term, compute};
+use super::{Map, Noise, Pointer, Reducer, Space};
+use crate::compile::{self, Formula, Operand, View};
 use crate::cpu::offsets::Offsets;
+use crate::cpu::prefetch::LINE;
+use crate::cpu::routine::Primitive;
 use crate::ir::Reduction;
 
-/// The floats in all of a step's live registers, so that they stay in the L1 cache.
-const CACHE_FLOATS: usize = 6 * 1024;
-const MAX_TILE: usize = 1024;
-const MIN_TILE: usize = 256;
+/// Elements times terms in a tile: enough to hide the call, and little enough to share among threads.
+const TILE_WORK: usize = 128 << 10;
+const SMALLEST_TILE: usize = 512;
+const LARGEST_TILE: usize = 16 << 10;
+/// Random values are made a tile at a time, and should stay in the L1 cache.
+const LARGEST_RANDOM_TILE: usize = 2 << 10;
 /// Partial results are added in the order of their tasks, so the tasks depend on the shape alone.
 const MAX_REDUCING_TASKS: usize = 16;
-const ELEMENTS_PER_REDUCING_TASK: usize = 8 * 1024;
+const ELEMENTS_PER_REDUCING_TASK: usize = 16 << 10;
+/// Streams of one layout that start at most this far apart share a pointer.
+const NEARBY: usize = 1 << 16;
 
 /// Tiles hold `chunk` indices of axis `split` and all of the later axes.
 struct Tiling {
     shape: Vec<usize>,
     split: usize,
     chunk: usize,
-    lanes: usize,
+    /// The elements of the later axes.
+    inner: usize,
 }
 
 impl Tiling {
-    fn new(shape: Vec<usize>, target: usize, lanes: usize) -> Self {
+    fn new(shape: Vec<usize>, target: usize) -> Self {
         let inner = |split: usize| shape[split + 1..].iter().product::<usize>();
         let split = (0..shape.len())
             .find(|&split| inner(split) <= target)
             .unwrap_or(0);
-        let most = (target / inner(split)).min(shape[split]);
-        // Whole blocks can be read and written in place.
-        let whole_blocks =
-            |chunk: &usize| (chunk * inner(split)).is_multiple_of(BLOCK_VECTORS * lanes);
-        let chunk = if most == shape[split] {
-            most
-        } else {
-            (most.div_ceil(2)..=most)
-                .rfind(whole_blocks)
-                .unwrap_or(most)
-        };
+        let (size, inner) = (shape[split], inner(split));
+        // Whole blocks of columns or of rows, and an even number of tiles.
+        let unit = [64, 4].get(shape.len() - 1 - split).copied().unwrap_or(1);
+        let tiles = size.div_ceil(target / inner);
+        let chunk = size
+            .div_ceil(tiles.next_multiple_of(tiles.min(2)))
+            .next_multiple_of(unit)
+            .min(size);
         Self {
             shape,
             split,
             chunk,
-            lanes,
+            inner,
         }
     }
 
-    fn stream(&self, view: &View, value: usize) -> Stream {
-        let stride = view.strides[self.split];
-        let tile = Offsets::new(
-            [(self.chunk, stride)]
-                .into_iter()
-                .chain(view.axes().skip(self.split + 1)),
-        );
+    fn tiles(&self, strides: &[isize]) -> Offsets {
+        let outer = self
+            .shape
+            .iter()
+            .copied()
+            .zip(strides.iter().copied())
+            .take(self.split);
         let chunks = (
             self.shape[self.split].div_ceil(self.chunk),
-            stride * self.chunk as isize,
+            strides[self.split] * self.chunk as isize,
         );
-        let pattern = Pattern::new(&tile, self.lanes);
-        Stream {
-            blocks: pattern.blocks(BLOCK_VECTORS * self.lanes),
-            place: view.into(),
-            tiles: Offsets::new(view.axes().take(self.split).chain([chunks])),
-            pattern,
-            invariant: view.strides[..=self.split]
-                .iter()
-                .all(|&stride| stride == 0),
-            value,
-        }
+        Offsets::new(outer.chain([chunks]))
+    }
+
+    /// The axes of a tile, after one more so that there are always rows.
+    fn within<T: Copy>(&self, first: T, all: &[T]) -> Vec<T> {
+        [&[first], &all[self.split..]].concat()
     }
 }
 
@@ -103,215 +101,201 @@ fn partial_view(out: &View) -> View {
     View::whole(0, &kept).broadcast(&out.shape)
 }
 
+/// What a step reads and writes, numbered in the order of first use.
+#[derive(Default)]
+struct Streams(Vec<(Space, View)>);
+
+impl Streams {
+    fn add(&mut self, space: Space, view: View) -> usize {
+        self.0.push((space, view));
+        self.0.len() - 1
+    }
+
+    fn of_buffer(&mut self, view: &View) -> usize {
+        self.add(Space::Buffer(view.buffer), view.clone())
+    }
+
+    /// The pointers, and each stream's pointer and offset.
+    fn share_pointers(&self) -> (Vec<&(Space, View)>, Vec<(usize, isize)>) {
+        let mut pointers: Vec<&(Space, View)> = Vec::new();
+        let mut places = Vec::new();
+        for stream in &self.0 {
+            let &(space, ref view) = stream;
+            let serves = |(other_space, other): &&(Space, View)| {
+                *other_space == space
+                    && other.strides == view.strides
+                    && other.offset.abs_diff(view.offset) <= NEARBY
+            };
+            let index = pointers.iter().position(serves).unwrap_or_else(|| {
+                pointers.push(stream);
+                pointers.len() - 1
+            });
+            places.push((
+                index,
+                view.offset as isize - pointers[index].1.offset as isize,
+            ));
+        }
+        (pointers, places)
+    }
+}
+
 impl Map {
-    /// Values are numbered: the operands, the formulas, then a running total per reduction.
-    pub fn new(step: compile::Map, lanes: usize) -> Self {
-        let compile::Map {
-            mut operands,
-            formulas,
-            mut stores,
-            reductions,
-        } = step;
-        let first_formula = operands.len();
-        let first_total = first_formula + formulas.len();
-        let number = |operand: Operand| match operand {
-            Operand::Read(index) => index,
-            Operand::Computed(index) => first_formula + index,
-        };
-        let mut partials: Vec<_> = reductions
+    /// `literal` gives a view's one value, if that is known already.
+    pub fn new(
+        mut step: compile::Map,
+        literal: &dyn Fn(&View) -> Option<f32>,
+        routines: &mut Routines,
+    ) -> Self {
+        let mut partials: Vec<_> = step
+            .reductions
             .iter()
             .map(|(_, _, out)| partial_view(out))
             .collect();
+        let stores = step.stores.iter_mut().map(|(_, view)| view);
         let shape = join_axes(
-            &mut operands
+            &mut step
+                .operands
                 .iter_mut()
-                .chain(stores.iter_mut().map(|(_, view)| view))
+                .chain(stores)
                 .chain(&mut partials)
                 .collect::<Vec<_>>(),
         );
         let size: usize = shape.iter().product();
 
-        let is_scalar = |view: &&View| view.strides.iter().all(|&stride| stride == 0);
-        let live = operands.len() - operands.iter().filter(is_scalar).count()
-            + stores.len()
-            + reductions.len()
-            + 1;
-        let tiling = Tiling::new(
-            shape,
-            (CACHE_FLOATS / live).clamp(MIN_TILE, MAX_TILE) / MIN_TILE * MIN_TILE,
-            lanes,
-        );
-        let loads: Vec<_> = operands
-            .iter()
-            .enumerate()
-            .map(|(value, view)| tiling.stream(view, value))
-            .collect();
-        let stores: Vec<_> = stores
-            .iter()
-            .map(|(value, view)| tiling.stream(view, number(*value)))
-            .collect();
-
-        let formulas = formulas.iter().map(|(formula, operands)| {
-            (
-                *formula,
-                operands.iter().map(|&operand| number(operand)).collect(),
-            )
-        });
-        let mut selector = Selector::new(formulas.collect(), first_formula);
-        let mut reducers = Vec::new();
-        for (index, ((value, kind, out), partial)) in reductions.iter().zip(&partials).enumerate() {
-            let mut stream = tiling.stream(partial, number(*value));
-            // A sum that every tile adds to in the same way first grows in a register.
-            stream.invariant &= *kind != Reduction::Max;
-            if stream.invariant {
-                selector.add_total(stream.value, first_total + index);
-                stream.value = first_total + index;
-            }
+        let (point, mut streams, mut noises) = (Point::default(), Streams::default(), Vec::new());
+        let mut read = |view: &View| match literal(view) {
+            Some(value) => point.push(Term::Literal(value.to_bits())),
+            None => point.push(Term::Read {
+                stream: streams.of_buffer(view),
+            }),
+        };
+        let mut values: Vec<_> = step.operands.iter().map(&mut read).collect();
+        let number = |operand: Operand| match operand {
+            Operand::Read(index) => index,
+            Operand::Computed(index) => step.operands.len() + index,
+        };
+        for (formula, operands) in &step.formulas {
+            values.push(match *formula {
+                Formula::Random { stream, per_sample } => {
+                    let space = Space::Noise(noises.len());
+                    noises.push(Noise { stream, per_sample });
+                    point.push(Term::Read {
+                        stream: streams.add(space, View::whole(0, &shape)),
+                    })
+                }
+                formula => compute(
+                    formula,
+                    &operands
+                        .iter()
+                        .map(|&operand| values[number(operand)])
+                        .collect::<Vec<_>>(),
+                ),
+            });
+        }
+        // The floats of partial results: those that all tasks share, and those of each task.
+        let (mut reducers, mut sums) = (Vec::new(), [0; 2]);
+        for (&(value, kind, ref out), partial) in step.reductions.iter().zip(partials) {
+            let per_task = partial.strides[0] == 0;
             let kept = Offsets::new(out.axes().filter(|&(_, stride)| stride != 0));
-            reducers.push(Reducer {
+            let start = sums[usize::from(per_task)];
+            sums[usize::from(per_task)] += kept.count().next_multiple_of(LINE);
+            let stream = streams.add(
+                Space::Sums { per_task },
+                View {
+                    offset: start,
+                    ..partial
+                },
+            );
+            let by = if kind == Reduction::Max {
+                Primitive::Max
+            } else {
+                Primitive::Add
+            };
+            point.push(Term::Reduce {
                 stream,
-                kind: *kind,
+                value: values[number(value)].index,
+                by,
+            });
+            reducers.push(Reducer {
+                start,
+                per_task,
+                kind,
                 out: out.into(),
-                per_task: partial.strides[0] == 0,
-                start: 0,
                 kept,
             });
         }
+        // Writes come last, since they may land on what the point reads.
+        for (value, view) in &step.stores {
+            point.push(Term::Write {
+                stream: streams.of_buffer(view),
+                value: values[number(*value)].index,
+            });
+        }
+        let terms = point.into_terms();
 
-        let Tiling {
+        let largest = if noises.is_empty() {
+            LARGEST_TILE
+        } else {
+            LARGEST_RANDOM_TILE
+        };
+        let tiling = Tiling::new(
             shape,
+            (TILE_WORK / terms.len()).clamp(SMALLEST_TILE, largest),
+        );
+        let Tiling {
+            ref shape,
             split,
             chunk,
-            ..
-        } = &tiling;
-        let inner: usize = shape[split + 1..].iter().product();
-        let mut map = Map {
+            inner,
+        } = tiling;
+        let (pointers, streams) = streams.share_pointers();
+        let work = terms.len();
+        let nest = Nest {
+            terms,
+            shape: tiling.within(1, shape),
+            strides: pointers
+                .iter()
+                .map(|(_, view)| tiling.within(0, &view.strides))
+                .collect(),
+            streams,
+        };
+        let entries = [chunk, (shape[split] - 1) % chunk + 1].map(|chunk| {
+            let mut nest = nest.clone();
+            nest.shape[1] = chunk;
+            routines.entry(nest)
+        });
+        let pointer = |(space, view): &&(Space, View)| Pointer {
+            space: *space,
+            offset: view.offset,
+            tiles: tiling.tiles(&view.strides),
+        };
+        let tiles = shape[..split].iter().product::<usize>() * shape[split].div_ceil(chunk);
+        // Tasks split the outermost axis. A reduction over that axis needs a partial result per task;
+        // any other is written by each task in a part of its own.
+        let task_unit = if split == 0 || reducers.is_empty() {
+            1
+        } else {
+            tiles / shape[0]
+        };
+        let affordable = (size / ELEMENTS_PER_REDUCING_TASK).min(size / (8 * sums[1]).max(1));
+        Map {
             size,
             tile_size: chunk * inner,
-            line_size: shape[*split] * inner,
-            tiles: shape[..*split].iter().product::<usize>() * shape[*split].div_ceil(*chunk),
-            task_unit: 1,
-            reducing_tasks: 1,
-            // Past the tile's last block is one more, for the totals that a short tile must not disturb.
-            register_size: (chunk * inner).next_multiple_of(BLOCK_VECTORS * lanes)
-                + BLOCK_VECTORS * lanes,
-            registers: vec![0; first_total + reducers.len()],
-            whole_tiles: Vec::new(),
-            shared_size: 0,
-            loads,
-            instructions: Vec::new(),
-            stores,
+            line_size: shape[split] * inner,
+            tiles,
+            task_unit,
+            reducing_tasks: 1
+                << affordable
+                    .min(tiles / task_unit)
+                    .clamp(1, MAX_REDUCING_TASKS)
+                    .ilog2(),
+            work,
+            operations: step.formulas.len() + reducers.len(),
+            pointers: pointers.iter().map(pointer).collect(),
+            entries,
+            noises,
             reducers,
-        };
-        map.instructions = selector.finish(map.registers.len(), map.results());
-        map.assign_registers(BLOCK_VECTORS * lanes);
-        map.place_partial_results(if *split == 0 { 1 } else { map.tiles / shape[0] });
-        map
-    }
-
-    /// The values that are read after the last instruction.
-    fn results(&self) -> impl Iterator<Item = usize> {
-        self.stores
-            .iter()
-            .chain(self.reducers.iter().map(|reducer| &reducer.stream))
-            .map(|stream| stream.value)
-    }
-
-    fn assign_registers(&mut self, block: usize) {
-        const AFTER_THE_TILE: usize = usize::MAX;
-        let mut last_read = vec![0; self.registers.len()];
-        for (index, instruction) in self.instructions.iter().enumerate() {
-            instruction
-                .operands
-                .iter()
-                .for_each(|&value| last_read[value] = index);
-        }
-        self.results()
-            .for_each(|value| last_read[value] = AFTER_THE_TILE);
-
-        // A result goes straight to memory, unless that would overwrite an operand still to be read,
-        // or something else reads it after the tile.
-        for index in 0..self.stores.len() {
-            let Stream { value, place, .. } = self.stores[index];
-            let written = self
-                .instructions
-                .iter()
-                .position(|instruction| instruction.result == value);
-            let harmless = |at: usize| {
-                self.loads
-                    .iter()
-                    .all(|load| load.place != place || last_read[load.value] <= at)
-            };
-            if !written.is_some_and(harmless)
-                || self.results().filter(|&result| result == value).count() > 1
-            {
-                self.stores[index].blocks = None;
-            }
-        }
-        let mut whole: Vec<_> = last_read
-            .iter()
-            .map(|&read| read == AFTER_THE_TILE)
-            .collect();
-        let repeats = |stream: &Stream| stream.invariant && stream.pattern.repeats_every(block);
-        self.loads
-            .iter()
-            .for_each(|load| whole[load.value] |= !repeats(load));
-        self.reducers
-            .iter()
-            .filter(|reducer| repeats(&reducer.stream))
-            .for_each(|total| whole[total.stream.value] = false);
-        self.whole_tiles = (0..whole.len()).filter(|&value| whole[value]).collect();
-        for load in self
-            .loads
-            .iter_mut()
-            .filter(|load| last_read[load.value] == AFTER_THE_TILE)
-        {
-            load.blocks = load.blocks.take().filter(|_| load.pattern.is_contiguous());
-        }
-
-        // For each register, the value in it. Only those that hold one block are shared.
-        let mut holders: Vec<usize> = (0..self.loads.len()).collect();
-        self.registers[..holders.len()].copy_from_slice(&holders);
-        for (index, instruction) in self.instructions.iter().enumerate() {
-            let is_free = |&holder: &usize| {
-                holder >= self.loads.len()
-                    && last_read[holder] <= index
-                    && last_read[instruction.result] != AFTER_THE_TILE
-            };
-            let register = holders.iter().position(is_free).unwrap_or(holders.len());
-            holders.resize(holders.len().max(register + 1), 0);
-            (holders[register], self.registers[instruction.result]) =
-                (instruction.result, register);
-        }
-    }
-
-    /// Tasks split the outermost axis, whose indices are `unit` tiles each. A reduction over that axis
-    /// needs a partial result per task; any other is written by each task in a part of its own.
-    fn place_partial_results(&mut self, unit: usize) {
-        if self.reducers.is_empty() {
-            return;
-        }
-        let largest = self
-            .reducers
-            .iter()
-            .filter(|reducer| reducer.per_task)
-            .map(|reducer| reducer.kept.count())
-            .max();
-        let affordable = self.size / ELEMENTS_PER_REDUCING_TASK.max(8 * largest.unwrap_or(0));
-        self.task_unit = unit;
-        self.reducing_tasks = 1
-            << affordable
-                .min(self.tiles / unit)
-                .clamp(1, MAX_REDUCING_TASKS)
-                .ilog2();
-        for reducer in &mut self.reducers {
-            reducer.start = self.shared_size;
-            self.shared_size += reducer.room()
-                * if reducer.per_task {
-                    self.reducing_tasks
-                } else {
-                    1
-                };
+            sums,
         }
     }
 }

@@ -1,32 +1,28 @@
 //! The vector functions keep to the errors that they state.
 
-use pulp::{Simd, WithSimd};
-
 use super::harness::instruction_sets;
-use crate::cpu::simd::Vector;
-use crate::ir::{Builder, Unary, evaluate};
+use crate::compile::Options;
+use crate::cpu::simd::Isa;
+use crate::cpu::{Engine, Inference};
+use crate::ir::{Builder, Graph, Unary, evaluate};
+use crate::weights::Store;
 
-struct Apply<'a>(Unary, &'a [f32]);
+fn graph(kind: Unary, size: usize) -> Graph {
+    let mut b = Builder::new();
+    let x = b.input(0, &[size]).unwrap();
+    let y = b.unary(kind, x).unwrap();
+    b.finish(vec![y], Vec::new())
+}
 
-impl WithSimd for Apply<'_> {
-    type Output = Vec<f32>;
-
-    #[inline(always)]
-    fn with_simd<S: Simd>(self, simd: S) -> Vec<f32> {
-        let mut results = Vec::new();
-        for &x in self.1 {
-            let x = Vector::splat(simd, x);
-            let y = match self.0 {
-                Unary::Exp => x.exp(),
-                Unary::Log => x.ln(),
-                Unary::Tanh => x.tanh(),
-                Unary::Sigmoid => x.sigmoid(),
-                _ => x.erf(),
-            };
-            results.push(simd.reduce_max_f32s(y.1));
-        }
-        results
-    }
+fn apply(isa: Isa, kind: Unary, inputs: &[f32]) -> Vec<f32> {
+    let graph = graph(kind, inputs.len());
+    let inference = Inference::compile_for(&graph, &[], &Options::default(), isa).unwrap();
+    let (mut engine, store) = (Engine::new(1).unwrap(), Store::initialize(&[], 0));
+    let outputs = engine.infer(&inference, &store, &mut |_, slots| {
+        slots[0].copy_from_slice(inputs);
+        Ok(())
+    });
+    outputs.unwrap()[0].to_vec()
 }
 
 #[test]
@@ -48,15 +44,12 @@ fn errors_are_as_stated() {
             .flat_map(|x| [x, -x])
             .filter(|x| range.contains(x))
             .collect();
-        let mut b = Builder::new();
-        let x = b.input(0, &[inputs.len()]).unwrap();
-        let y = b.unary(kind, x).unwrap();
-        let exact = evaluate(b.graph(), &|_| super::harness::widened(&inputs))
+        let graph = graph(kind, inputs.len());
+        let exact = evaluate(&graph, &|_| super::harness::widened(&inputs))
             .unwrap()
-            .swap_remove(y.0);
+            .swap_remove(graph.outputs[0].0);
         for isa in instruction_sets() {
-            for ((x, found), exact) in inputs.iter().zip(isa.run(Apply(kind, &inputs))).zip(&exact)
-            {
+            for ((x, found), exact) in inputs.iter().zip(apply(isa, kind, &inputs)).zip(&exact) {
                 let error = (f64::from(found) - exact).abs();
                 assert!(
                     error <= absolute + relative * exact.abs(),
@@ -72,13 +65,13 @@ fn extremes_saturate() {
     for isa in instruction_sets() {
         let ends = [f32::NEG_INFINITY, -1e10, 1e10, f32::INFINITY];
         assert_eq!(
-            isa.run(Apply(Unary::Exp, &ends)),
+            apply(isa, Unary::Exp, &ends),
             [0.0, 0.0, f32::INFINITY, f32::INFINITY]
         );
-        assert_eq!(isa.run(Apply(Unary::Sigmoid, &ends)), [0.0, 0.0, 1.0, 1.0]);
-        assert_eq!(isa.run(Apply(Unary::Tanh, &ends)), [-1.0, -1.0, 1.0, 1.0]);
+        assert_eq!(apply(isa, Unary::Sigmoid, &ends), [0.0, 0.0, 1.0, 1.0]);
+        assert_eq!(apply(isa, Unary::Tanh, &ends), [-1.0, -1.0, 1.0, 1.0]);
         assert_eq!(
-            isa.run(Apply(Unary::Log, &[0.0, f32::INFINITY])),
+            apply(isa, Unary::Log, &[0.0, f32::INFINITY]),
             [f32::NEG_INFINITY, f32::INFINITY]
         );
     }

@@ -478,7 +478,7 @@ impl Winograd {
                     a_depth,
                     b: b.at(plane, 0, panel.start),
                     b_stride: b.row_stride as isize,
-                    per_column: None,
+
                     columns: panel.len(),
                     out,
                     out_rows,

@@ -1,0 +1,321 @@
+//! Encodes routines for x86-64 with AVX2 and FMA, in the System V calling convention.
+
+use super::translate::{Assembler, Memory, Register, Source};
+use super::{MANTISSA_BITS, Primitive};
+
+/// The vector register that belongs to the assembler.
+const SPARE: Register = 15;
+/// rbx, rbp and r12 to r15.
+const CALLEE_SAVED: [Register; 6] = [3, 5, 12, 13, 14, 15];
+
+/// A VEX instruction: its opcode map, its implied prefix, and its opcode.
+#[derive(Clone, Copy)]
+struct Vex(u8, u8, u8);
+
+const LOAD: Vex = Vex(1, 0, 0x10);
+const STORE: Vex = Vex(1, 0, 0x11);
+const LOAD_PAIR: Vex = Vex(1, 3, 0x12);
+const STORE_PAIR: Vex = Vex(1, 0, 0x13);
+const SQRT: Vex = Vex(1, 0, 0x51);
+const AND: Vex = Vex(1, 0, 0x54);
+const OR: Vex = Vex(1, 0, 0x56);
+const XOR: Vex = Vex(1, 0, 0x57);
+const ADD: Vex = Vex(1, 0, 0x58);
+const MUL: Vex = Vex(1, 0, 0x59);
+const SUB: Vex = Vex(1, 0, 0x5c);
+const MIN: Vex = Vex(1, 0, 0x5d);
+const DIV: Vex = Vex(1, 0, 0x5e);
+const MAX: Vex = Vex(1, 0, 0x5f);
+const SHIFT: Vex = Vex(1, 1, 0x72);
+const COMPARE: Vex = Vex(1, 0, 0xc2);
+const SHUFFLE: Vex = Vex(1, 0, 0xc6);
+const BROADCAST: Vex = Vex(2, 1, 0x18);
+const PICK_HALVES: Vex = Vex(3, 1, 0x06);
+const EXTRACT_LANE: Vex = Vex(3, 1, 0x17);
+const INSERT_HALF: Vex = Vex(3, 1, 0x18);
+const EXTRACT_HALF: Vex = Vex(3, 1, 0x19);
+const INSERT_LANE: Vex = Vex(3, 1, 0x21);
+const BLEND: Vex = Vex(3, 1, 0x4a);
+/// The 132 forms. The 213 forms are 0x10 further, and the 231 forms 0x20.
+const MUL_ADD: u8 = 0x98;
+const MUL_SUB_FROM: u8 = 0x9c;
+
+#[derive(Default)]
+pub struct Avx2(Vec<u8>);
+
+impl Avx2 {
+    fn operands(&mut self, register: Register, other: Source) {
+        let register = (register & 7) << 3;
+        match other {
+            Source::Register(other) => self.0.push(0xc0 | register | other & 7),
+            Source::Memory(Memory(base, displacement)) => {
+                let is_short = i8::try_from(displacement).is_ok();
+                self.0
+                    .push(if is_short { 0x40 } else { 0x80 } | register | base & 7);
+                // The number of rsp and r12 announces an index byte.
+                if base & 7 == 4 {
+                    self.0.push(0x24);
+                }
+                self.0
+                    .extend(&(displacement as i32).to_le_bytes()[..if is_short { 1 } else { 4 }]);
+            }
+        }
+    }
+
+    /// A 64-bit integer instruction.
+    fn general(&mut self, opcode: u8, register: Register, other: Source) {
+        self.0
+            .extend([0x48 | (register >> 3) << 2 | high_bit(other), opcode]);
+        self.operands(register, other);
+    }
+
+    fn vex(
+        &mut self,
+        Vex(map, prefix, opcode): Vex,
+        wide: bool,
+        register: Register,
+        first: Register,
+        second: Source,
+    ) {
+        let extensions = (register >> 3) << 7 | high_bit(second) << 5;
+        self.0.extend([
+            0xc4,
+            !extensions & 0xe0 | map,
+            (!first & 15) << 3 | u8::from(wide) << 2 | prefix,
+            opcode,
+        ]);
+        self.operands(register, second);
+    }
+
+    /// On eight lanes. An instruction with no `first` operand takes 0 there.
+    fn wide(&mut self, vex: Vex, register: Register, first: Register, second: Source) -> &mut Self {
+        self.vex(vex, true, register, first, second);
+        self
+    }
+
+    /// On four lanes.
+    fn narrow(
+        &mut self,
+        vex: Vex,
+        register: Register,
+        first: Register,
+        second: Source,
+    ) -> &mut Self {
+        self.vex(vex, false, register, first, second);
+        self
+    }
+
+    fn immediate(&mut self, byte: u8) {
+        self.0.push(byte);
+    }
+
+    fn in_register(&mut self, source: Source) -> Register {
+        match source {
+            Source::Register(register) => register,
+            Source::Memory(_) => {
+                self.wide(LOAD, SPARE, 0, source);
+                SPARE
+            }
+        }
+    }
+
+    fn binary(&mut self, vex: Vex, result: Register, a: Source, b: Source) -> &mut Self {
+        let a = self.in_register(a);
+        self.wide(vex, result, a, b)
+    }
+
+    fn commutative(&mut self, vex: Vex, result: Register, a: Source, b: Source) {
+        match a {
+            Source::Memory(_) => self.binary(vex, result, b, a),
+            Source::Register(_) => self.binary(vex, result, a, b),
+        };
+    }
+
+    /// The result overwrites an operand, and each form lets it be another.
+    fn fused(&mut self, opcode: u8, result: Register, [mut a, mut b, c]: [Source; 3]) {
+        let form = |distance: u8| Vex(2, 1, opcode + distance);
+        let overwritten = Source::Register(result);
+        if b == overwritten || matches!(a, Source::Memory(_)) {
+            (a, b) = (b, a);
+        }
+        match b {
+            _ if c == overwritten => self.binary(form(0x20), result, a, b),
+            _ if a != overwritten => self
+                .wide(LOAD, result, 0, c)
+                .binary(form(0x20), result, a, b),
+            Source::Memory(_) => self.binary(form(0), result, c, b),
+            Source::Register(_) => self.binary(form(0x10), result, b, c),
+        };
+    }
+
+    fn fold_lanes(&mut self, vex: Vex, result: Register, source: Source) {
+        if source != Source::Register(result) {
+            self.wide(LOAD, result, 0, source);
+        }
+        for (exchange, pattern) in [(PICK_HALVES, 0x01), (SHUFFLE, 0x4e), (SHUFFLE, 0xb1)] {
+            self.wide(exchange, SPARE, result, Source::Register(result))
+                .immediate(pattern);
+            self.wide(vex, result, result, Source::Register(SPARE));
+        }
+    }
+
+    /// Up to four lanes. Loads and stores cut them alike, so that the processor can forward one to the other.
+    fn load_half(&mut self, vector: Register, from: Memory, stride: isize, count: usize) {
+        let (vex, done) = match (stride, count) {
+            (1, 4) => (LOAD, 4),
+            (1, 2..) => (LOAD_PAIR, 2),
+            _ => (BROADCAST, 1),
+        };
+        self.narrow(vex, vector, 0, Source::Memory(from));
+        for lane in done..count as u8 {
+            let from = Source::Memory(from.plus_floats(isize::from(lane) * stride));
+            self.narrow(INSERT_LANE, vector, vector, from)
+                .immediate(lane << 4);
+        }
+    }
+
+    fn store_half(&mut self, vector: Register, to: Memory, stride: isize, count: usize) {
+        let mut done = 0;
+        if stride == 1 && count >= 2 {
+            let vex;
+            (vex, done) = if count == 4 {
+                (STORE, 4)
+            } else {
+                (STORE_PAIR, 2)
+            };
+            self.narrow(vex, vector, 0, Source::Memory(to));
+        }
+        for lane in done..count as u8 {
+            let to = Source::Memory(to.plus_floats(isize::from(lane) * stride));
+            self.narrow(EXTRACT_LANE, vector, 0, to).immediate(lane);
+        }
+    }
+
+    fn push_or_pop(&mut self, opcode: u8, register: Register) {
+        self.0.extend([0x40 | register >> 3, opcode | register & 7]);
+    }
+}
+
+fn high_bit(source: Source) -> u8 {
+    let (Source::Register(register) | Source::Memory(Memory(register, _))) = source;
+    register >> 3
+}
+
+impl Assembler for Avx2 {
+    const LANES: usize = 8;
+    const VECTORS: &[Register] = &[0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14];
+    const GENERAL: &[Register] = &[1, 2, 3, 5, 8, 9, 10, 11, 12, 13, 14, 15];
+    const TEMPORARY: Register = 0;
+    const FRAME: Register = 7;
+    const CONSTANTS: Register = 6;
+
+    fn enter(&mut self) {
+        const BRANCH_TARGET: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
+        self.0.extend(BRANCH_TARGET);
+        for register in CALLEE_SAVED {
+            self.push_or_pop(0x50, register);
+        }
+    }
+
+    fn leave(mut self) -> Vec<u8> {
+        const CLEAR_UPPER_HALVES_AND_RETURN: [u8; 4] = [0xc5, 0xf8, 0x77, 0xc3];
+        for register in CALLEE_SAVED.into_iter().rev() {
+            self.push_or_pop(0x58, register);
+        }
+        self.0.extend(CLEAR_UPPER_HALVES_AND_RETURN);
+        self.0
+    }
+
+    fn position(&self) -> usize {
+        self.0.len()
+    }
+
+    /// The flags are still those of the `add` that changed the register.
+    fn jump_back_unless_zero(&mut self, _: Register, position: usize) {
+        let distance = position as i32 - (self.0.len() + 6) as i32;
+        self.0.extend([0x0f, 0x85]);
+        self.0.extend(distance.to_le_bytes());
+    }
+
+    fn set(&mut self, register: Register, value: isize) {
+        self.general(0xc7, 0, Source::Register(register));
+        self.0.extend((value as i32).to_le_bytes());
+    }
+
+    fn add(&mut self, register: Register, value: isize) {
+        self.general(0x81, 0, Source::Register(register));
+        self.0.extend((value as i32).to_le_bytes());
+    }
+
+    fn load_general(&mut self, register: Register, from: Memory) {
+        self.general(0x8b, register, Source::Memory(from));
+    }
+
+    fn store_general(&mut self, register: Register, to: Memory) {
+        self.general(0x89, register, Source::Memory(to));
+    }
+
+    fn load(&mut self, vector: Register, from: Memory, stride: isize, count: usize) {
+        match (stride, count) {
+            (0, _) => _ = self.wide(BROADCAST, vector, 0, Source::Memory(from)),
+            (1, 8) => _ = self.wide(LOAD, vector, 0, Source::Memory(from)),
+            (_, ..=4) => self.load_half(vector, from, stride, count),
+            _ => {
+                self.load_half(vector, from, stride, 4);
+                self.load_half(SPARE, from.plus_floats(4 * stride), stride, count - 4);
+                self.wide(INSERT_HALF, vector, vector, Source::Register(SPARE))
+                    .immediate(1);
+            }
+        }
+    }
+
+    fn store(&mut self, vector: Register, to: Memory, stride: isize, count: usize) {
+        match (stride, count) {
+            (1, 8) => _ = self.wide(STORE, vector, 0, Source::Memory(to)),
+            (_, ..=4) => self.store_half(vector, to, stride, count),
+            _ => {
+                self.store_half(vector, to, stride, 4);
+                self.wide(EXTRACT_HALF, vector, 0, Source::Register(SPARE))
+                    .immediate(1);
+                self.store_half(SPARE, to.plus_floats(4 * stride), stride, count - 4);
+            }
+        }
+    }
+
+    fn apply(&mut self, primitive: Primitive, result: Register, operands: &[Source]) {
+        let [a, b, c] = [0, 1, 2].map(|index| *operands.get(index).unwrap_or(&operands[0]));
+        match primitive {
+            Primitive::Add => self.commutative(ADD, result, a, b),
+            Primitive::Mul => self.commutative(MUL, result, a, b),
+            Primitive::And => self.commutative(AND, result, a, b),
+            Primitive::Or => self.commutative(OR, result, a, b),
+            Primitive::Xor => self.commutative(XOR, result, a, b),
+            Primitive::Sub => _ = self.binary(SUB, result, a, b),
+            Primitive::Div => _ = self.binary(DIV, result, a, b),
+            Primitive::Max => _ = self.binary(MAX, result, a, b),
+            Primitive::Min => _ = self.binary(MIN, result, a, b),
+            Primitive::Sqrt => _ = self.wide(SQRT, result, 0, a),
+            Primitive::MulAdd => self.fused(MUL_ADD, result, [a, b, c]),
+            Primitive::MulSubFrom => self.fused(MUL_SUB_FROM, result, [a, b, c]),
+            Primitive::Less => self.binary(COMPARE, result, a, b).immediate(0x11),
+            Primitive::Equal => self.binary(COMPARE, result, a, b).immediate(0x00),
+            Primitive::Blend => {
+                let mask = self.in_register(a);
+                self.binary(BLEND, result, c, b).immediate(mask << 4);
+            }
+            Primitive::IntoExponent | Primitive::FromExponent => {
+                let direction = if primitive == Primitive::IntoExponent {
+                    6
+                } else {
+                    2
+                };
+                let a = Source::Register(self.in_register(a));
+                self.wide(SHIFT, direction, result, a)
+                    .immediate(MANTISSA_BITS as u8);
+            }
+            Primitive::SumOfLanes => self.fold_lanes(ADD, result, a),
+            Primitive::MaxOfLanes => self.fold_lanes(MAX, result, a),
+            Primitive::Scalar(_) => unreachable!("a routine with a scalar function is interpreted"),
+        }
+    }
+}
