@@ -5,16 +5,27 @@ use std::collections::HashSet;
 use anyhow::Result;
 
 use super::contraction::suits_winograd;
-use crate::ir::{Binary, Builder, Graph, Id, Node, Op, Reduction, Resize, Unary, Window};
+use super::padding::without_overhang;
+use crate::ir::{Binary, Builder, Graph, Id, Op, Pooling, Reduction, Resize, Unary};
 
-/// Removes `Resize`, and the channel multiplier of depthwise convolutions.
+/// Removes `Resize`, and the channel multiplier of depthwise convolutions. A ReLU moves past a
+/// maximum, where it has fewer elements.
 pub fn to_differentiable_ops(graph: &Graph) -> Result<Graph> {
+    let readers = graph.readers();
     graph.rewrite(|b, id, inputs| {
         let node = &graph[id];
         match node.op {
             Op::Resize(resize) => [2, 1].into_iter().try_fold(inputs[0], |x, axis| {
                 resized(b, x, resize, axis, node.shape[axis])
             }),
+            Op::Pool {
+                kind: Pooling::Max, ..
+            } if b.graph()[inputs[0]].op == Op::Unary(Unary::Relu)
+                && readers[node.inputs[0].0].len() == 1 =>
+            {
+                let largest = b.copy(node, &[b.graph()[inputs[0]].inputs[0]])?;
+                b.unary(Unary::Relu, largest)
+            }
             Op::Conv { window, groups } if groups > 1 && groups == b.shape(inputs[0])[3] => {
                 let (pixels, filters) = (b.shape(inputs[0])[..3].to_vec(), node.shape[3]);
                 let column = b.reshape(inputs[0], &[&pixels[..], &[groups, 1]].concat())?;
@@ -95,6 +106,16 @@ pub fn to_kernel_ops(graph: Graph) -> Result<Graph> {
                 },
                 &[x],
             ) if with_variance.contains(&(node.inputs[0], axes)) => Ok(moments(b, x, axes)?.0),
+            // Pooling only spreads a gradient over the pixels.
+            (
+                Op::Reduce {
+                    kind: Reduction::Sum,
+                    axes,
+                },
+                &[x],
+            ) if matches!(b.graph()[x].op, Op::PoolGrad { .. }) && node.shape[1..3] == [1, 1] => {
+                b.reduce(Reduction::Sum, b.graph()[x].inputs[1], axes)
+            }
             (Op::Norm { axes, epsilon }, &[x, gamma, beta]) => {
                 norm(b, [x, gamma, beta], axes, epsilon.0)
             }
@@ -110,7 +131,7 @@ pub fn to_kernel_ops(graph: Graph) -> Result<Graph> {
             (
                 Op::Conv { .. } | Op::ConvTranspose { .. } | Op::ConvFilterGrad { .. },
                 &[x, other],
-            ) if !suits_winograd(&graph, node) => with_explicit_padding(b, node, x, other),
+            ) if !suits_winograd(&graph, node) => without_overhang(b, node, x, other),
             _ => b.copy(node, inputs),
         }
     })
@@ -235,34 +256,4 @@ fn softmax(b: &mut Builder, x: Id) -> Result<Id> {
     let (one, total) = (b.scalar(1.0), b.reduce(Reduction::Sum, powers, &last)?);
     let share = b.div(one, total)?;
     b.mul(powers, share)
-}
-
-/// Pads the first operand so that every tap of the window lies on it. `placement` has its producer
-/// write straight into the padded buffer, so this seldom costs a copy.
-fn with_explicit_padding(b: &mut Builder, node: &Node, x: Id, other: Id) -> Result<Id> {
-    let mut op = node.op.clone();
-    let mut amounts = [[0, 0]; 4];
-    for axis in 0..2 {
-        amounts[axis + 1] = match &mut op {
-            Op::ConvTranspose { window, .. } => {
-                extend_transposed(window, axis, b.shape(x)[axis + 1], node.shape[axis + 1])
-            }
-            Op::Conv { window, .. } | Op::ConvFilterGrad { window, .. } => {
-                [&mut window.pad_before[axis], &mut window.pad_after[axis]].map(std::mem::take)
-            }
-            _ => [0, 0],
-        };
-    }
-    let padded = b.pad(x, &amounts, 0.0)?;
-    b.apply(op, &[padded, other], &node.shape)
-}
-
-/// The zeros that a transposed convolution reads beyond its input; the window is moved to include them.
-fn extend_transposed(window: &mut Window, axis: usize, input: usize, output: usize) -> [usize; 2] {
-    let (stride, pad) = (window.stride[axis], window.pad_before[axis]);
-    let before = (window.span(axis) - 1).saturating_sub(pad) / stride;
-    let after = ((output - 1 + pad) / stride + 1).saturating_sub(input);
-    window.pad_before[axis] += before * stride;
-    window.pad_after[axis] += after * stride;
-    [before, after]
 }

@@ -15,7 +15,7 @@ impl Emitter<'_> {
     pub fn depthwise(&mut self, patches: &View, filter: &View, out: &View, epilogue: &Epilogue) {
         let out = channels_last(out);
         let mut map = Map::default();
-        let mut sum = None;
+        let mut terms = Vec::new();
         for tap in taps(filter) {
             let weights = channels_last(&at_tap(filter, 1, tap));
             let term = product(
@@ -24,17 +24,14 @@ impl Emitter<'_> {
                 &weights,
                 &out.shape,
             );
-            sum = Some(sum.map_or(term, |sum| {
-                map.compute(Formula::Binary(Binary::Add), &[sum, term])
-            }));
+            terms.push(term);
         }
-        let sum = sum.unwrap_or_else(|| map.read(&self.program.constant(0.0), &out.shape));
-        map.finish_product(sum, &with_channels_last(epilogue), &out);
+        let sum = map.combine(Binary::Add, &terms);
+        map.finish_product(sum, &epilogue.arranged(channels_last), &out);
         self.push(Kernel::Map(map));
     }
 
-    /// `patches` is `[C, taps down, taps across, 1, N, H, W]`, `gradient` is `[C, N, H, W, 1]`, and
-    /// `out` is `[C, down, across, 1, 1]`.
+    /// `gradient` has the shape of the convolution's result, and `out` that of its filter.
     pub fn depthwise_filter_gradient(
         &mut self,
         patches: &View,
@@ -42,16 +39,13 @@ impl Emitter<'_> {
         out: &View,
         epilogue: &Epilogue,
     ) {
-        let (patches, gradient) = (
-            patches.permuted(&[0, 4, 5, 6, 1, 2, 3]),
-            channels_last(gradient),
-        );
+        let gradient = channels_last(gradient);
         let sums = self.program.allocate(&channels_last(out).shape);
         let mut map = Map::default();
         for tap in taps(out) {
             let term = product(
                 &mut map,
-                &channels_last(&at_tap(&patches, 4, tap)),
+                &channels_last(&at_tap(patches, 4, tap)),
                 &gradient,
                 &gradient.shape,
             );
@@ -65,7 +59,7 @@ impl Emitter<'_> {
 
         let mut map = Map::default();
         let sum = map.read(&sums, &sums.shape);
-        map.finish_product(sum, &with_channels_last(epilogue), &channels_last(out));
+        map.finish_product(sum, &epilogue.arranged(channels_last), &channels_last(out));
         self.push(Kernel::Map(map));
     }
 }
@@ -82,13 +76,6 @@ fn at_tap(view: &View, axis: usize, [down, across]: [usize; 2]) -> View {
 /// Axes after the first four have size 1, and are dropped.
 fn channels_last(view: &View) -> View {
     view.permuted(&[1, 2, 3, 0])
-}
-
-fn with_channels_last(epilogue: &Epilogue) -> Epilogue {
-    Epilogue {
-        addend: epilogue.addend.as_ref().map(channels_last),
-        ..epilogue.clone()
-    }
 }
 
 fn product(map: &mut Map, a: &View, b: &View, shape: &[usize]) -> Operand {

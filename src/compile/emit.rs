@@ -6,9 +6,7 @@ use anyhow::{Context, Result, bail};
 
 use super::fuse::{self, Fusion, Unit, is_source};
 use super::program::Step;
-use super::{
-    Formula, Gather, Kernel, Map, Operand, Pool, Program, Storage, View, in_place, placement,
-};
+use super::{Formula, Gather, Kernel, Map, Operand, Program, Storage, View, in_place, placement};
 use crate::ir::{Graph, Id, Op};
 use crate::weights::WeightSpec;
 
@@ -187,7 +185,7 @@ impl Emitter<'_> {
         self.view_that(id, |view| in_arena && view.is_contiguous())
     }
 
-    fn copy(&mut self, from: &View, to: &View) {
+    pub fn copy(&mut self, from: &View, to: &View) {
         if !from.same_elements(to) {
             let from = self.as_floats(from.clone());
             self.push(Kernel::Map(Map::copy(&from, to)));
@@ -271,19 +269,7 @@ impl Emitter<'_> {
                 self.gather(id, axis, batch_axes)?
             }
             Op::Pool { kind, window } | Op::PoolGrad { kind, window } => {
-                let image = self.view_that(node.inputs[0], View::has_dense_rows);
-                let gradient = node
-                    .inputs
-                    .get(1)
-                    .map(|&gradient| self.view_that(gradient, View::has_dense_rows));
-                let out = self.destination(id);
-                self.push(Kernel::Pool(Pool {
-                    kind,
-                    window,
-                    image,
-                    gradient,
-                    out,
-                }));
+                self.pool(id, kind, window)
             }
             _ => bail!("there is no kernel for {}", node.op.name()),
         }

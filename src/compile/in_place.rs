@@ -113,6 +113,9 @@ pub fn overwrite_dead_operands(program: &mut Program) {
         program.steps[index].kernel.redirect(&target);
     }
     program
+        .steps
+        .retain(|step| !matches!(&step.kernel, Kernel::Map(map) if map.is_copy_onto_itself()));
+    program
         .outputs
         .iter_mut()
         .for_each(|view| view.buffer = target[view.buffer]);

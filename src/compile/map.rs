@@ -36,6 +36,13 @@ impl Map {
         map
     }
 
+    pub fn is_copy_onto_itself(&self) -> bool {
+        match (&self.stores[..], &self.reductions[..]) {
+            ([(Operand::Read(index), to)], []) => self.operands[*index].same_elements(to),
+            _ => false,
+        }
+    }
+
     /// `view` broadcast to `shape`, which is the step's but for axes of size 1.
     pub fn read(&mut self, view: &View, shape: &[usize]) -> Operand {
         let view = view.broadcast(shape).squeezed();
@@ -49,6 +56,13 @@ impl Map {
     pub fn compute(&mut self, formula: Formula, operands: &[Operand]) -> Operand {
         self.formulas.push((formula, operands.to_vec()));
         Operand::Computed(self.formulas.len() - 1)
+    }
+
+    /// From left to right. There is at least one value.
+    pub fn combine(&mut self, kind: Binary, values: &[Operand]) -> Operand {
+        values[1..].iter().fold(values[0], |so_far, &next| {
+            self.compute(Formula::Binary(kind), &[so_far, next])
+        })
     }
 
     /// Stores `sum` as a product with this epilogue would.

@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use super::{Program, Storage, in_place};
 
 /// Floats per cache line.
-const LINE: usize = 16;
+pub const LINE: usize = 16;
 /// Packing tightly is quadratic, so only this many of the largest buffers get it.
 const TIGHTLY_PACKED: usize = 2048;
 

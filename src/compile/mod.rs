@@ -2,6 +2,7 @@
 
 mod autodiff;
 mod contraction;
+mod convolution;
 mod decompose;
 mod depthwise;
 mod derivatives;
@@ -11,7 +12,9 @@ mod fuse;
 mod in_place;
 mod map;
 mod memory;
+mod padding;
 mod placement;
+mod pooling;
 mod program;
 mod recompute;
 mod stash;
@@ -26,8 +29,9 @@ use crate::weights::WeightSpec;
 
 pub use frozen_front::FrozenFront;
 pub use map::{Formula, Map, Operand};
+pub use memory::LINE;
 pub use program::{
-    Epilogue, Gather, Kernel, Medium, Pool, Product, Program, Stash, Storage, Winograd,
+    Buffer, Epilogue, Gather, Kernel, Medium, Pool, Product, Program, Stash, Storage, Winograd,
 };
 pub use strategy::{Options, Strategy};
 pub use update::{GRADIENT_SLOT, Learner};

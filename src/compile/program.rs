@@ -22,6 +22,16 @@ pub struct Buffer {
     pub size: usize,
 }
 
+impl Buffer {
+    /// The one value of a view of it, if that is known already.
+    pub fn literal(&self, view: &View) -> Option<f32> {
+        match &self.storage {
+            Storage::Const(values) if view.is_uniform() => Some(values[view.offset]),
+            _ => None,
+        }
+    }
+}
+
 #[derive(Clone, PartialEq)]
 pub enum Storage {
     Arena {
@@ -81,6 +91,16 @@ pub struct Epilogue {
     /// It has the shape of `out`, and dense rows.
     pub addend: Option<View>,
     pub relu: bool,
+}
+
+impl Epilogue {
+    /// For a result whose axes are changed in this way.
+    pub fn arranged(&self, arrange: impl Fn(&View) -> View) -> Self {
+        Self {
+            addend: self.addend.as_ref().map(arrange),
+            ..self.clone()
+        }
+    }
 }
 
 /// A 3×3 convolution of stride 1, or its filter's gradient.

@@ -2,7 +2,9 @@
 
 use std::path::PathBuf;
 
+use super::fuse::is_product;
 use super::recompute::Segments;
+use crate::ir::{Graph, Op};
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -35,16 +37,60 @@ impl Default for Options {
 pub struct Strategy {
     /// The samples that run at once.
     pub rows: usize,
+    /// The parts are dealt to this many lanes, each with its own sums, so that lanes can run at once.
+    pub lanes: usize,
     pub recompute: Option<Segments>,
 }
 
 impl Strategy {
+    /// Parts that each run from start to end on one core, where their data stays and no step waits
+    /// for another thread. `None` unless the work outweighs what each part spends on the weights.
+    pub fn side_by_side(forward: &Graph, batch: usize) -> Option<Strategy> {
+        const MOST_LANES: usize = 4;
+        // A part's forward pass needs this many operations per weight; one of more than two, the second number.
+        const FEWEST_PER_WEIGHT: [u64; 2] = [96, 384];
+        const FEWEST_PER_PRODUCT: u64 = 1 << 20;
+        // Results of a part's products that stay in the cache, with what comes of them, in floats.
+        const CACHED_RESULTS: u64 = 1 << 18;
+        let (mut flops, mut products, mut results, mut weights) = (0u64, 0, 0, 0);
+        for (id, node) in forward.iter() {
+            if is_product(&node.op) {
+                (flops, products, results) = (
+                    flops.saturating_add(forward.flops(id)),
+                    products + 1,
+                    results + node.size() as u64,
+                );
+            } else if matches!(node.op, Op::Param(_)) {
+                weights += node.size() as u64;
+            }
+        }
+        let pays = |parts: u64| match parts {
+            _ if parts > batch as u64 => false,
+            2 => flops / 2 >= FEWEST_PER_WEIGHT[0] * weights,
+            _ => {
+                flops / parts >= (FEWEST_PER_WEIGHT[1] * weights).max(FEWEST_PER_PRODUCT * products)
+                    && 2 * results / parts > CACHED_RESULTS
+            }
+        };
+        let parts = (1..u64::BITS)
+            .map(|power| 1 << power)
+            .take_while(|&parts| pays(parts))
+            .last();
+        let rows = batch.div_ceil(parts? as usize);
+        Some(Strategy {
+            rows,
+            lanes: batch.div_ceil(rows).min(MOST_LANES),
+            recompute: None,
+        })
+    }
+
     /// The whole batch, then ever smaller parts of it.
     pub fn splits(batch: usize) -> impl Iterator<Item = Strategy> {
         let halves =
             std::iter::successors(Some(batch), |&rows| (rows > 1).then(|| rows.div_ceil(2)));
         halves.map(|rows| Strategy {
             rows,
+            lanes: 1,
             recompute: None,
         })
     }
@@ -60,6 +106,7 @@ impl Strategy {
             .chain(thorough)
             .map(move |segments| Strategy {
                 rows,
+                lanes: 1,
                 recompute: Some(segments),
             })
     }

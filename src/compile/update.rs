@@ -8,8 +8,9 @@ use crate::ir::{Binary, Builder, Graph, Id, Op, ParamRef, Unary};
 use crate::layers::Optimizer;
 use crate::weights::WeightSpec;
 
-/// The `ParamRef::slot` in which the parts of a split batch add up a weight's gradient.
-pub const GRADIENT_SLOT: usize = usize::MAX;
+/// The `ParamRef::slot` in which the parts of a split batch add up a weight's gradient. Each further
+/// lane has the next slot.
+pub const GRADIENT_SLOT: usize = usize::MAX / 2;
 
 /// Every graph from here takes, after its data, the optimizer's scalars and then the loss scale.
 /// Forward graphs have the outputs `[loss, objective]`.
@@ -34,8 +35,9 @@ impl Learner<'_> {
         updater.finish(b, vec![loss])
     }
 
-    /// One part of a split batch: it adds to the gradients in `GRADIENT_SLOT`. Its output is its share of the loss.
-    pub fn part(&self, forward: Graph) -> Result<Graph> {
+    /// One part of a split batch: it stores its gradients in `GRADIENT_SLOT`, or `adds` them to what
+    /// is there. Its output is its share of the loss.
+    pub fn part(&self, forward: Graph, adds: bool) -> Result<Graph> {
         let (
             mut b,
             loss,
@@ -56,24 +58,42 @@ impl Learner<'_> {
                     slot: GRADIENT_SLOT,
                 };
                 let so_far = b.apply(Op::Param(slot), &[], &self.weights[index].shape)?;
-                updates.push((slot, b.add(so_far, gradient)?));
+                updates.push((
+                    slot,
+                    if adds {
+                        b.add(so_far, gradient)?
+                    } else {
+                        gradient
+                    },
+                ));
                 Ok(())
             },
         )?;
         Ok(b.finish(vec![loss], updates))
     }
 
-    /// The end of a split batch: it applies the gradients that `part` has summed.
-    pub fn apply_sums(&self, part: &Graph) -> Result<Graph> {
+    /// The end of a split batch: it applies the gradients that `part` has summed in each lane.
+    pub fn apply_sums(&self, part: &Graph, lanes: usize) -> Result<Graph> {
         let mut b = Builder::like(part);
         let mut updater = Updater::new(self, &mut b, Vec::new())?;
         for &(slot, sum) in &part.updates {
             b.resume_layer(part[sum].layer);
             let shape = &self.weights[slot.weight].shape;
-            let (weight, gradient) = (
+            let (weight, mut gradient) = (
                 b.param(slot.weight, shape)?,
                 b.apply(Op::Param(slot), &[], shape)?,
             );
+            for lane in 1..lanes {
+                let sum = b.apply(
+                    Op::Param(ParamRef {
+                        slot: slot.slot + lane,
+                        ..slot
+                    }),
+                    &[],
+                    shape,
+                )?;
+                gradient = b.add(gradient, sum)?;
+            }
             updater.accept(&mut b, slot.weight, weight, gradient)?;
         }
         updater.finish(b, Vec::new())

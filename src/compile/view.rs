@@ -1,5 +1,7 @@
 //! Where a tensor's elements lie. Slicing, transposing, broadcasting and most reshaping only change this.
 
+use std::ops::Range;
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct View {
     pub buffer: usize,
@@ -63,6 +65,11 @@ impl View {
         self.real_axes().eq(View::whole(0, &self.shape).real_axes())
     }
 
+    /// Whether it is one element, repeated.
+    pub fn is_uniform(&self) -> bool {
+        self.real_axes().all(|(_, stride)| stride == 0)
+    }
+
     /// Whether neighbours on the last axis are neighbours in memory.
     pub fn has_dense_rows(&self) -> bool {
         self.axes()
@@ -70,8 +77,8 @@ impl View {
             .is_none_or(|(size, stride)| size == 1 || stride == 1)
     }
 
-    /// Whether every element lies in a buffer of that size.
-    pub fn fits(&self, buffer_size: usize) -> bool {
+    /// From the lowest offset in the buffer to past the highest.
+    pub fn span(&self) -> Range<isize> {
         let reach = |side: fn(isize, isize) -> isize| {
             self.offset as isize
                 + self
@@ -79,7 +86,12 @@ impl View {
                     .map(|(size, stride)| side(0, (size as isize - 1) * stride))
                     .sum::<isize>()
         };
-        self.size() == 0 || reach(isize::min) >= 0 && reach(isize::max) < buffer_size as isize
+        reach(isize::min)..reach(isize::max) + 1
+    }
+
+    /// Whether every element lies in a buffer of that size.
+    pub fn fits(&self, buffer_size: usize) -> bool {
+        self.size() == 0 || self.span().start >= 0 && self.span().end <= buffer_size as isize
     }
 
     /// `count` indices of `axis`, from `start`; a negative step goes backwards.

@@ -7,10 +7,12 @@ use std::time::Instant;
 
 use anyhow::{Context as _, Result};
 
+use super::cold::cold_buffers;
 use super::context::{Context, Scratch};
-use super::map::{Map, Routines};
+use super::map::Map;
+use super::nest::Routines;
 use super::product::{self, Product};
-use super::routine::{Library, Target};
+use super::routine::Library;
 use super::simd::Isa;
 use super::winograd::Winograd;
 use super::{gather, pool, stash};
@@ -58,7 +60,8 @@ pub struct StepProfile {
 }
 
 impl Executable {
-    pub fn new(#[allow(unused_mut)] mut program: Program, isa: Isa) -> Result<Self> {
+    pub fn new(mut program: Program, isa: Isa) -> Result<Self> {
+        let cold = cold_buffers(&mut program);
         #[cfg(test)]
         let lifetimes = program.lifetimes();
         let Program {
@@ -69,26 +72,23 @@ impl Executable {
             layers,
             arena_size,
         } = program;
-        let mut routines = Routines::new(Target::of(isa));
-        let literal = |view: &View| match &buffers[view.buffer].storage {
-            Storage::Const(values) if view.strides.iter().all(|&stride| stride == 0) => {
-                Some(values[view.offset])
-            }
-            _ => None,
-        };
-        let mut prepare = |kernel| match kernel {
-            Kernel::Map(map) => Prepared::Map(Map::new(map, &literal, &mut routines).into()),
+        let mut routines = Routines::new(isa);
+        let mut prepare = |kernel, cold: Vec<View>| match kernel {
+            Kernel::Map(map) => Prepared::Map(Map::new(map, &buffers, &mut routines).into()),
             Kernel::Product(product) => {
-                let quantized = matches!(buffers[product.b.buffer].storage, Storage::Packed(_));
-                Prepared::Product(Product::new(product, quantized).into())
+                let storage = &buffers[product.b.buffer].storage;
+                Prepared::Product(Product::new(product, storage, &cold, &mut routines).into())
             }
-            Kernel::Winograd(winograd) => Prepared::Winograd(Winograd::new(winograd, isa).into()),
+            Kernel::Winograd(winograd) => {
+                let storage = &buffers[winograd.other.buffer].storage;
+                Prepared::Winograd(Winograd::new(winograd, storage, &mut routines).into())
+            }
             plain => Prepared::Plain(plain.into()),
         };
         #[allow(unused_mut)]
-        let mut steps: Vec<_> = (steps.into_iter())
-            .map(|step| Step {
-                kernel: prepare(step.kernel),
+        let mut steps: Vec<_> = (steps.into_iter().zip(cold))
+            .map(|(step, cold)| Step {
+                kernel: prepare(step.kernel, cold),
                 layer: step.layer,
                 nanoseconds: 0.into(),
                 runs: 0.into(),
@@ -130,6 +130,7 @@ impl Executable {
             inputs,
             outputs,
             arena_size,
+
             scratch,
             steps,
             layers,

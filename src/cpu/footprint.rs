@@ -73,6 +73,8 @@ impl MemoryUse {
 pub struct Footprint {
     without_threads: MemoryUse,
     per_thread: u64,
+    /// So many teams of threads can each have an arena.
+    lanes: usize,
 }
 
 impl Footprint {
@@ -80,6 +82,7 @@ impl Footprint {
         programs: &[&Executable],
         weights: &[WeightSpec],
         optimizer: u64,
+        lanes: usize,
         options: &Options,
     ) -> Self {
         let largest = |floats: fn(&Executable) -> usize| {
@@ -105,19 +108,24 @@ impl Footprint {
             process: PROCESS_BYTES
                 + programs
                     .iter()
-                    .map(|program| program.step_count() as u64 * STEP_BYTES)
+                    .map(|program| {
+                        program.step_count() as u64 * STEP_BYTES + program.library.size() as u64
+                    })
                     .sum::<u64>(),
         };
         Self {
             without_threads,
+            lanes,
             per_thread: largest(|program| program.scratch.per_thread) + THREAD_BYTES,
         }
     }
 
     pub fn with_threads(&self, threads: usize) -> MemoryUse {
+        let (one, arenas) = (self.without_threads, self.lanes.min(threads) as u64);
         MemoryUse {
-            scratch: self.without_threads.scratch + self.per_thread * threads as u64,
-            ..self.without_threads
+            activations: one.activations * arenas,
+            scratch: one.scratch * arenas + self.per_thread * threads as u64,
+            ..one
         }
     }
 
@@ -127,8 +135,11 @@ impl Footprint {
 
     /// The most threads that fit.
     pub fn threads_within(&self, budget: u64) -> usize {
-        (budget.saturating_sub(self.without_threads.total()) / self.per_thread).clamp(1, 1 << 16)
-            as usize
+        const MOST_THREADS: usize = 1 << 12;
+        (2..=MOST_THREADS)
+            .take_while(|&threads| self.with_threads(threads).total() <= budget)
+            .last()
+            .unwrap_or(1)
     }
 }
 

@@ -1,12 +1,15 @@
 //! Programs that only compute outputs.
 
+use std::ops::Range;
+
 use anyhow::{Result, ensure};
 
 use super::context::Moment;
-use super::engine::{Engine, Fill, Weights};
+use super::engine::{Engine, unshared};
 use super::executable::Executable;
 use super::footprint::{Footprint, MemoryUse, budget};
 use super::simd::Isa;
+use super::workspace::{Run, Weights};
 use crate::compile::{Options, Strategy, compile};
 use crate::ir::Graph;
 use crate::weights::{Store, WeightSpec};
@@ -59,7 +62,7 @@ impl Inference {
             .and_then(|&input| graph[input].shape.first().copied())
             .unwrap_or(1);
         let program = Executable::new(compile(graph, weights, options)?, isa)?;
-        let footprint = Footprint::new(&[&program], weights, 0, options);
+        let footprint = Footprint::new(&[&program], weights, 0, 1, options);
         let most_threads = footprint.threads_within(budget(options));
         Ok(Self {
             program,
@@ -80,23 +83,30 @@ impl Inference {
 }
 
 impl Engine {
+    /// `fill` writes those rows of the batch into the program's inputs, one slice per input.
     pub fn infer(
         &mut self,
         inference: &Inference,
         store: &Store,
-        fill: Fill,
+        fill: &mut dyn FnMut(Range<usize>, &mut [&mut [f32]]) -> Result<()>,
     ) -> Result<Vec<&[f32]>> {
         let program = &inference.program;
         self.limit_threads(inference.most_threads)?;
-        self.run(
+        let run = Run {
             program,
-            Weights::Fixed(store),
-            Moment::default(),
-            &[],
-            |inputs| fill(0..inference.rows, inputs),
-        )?;
+            thread_scratch: self.reserve_scratch(program.scratch.per_thread)?,
+            team: &self.threads,
+            moment: Moment::default(),
+            scalars: &[],
+            swap_file: None,
+            profiling: self.profiling,
+        };
+        let workspace = unshared(&mut self.workspaces[0]);
+        workspace.run(run, Weights::Fixed(store), &mut [], |inputs| {
+            fill(0..inference.rows, inputs)
+        })?;
         Ok((0..program.outputs.len())
-            .map(|index| self.output(program, index))
+            .map(|index| workspace.output(program, index))
             .collect())
     }
 }

@@ -4,6 +4,8 @@
 //! work in place. The compiler has checked that every view lies within its buffer, and has ordered
 //! the steps; within a step, tasks write disjoint elements.
 
+mod allocator;
+mod cold;
 mod context;
 mod engine;
 mod executable;
@@ -11,24 +13,28 @@ mod footprint;
 mod gather;
 mod inference;
 mod map;
+mod nest;
 mod offsets;
 mod pack;
 mod pool;
-mod prefetch;
 mod product;
 mod routine;
 mod simd;
 mod stash;
+mod step;
 #[cfg(test)]
 mod tests;
 mod threads;
 mod tile;
+mod tiling;
 mod training;
 mod winograd;
+mod workspace;
 
 pub use engine::Engine;
 pub use executable::StepProfile;
 pub use footprint::MemoryUse;
 pub use gather::IndexOutOfRange;
 pub use inference::Inference;
-pub use training::{LossScale, StepState, Training};
+pub use step::{LossScale, StepState};
+pub use training::Training;

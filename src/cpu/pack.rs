@@ -4,27 +4,27 @@
 use pulp::Simd;
 
 use super::context::{Context, Place};
-use super::offsets::pieces;
 use super::simd::{Vector, runs_with_simd};
 
 /// The most rows or columns in a block.
 pub const MAX_SIDE: usize = 640;
 
-/// Element `[k][j]` of the block is at `depth[k] + columns[j]`.
+/// Element `[k][j]` of the block is at `depth[k] + j · column_stride`.
 #[derive(Clone, Copy)]
 pub struct Block<'a> {
     pub source: *const f32,
     pub depth: &'a [isize],
-    pub columns: &'a [isize],
-    /// A multiple of the lanes. The last panel is filled up with zeros to a whole vector.
+    pub columns: usize,
+    pub column_stride: isize,
+    /// A multiple of the lanes. The last panel is only as wide as it needs, filled up with zeros to a whole vector.
     pub width: usize,
     pub out: *mut f32,
 }
 
 runs_with_simd!(Block<'_>);
 
-fn is_run(offsets: &[isize], stride: isize) -> bool {
-    offsets.windows(2).all(|pair| pair[1] - pair[0] == stride)
+fn is_run(offsets: &[isize]) -> bool {
+    offsets.windows(2).all(|pair| pair[1] - pair[0] == 1)
 }
 
 /// Packs a block of the buffer at `place`, whatever `block.source` says. A packed weight is first
@@ -38,11 +38,17 @@ pub unsafe fn pack(context: &Context, place: Place, block: Block, staging: *mut 
         .run_on(context.isa);
     };
     // Whichever side of the block runs along the weight's rows does so in the staged copy too.
-    let by_rows = is_run(block.columns, 1) && (block.columns.len() > 1 || !is_run(block.depth, 1));
-    let (outer, inner) = if by_rows {
-        (block.depth, block.columns)
+    let by_rows = if block.columns > 1 {
+        block.column_stride == 1
     } else {
-        (block.columns, block.depth)
+        !is_run(block.depth)
+    };
+    let columns: [isize; MAX_SIDE] =
+        std::array::from_fn(|column| column as isize * block.column_stride);
+    let (outer, inner) = if by_rows {
+        (block.depth, &columns[..block.columns])
+    } else {
+        (&columns[..block.columns], block.depth)
     };
     let staged = unsafe { std::slice::from_raw_parts_mut(staging, outer.len() * inner.len()) };
     let mut row = 0;
@@ -67,16 +73,16 @@ pub unsafe fn pack(context: &Context, place: Place, block: Block, staging: *mut 
         }
         row += rows.len();
     }
-    let [across, along] = [inner.len(), 1].map(super::offsets::evenly::<MAX_SIDE>);
-    let (depth, columns) = if by_rows {
-        (&across, &along)
+    let (depth_stride, column_stride) = if by_rows {
+        (inner.len(), 1)
     } else {
-        (&along, &across)
+        (1, inner.len() as isize)
     };
+    let depth: [isize; MAX_SIDE] = std::array::from_fn(|k| (k * depth_stride) as isize);
     Block {
         source: staging,
         depth: &depth[..block.depth.len()],
-        columns: &columns[..block.columns.len()],
+        column_stride,
         ..block
     }
     .run_on(context.isa);
@@ -85,88 +91,135 @@ pub unsafe fn pack(context: &Context, place: Place, block: Block, staging: *mut 
 impl Block<'_> {
     #[inline(always)]
     unsafe fn run<S: Simd>(&self, simd: S) {
-        let (lanes, count) = (S::F32_LANES, self.columns.len());
-        let panel_size = self.depth.len() * self.width;
-        unsafe {
-            if is_run(self.columns, 1) {
-                // Row by row, so that the source is read in order.
-                for (k, &offset) in self.depth.iter().enumerate() {
-                    let row = self.source.offset(offset + self.columns[0]);
-                    let (mut column, mut out, mut room) =
-                        (0, self.out.add(k * self.width), self.width);
-                    while column < count {
-                        Vector::load_some(simd, row.add(column), count - column).store(out);
-                        (column, out, room) = (column + lanes, out.add(lanes), room - lanes);
-                        if room == 0 {
-                            (out, room) = (out.add(panel_size - self.width), self.width);
-                        }
-                    }
+        let (lanes, whole) = (S::F32_LANES, self.columns / self.width * self.width);
+        let last = Block {
+            source: self
+                .source
+                .wrapping_offset(whole as isize * self.column_stride),
+            columns: self.columns - whole,
+            width: (self.columns - whole).next_multiple_of(lanes),
+            out: self.out.wrapping_add(whole * self.depth.len()),
+            ..*self
+        };
+        for block in [
+            Block {
+                columns: whole,
+                ..*self
+            },
+            last,
+        ]
+        .iter()
+        .filter(|block| block.columns > 0)
+        {
+            unsafe {
+                // The usual widths are spelt out, so that their loops unroll.
+                match block.width / lanes {
+                    _ if block.column_stride != 1 => block.gather_columns(lanes),
+                    2 => block.copy_rows(simd, 2),
+                    3 => block.copy_rows(simd, 3),
+                    4 => block.copy_rows(simd, 4),
+                    vectors => block.copy_rows(simd, vectors),
                 }
-                return;
-            }
-            let side = lanes.min(8);
-            for group in pieces(0..count.next_multiple_of(lanes), side) {
-                let out = self
-                    .out
-                    .add(group.start / self.width * panel_size + group.start % self.width);
-                self.copy_columns(
-                    &self.columns[group.start.min(count)..group.end.min(count)],
-                    side,
-                    out,
-                );
             }
         }
     }
 
-    /// Fills `side` columns of a panel, with zeros where `columns` ends.
+    /// Row by row, so that the source is read in order.
     #[inline(always)]
-    unsafe fn copy_columns(&self, columns: &[isize], side: usize, out: *mut f32) {
-        let (whole, mut k) = (columns.len() == side, 0);
-        let dense = whole && is_run(columns, 1);
-        while k < self.depth.len() {
-            unsafe {
-                let (source, out) = (
-                    self.source.wrapping_offset(self.depth[k]),
-                    out.add(k * self.width),
-                );
-                if dense {
-                    out.copy_from_nonoverlapping(source.wrapping_offset(columns[0]), side);
-                } else if whole
-                    && self
-                        .depth
-                        .get(k..k + side)
-                        .is_some_and(|depth| is_run(depth, 1))
-                {
-                    transpose_square(source, columns, out, self.width);
-                    k += side - 1;
-                } else {
-                    for j in 0..side {
-                        *out.add(j) = columns
-                            .get(j)
-                            .map_or(0.0, |&column| *source.wrapping_offset(column));
-                    }
+    unsafe fn copy_rows<S: Simd>(self, simd: S, vectors: usize) {
+        let (lanes, width) = (S::F32_LANES, vectors * S::F32_LANES);
+        let rows = self.depth.iter().enumerate();
+        let rows = rows.map(|(k, &offset)| {
+            (
+                self.source.wrapping_offset(offset),
+                self.out.wrapping_add(k * width),
+            )
+        });
+        if self.columns <= width {
+            let last = self.columns - (width - lanes);
+            for (row, out) in rows {
+                for v in 0..vectors {
+                    let count = if v + 1 == vectors { last } else { lanes };
+                    unsafe {
+                        Vector::load_some(simd, row.add(v * lanes), count).store(out.add(v * lanes))
+                    };
                 }
             }
-            k += 1;
+            return;
+        }
+        for (row, out) in rows {
+            for panel in 0..self.columns / width {
+                for v in 0..vectors {
+                    let (from, to) = (
+                        panel * width + v * lanes,
+                        panel * width * self.depth.len() + v * lanes,
+                    );
+                    unsafe { Vector::load(simd, row.add(from)).store(out.add(to)) };
+                }
+            }
+        }
+    }
+
+    /// In squares, with zeros where the columns end.
+    #[inline(always)]
+    unsafe fn gather_columns(self, lanes: usize) {
+        let (side, width, stride) = (lanes.min(8), self.width, self.column_stride);
+        let mut lies_along_depth = [false; MAX_SIDE / 4];
+        for (flag, depth) in lies_along_depth
+            .iter_mut()
+            .zip(self.depth.chunks_exact(side))
+        {
+            *flag = is_run(depth);
+        }
+        for first in (0..self.columns.next_multiple_of(lanes)).step_by(side) {
+            let (source, count) = (
+                self.source.wrapping_offset(first as isize * stride),
+                self.columns.saturating_sub(first).min(side),
+            );
+            let mut out = self
+                .out
+                .wrapping_add(first / width * self.depth.len() * width + first % width);
+            for (depth, &is_square) in self.depth.chunks(side).zip(&lies_along_depth) {
+                if is_square && count == side {
+                    unsafe {
+                        transpose_square(source.wrapping_offset(depth[0]), stride, side, out, width)
+                    };
+                } else {
+                    for (k, &offset) in depth.iter().enumerate() {
+                        unsafe { out.add(k * width).write_bytes(0, side) };
+                        for j in 0..count {
+                            unsafe {
+                                *out.add(k * width + j) =
+                                    *source.offset(offset + j as isize * stride)
+                            };
+                        }
+                    }
+                }
+                out = out.wrapping_add(side * width);
+            }
         }
     }
 }
 
-/// `out[k · stride + j] = source[rows[j] + k]` for a square of `rows.len()`, which is 8 or 4.
+/// `out[k · stride + j] = source[j · source_stride + k]` for a square whose side is 8 or 4.
 #[inline(always)]
-unsafe fn transpose_square(source: *const f32, rows: &[isize], out: *mut f32, stride: usize) {
+unsafe fn transpose_square(
+    source: *const f32,
+    source_stride: isize,
+    side: usize,
+    out: *mut f32,
+    stride: usize,
+) {
+    let row = |j: usize| source.wrapping_offset(j as isize * source_stride);
     #[cfg(target_arch = "x86_64")]
-    if rows.len() == 8 && is_x86_feature_detected!("avx") {
+    if side == 8 && is_x86_feature_detected!("avx") {
         use std::arch::x86_64::*;
         for half in [0, 4] {
             unsafe {
                 // Vector j has four values of row j, then four of row j + 4; each half transposes on its own.
                 let mut pairs = [_mm256_setzero_ps(); 4];
                 for (j, pair) in pairs.iter_mut().enumerate() {
-                    *pair = _mm256_loadu2_m128(
-                        source.wrapping_offset(rows[j + 4]).add(half),
-                        source.wrapping_offset(rows[j]).add(half),
-                    );
+                    *pair = _mm256_loadu2_m128(row(j + 4).add(half), row(j).add(half));
                 }
                 let (low, high) = (
                     _mm256_unpacklo_ps(pairs[0], pairs[1]),
@@ -191,9 +244,9 @@ unsafe fn transpose_square(source: *const f32, rows: &[isize], out: *mut f32, st
         }
         return;
     }
-    for k in 0..rows.len() {
-        for (j, &row) in rows.iter().enumerate() {
-            unsafe { *out.add(k * stride + j) = *source.wrapping_offset(row).add(k) };
+    for k in 0..side {
+        for j in 0..side {
+            unsafe { *out.add(k * stride + j) = *row(j).add(k) };
         }
     }
 }

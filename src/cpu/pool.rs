@@ -133,17 +133,7 @@ impl Task<'_> {
                         size: [rows.len(), columns.len()],
                         overlaps,
                     };
-                    // The commonest size is spelt out, so that its loops unroll.
-                    match patch.size {
-                        [2, 2] => unsafe {
-                            Patch {
-                                size: [2, 2],
-                                ..patch
-                            }
-                            .channels::<S, MAX, BACKWARD>(simd, channels)
-                        },
-                        _ => unsafe { patch.channels::<S, MAX, BACKWARD>(simd, channels) },
-                    }
+                    unsafe { patch.channels::<S, MAX, BACKWARD>(simd, channels) };
                 }
             }
         }

@@ -1,7 +1,7 @@
 //! The choice of instruction set, and a vector of floats with ordinary operators.
 #![allow(unsafe_code)]
 
-use std::ops::{Add, Div, Mul, Sub};
+use std::ops::{Add, Mul};
 
 use anyhow::{Result, bail};
 use pulp::{Simd, WithSimd};
@@ -154,51 +154,10 @@ impl<S: Simd> Vector<S> {
             .partial_store_f32s(unsafe { std::slice::from_raw_parts_mut(to, count) }, self.1);
     }
 
-    /// `self · factor + addend`, rounded once where the machine can.
-    #[inline(always)]
-    pub fn mul_add(self, factor: Self, addend: Self) -> Self {
-        Self(self.0, self.0.mul_add_e_f32s(self.1, factor.1, addend.1))
-    }
-
-    /// `self · factor + addend` with a constant factor.
-    #[inline(always)]
-    pub fn scale_add(self, factor: f32, addend: Self) -> Self {
-        self.mul_add(self.of(factor), addend)
-    }
-
-    #[inline(always)]
-    pub fn negated(self) -> Self {
-        Self(self.0, self.0.neg_f32s(self.1))
-    }
-
-    #[inline(always)]
-    pub fn abs(self) -> Self {
-        Self(self.0, self.0.abs_f32s(self.1))
-    }
-
-    #[inline(always)]
-    pub fn sqrt(self) -> Self {
-        Self(self.0, self.0.sqrt_f32s(self.1))
-    }
-
-    /// On x86 a NaN in `self` comes through, as it does in `at_most`.
+    /// On x86 a NaN in `self` comes through.
     #[inline(always)]
     pub fn at_least(self, bound: Self) -> Self {
         Self(self.0, self.0.max_f32s(bound.1, self.1))
-    }
-
-    #[inline(always)]
-    pub fn at_most(self, bound: Self) -> Self {
-        Self(self.0, self.0.min_f32s(bound.1, self.1))
-    }
-
-    #[inline(always)]
-    pub fn if_less(self, other: Self, then: Self, otherwise: Self) -> Self {
-        Self(
-            self.0,
-            self.0
-                .select_f32s(self.0.less_than_f32s(self.1, other.1), then.1, otherwise.1),
-        )
     }
 
     #[inline(always)]
@@ -208,16 +167,6 @@ impl<S: Simd> Vector<S> {
             self.0
                 .select_f32s(self.0.equal_f32s(self.1, other.1), then.1, otherwise.1),
         )
-    }
-
-    #[inline(always)]
-    pub fn bits(self) -> S::u32s {
-        self.0.transmute_u32s_f32s(self.1)
-    }
-
-    #[inline(always)]
-    pub fn with_bits(self, bits: S::u32s) -> Self {
-        Self(self.0, self.0.transmute_f32s_u32s(bits))
     }
 }
 
@@ -233,7 +182,7 @@ macro_rules! operators {
         }
     )*};
 }
-operators!(Add add add_f32s, Sub sub sub_f32s, Mul mul mul_f32s, Div div div_f32s);
+operators!(Add add add_f32s, Mul mul mul_f32s);
 
 /// While it lives, this thread treats subnormal floats as 0. Fading gradients and Adam's moments
 /// make them, and some processors are a hundred times slower on them.

@@ -6,11 +6,12 @@
 #![allow(unsafe_code)]
 
 use std::cell::UnsafeCell;
+use std::ops::Deref;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::thread::{self, JoinHandle};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::{Arc, OnceLock};
+use std::thread::{self, JoinHandle, Thread};
 
 use anyhow::{Context, Result};
 
@@ -27,86 +28,61 @@ type Work<'a> = dyn Fn(usize, usize) + Sync + 'a;
 #[repr(align(128))]
 struct Alone<T>(T);
 
-struct Shared {
+/// Threads that share each step. The first of them leads.
+pub struct Team {
     /// Only read by a thread that holds an unfinished task, and only written when there is none.
     work: Alone<UnsafeCell<*const Work<'static>>>,
     /// For each thread, its next task in the high half and the end of its share in the low half.
     shares: Vec<Alone<AtomicU64>>,
     /// The tasks that the other threads have ever finished.
     finished: Alone<AtomicU64>,
-    sleeping: Vec<Alone<AtomicBool>>,
+    /// Each thread, once it has gone to sleep, and whether it sleeps now.
+    sleepers: Vec<Alone<(OnceLock<Thread>, AtomicBool)>>,
     closing: Alone<AtomicBool>,
+    /// The threads that have joined so far.
+    members: Alone<AtomicUsize>,
+    /// The number of the thread that leads.
+    leader: usize,
 }
 
-unsafe impl Send for Shared {}
-unsafe impl Sync for Shared {}
+unsafe impl Send for Team {}
+unsafe impl Sync for Team {}
 
 pub struct Threads {
-    shared: Arc<Shared>,
+    team: Arc<Team>,
     helpers: Vec<JoinHandle<()>>,
 }
 
 impl Threads {
     /// The caller is one of the `count`.
     pub fn new(count: usize) -> Result<Self> {
-        let nothing: &Work = &|_, _| {};
-        let shared = Arc::new(Shared {
-            work: Alone(UnsafeCell::new(nothing)),
-            shares: (0..count.max(1)).map(|_| Alone::default()).collect(),
-            finished: Alone::default(),
-            sleeping: (0..count).map(|_| Alone::default()).collect(),
-            closing: Alone::default(),
-        });
         let mut threads = Self {
-            shared,
+            team: Team::new(count.max(1), count.max(1), 0).into(),
             helpers: Vec::new(),
         };
         for index in 1..count {
-            let shared = threads.shared.clone();
-            let helper = thread::Builder::new().spawn(move || shared.serve(index));
+            let team = threads.team.clone();
+            let helper = thread::Builder::new().spawn(move || team.serve(index, index));
             threads.helpers.push(
                 helper.with_context(|| format!("cannot start {count} threads; lower --threads"))?,
             );
         }
         Ok(threads)
     }
+}
 
-    pub fn count(&self) -> usize {
-        self.helpers.len() + 1
-    }
+impl Deref for Threads {
+    type Target = Team;
 
-    /// Calls `work` once for each task, and returns when all are done. It must not be nested.
-    pub fn run(&self, tasks: usize, work: &Work) {
-        if tasks <= 1 || self.helpers.is_empty() {
-            return (0..tasks).for_each(|task| work(task, 0));
-        }
-        let shared = &*self.shared;
-        let before = shared.finished.0.load(Acquire);
-        unsafe { *shared.work.0.get() = std::mem::transmute::<&Work, *const Work<'static>>(work) };
-        let bound = |thread: usize| (tasks * thread).div_ceil(self.count()) as u64;
-        for (thread, share) in shared.shares.iter().enumerate().rev() {
-            share
-                .0
-                .store((bound(thread) << 32) | bound(thread + 1), SeqCst);
-        }
-        for (helper, sleeping) in self.helpers.iter().zip(&shared.sleeping[1..]) {
-            if sleeping.0.load(SeqCst) {
-                helper.thread().unpark();
-            }
-        }
-        let others = tasks as u64 - shared.take_tasks(0);
-        let mut waited = 0;
-        while shared.finished.0.load(Acquire) - before < others {
-            pause(&mut waited);
-        }
+    fn deref(&self) -> &Team {
+        &self.team
     }
 }
 
 impl Drop for Threads {
     fn drop(&mut self) {
-        self.shared.closing.0.store(true, SeqCst);
+        self.team.close();
         for helper in self.helpers.drain(..) {
-            helper.thread().unpark();
             let _ = helper.join();
         }
     }
@@ -125,19 +101,122 @@ fn pause(waited: &mut u32) {
     }
 }
 
-impl Shared {
+impl Team {
+    fn new(room: usize, members: usize, leader: usize) -> Self {
+        let nothing: &Work = &|_, _| {};
+        Self {
+            work: Alone(UnsafeCell::new(nothing)),
+            shares: (0..room).map(|_| Alone::default()).collect(),
+            finished: Alone::default(),
+            sleepers: (0..room).map(|_| Alone::default()).collect(),
+            closing: Alone::default(),
+            members: Alone(members.into()),
+            leader,
+        }
+    }
+
+    /// It can grow between two calls.
+    pub fn count(&self) -> usize {
+        self.members.0.load(Relaxed)
+    }
+
+    pub fn leader(&self) -> usize {
+        self.leader
+    }
+
+    /// Calls `work` once for each task, and returns when all are done. It must not be nested.
+    pub fn run(&self, tasks: usize, work: &Work) {
+        let members = self.count();
+        if tasks <= 1 || members == 1 {
+            return (0..tasks).for_each(|task| work(task, self.leader));
+        }
+        let before = self.finished.0.load(Acquire);
+        unsafe { *self.work.0.get() = std::mem::transmute::<&Work, *const Work<'static>>(work) };
+        let bound = |thread: usize| (tasks * thread).div_ceil(members) as u64;
+        for (thread, share) in self.shares[..members].iter().enumerate().rev() {
+            share
+                .0
+                .store((bound(thread) << 32) | bound(thread + 1), SeqCst);
+        }
+        self.wake();
+        let others = tasks as u64 - self.take_tasks(0, self.leader);
+        let mut waited = 0;
+        while self.finished.0.load(Acquire) - before < others {
+            pause(&mut waited);
+        }
+    }
+
+    /// Gives each job to a team of its own, which threads with no job left join. `work` also gets a
+    /// number below both the jobs and the threads, which no other running job has.
+    pub fn run_apart(&self, jobs: usize, work: &(dyn Fn(usize, usize, &Team) + Sync)) {
+        if jobs == 1 {
+            return work(0, 0, self);
+        }
+        let threads = self.count();
+        let claimed: Vec<_> = (0..jobs).map(|_| AtomicBool::new(false)).collect();
+        let teams: Vec<_> = (0..jobs).map(|_| OnceLock::new()).collect();
+        self.run(threads, &|task, thread| {
+            // A thread takes the same jobs at every step, if it can.
+            let first = (jobs * task).div_ceil(threads);
+            for job in (first..first + jobs)
+                .map(|job| job % jobs)
+                .filter(|&job| !claimed[job].swap(true, Relaxed))
+            {
+                let team = teams[job].get_or_init(|| Team::new(threads, 1, thread));
+                work(job, if threads <= jobs { task } else { job }, team);
+                team.close();
+            }
+            let open = || {
+                teams
+                    .iter()
+                    .map(OnceLock::wait)
+                    .filter(|team| !team.closing.0.load(Acquire))
+            };
+            while let Some(team) = open().min_by_key(|team| team.count()) {
+                team.serve(team.members.0.fetch_add(1, Relaxed), thread);
+            }
+        });
+    }
+
+    fn wake(&self) {
+        for Alone((thread, sleeps)) in &self.sleepers {
+            if sleeps.load(SeqCst)
+                && let Some(thread) = thread.get()
+            {
+                thread.unpark();
+            }
+        }
+    }
+
+    fn close(&self) {
+        self.closing.0.store(true, SeqCst);
+        self.wake();
+    }
+
     /// Returns how many it ran.
-    fn take_tasks(&self, thread: usize) -> u64 {
+    fn take_tasks(&self, member: usize, thread: usize) -> u64 {
         let mut done = 0;
-        let (earlier, later) = self.shares.split_at(thread);
-        for share in later.iter().chain(earlier) {
+        let (earlier, later) = self.shares.split_at(member);
+        for (index, share) in later.iter().chain(earlier).enumerate() {
+            // Help goes to the end of a share, so that its owner keeps the same data as at the last step.
+            let take = |share: u64| {
+                if index == 0 {
+                    share + (1 << 32)
+                } else {
+                    share - 1
+                }
+            };
             while let Ok(taken) = share.0.fetch_update(AcqRel, Acquire, |share| {
-                has_task(share).then_some(share + (1 << 32))
+                has_task(share).then(|| take(share))
             }) {
                 let work = unsafe { &**self.work.0.get() };
+                let task = if index == 0 {
+                    taken >> 32
+                } else {
+                    (taken - 1) & u64::from(u32::MAX)
+                };
                 // Unwinding would leave the other threads waiting, or working on a dead stack frame.
-                if catch_unwind(AssertUnwindSafe(|| work((taken >> 32) as usize, thread))).is_err()
-                {
+                if catch_unwind(AssertUnwindSafe(|| work(task as usize, thread))).is_err() {
                     std::process::abort();
                 }
                 done += 1;
@@ -146,22 +225,27 @@ impl Shared {
         done
     }
 
-    fn serve(&self, thread: usize) {
+    fn serve(&self, member: usize, thread: usize) {
         let _flush = FlushSubnormals::new();
-        let called = || has_task(self.shares[thread].0.load(SeqCst));
+        let called = || has_task(self.shares[member].0.load(SeqCst));
+        let closing = || self.closing.0.load(SeqCst);
         let mut waited = 0;
-        while !self.closing.0.load(Acquire) {
+        while !closing() {
             if called() {
-                self.finished.0.fetch_add(self.take_tasks(thread), Release);
+                self.finished
+                    .0
+                    .fetch_add(self.take_tasks(member, thread), Release);
                 waited = 0;
             } else if waited < SPINS + YIELDS {
                 pause(&mut waited);
             } else {
-                self.sleeping[thread].0.store(true, SeqCst);
-                if !called() {
+                let Alone((handle, sleeps)) = &self.sleepers[member];
+                handle.get_or_init(thread::current);
+                sleeps.store(true, SeqCst);
+                if !called() && !closing() {
                     thread::park();
                 }
-                self.sleeping[thread].0.store(false, SeqCst);
+                sleeps.store(false, SeqCst);
                 waited = 0;
             }
         }

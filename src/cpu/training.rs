@@ -1,89 +1,43 @@
-//! The programs of a training step, chosen to fit the memory, and running one step.
+//! The programs of a training step, chosen for speed and to fit the memory.
 
 use std::path::PathBuf;
 
 use anyhow::Result;
-use serde::{Deserialize, Serialize};
 
-use super::context::Moment;
-use super::engine::{Engine, Fill, Weights};
-use super::executable::{Executable, StepProfile};
+use super::executable::Executable;
 use super::footprint::{Footprint, MemoryUse, budget};
 use super::simd::Isa;
 use crate::compile::{Learner, Options, Strategy, compile_training};
-use crate::ir::Graph;
+use crate::ir::{Graph, Node, Op};
 use crate::layers::Optimizer;
-use crate::weights::{Store, WeightSpec};
+use crate::weights::WeightSpec;
 
 /// Past this, a batch is split even with no limit: its parts are still large enough to be efficient.
 const COMFORTABLE_ACTIVATIONS: u64 = 32 << 20;
-/// The loss scale doubles after this many steps, as in NNTrainer.
-const GROWTH_INTERVAL: u32 = 2001;
-const MAX_LOSS_SCALE: f32 = (1 << 24) as f32;
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct LossScale {
-    pub scale: f32,
-    pub good_steps: u32,
-}
-
-impl LossScale {
-    pub fn new(scale: f32) -> Self {
-        Self {
-            scale,
-            good_steps: 0,
-        }
-    }
-
-    /// Returns false if it can go no lower.
-    fn back_off(&mut self) -> bool {
-        let lowered = self.scale > 1.0;
-        self.scale = if self.scale <= 1.5 {
-            1.0
-        } else {
-            self.scale / 2.0
-        };
-        lowered
-    }
-
-    fn count_good_step(&mut self) {
-        self.good_steps += 1;
-        if self.good_steps >= GROWTH_INTERVAL {
-            *self = Self::new((self.scale * 2.0).min(MAX_LOSS_SCALE));
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct StepState {
-    pub seed: u64,
-    /// Steps done so far.
-    pub step: u64,
-    pub loss_scale: LossScale,
-}
 
 pub struct Training {
-    plan: Plan,
-    batch: usize,
-    optimizer: Optimizer,
-    scales_loss: bool,
-    swap_folder: Option<PathBuf>,
-    most_threads: usize,
+    pub(super) plan: Plan,
+    pub(super) batch: usize,
+    pub(super) optimizer: Optimizer,
+    pub(super) scales_loss: bool,
+    pub(super) swap_folder: Option<PathBuf>,
+    pub(super) most_threads: usize,
     memory: MemoryUse,
 }
 
-struct Plan {
-    rows: usize,
+pub(super) struct Plan {
+    pub rows: usize,
+    pub lanes: usize,
     /// The whole step, or one part of a split batch.
-    main: Executable,
+    pub main: Executable,
     /// The last part, if it is shorter.
-    remainder: Option<Executable>,
+    pub remainder: Option<Executable>,
     /// The update that ends a split batch.
-    update: Option<Executable>,
+    pub update: Option<Executable>,
 }
 
 impl Plan {
-    fn programs(&self) -> impl Iterator<Item = &Executable> {
+    pub fn programs(&self) -> impl Iterator<Item = &Executable> {
         [&self.main]
             .into_iter()
             .chain(&self.remainder)
@@ -121,22 +75,25 @@ impl Planner<'_> {
                 isa,
             )
         };
-        let rows = strategy.rows;
+        let Strategy { rows, lanes, .. } = strategy;
         let plan = if rows == batch {
             Plan {
                 rows,
+                lanes,
                 main: build(learner.step(lower(rows)?)?)?,
                 remainder: None,
                 update: None,
             }
         } else {
-            let part = learner.part(lower(rows)?)?;
-            let update = Some(build(learner.apply_sums(&part)?)?);
+            let adds = lanes * rows < batch;
+            let part = learner.part(lower(rows)?, adds)?;
+            let update = Some(build(learner.apply_sums(&part, lanes)?)?);
             let remainder = (batch % rows > 0)
-                .then(|| build(learner.part(lower(batch % rows)?)?))
+                .then(|| build(learner.part(lower(batch % rows)?, adds)?))
                 .transpose()?;
             Plan {
                 rows,
+                lanes,
                 main: build(part)?,
                 remainder,
                 update,
@@ -148,20 +105,36 @@ impl Planner<'_> {
             .filter(|spec| spec.trainable)
             .map(|spec| 4 * spec.size() as u64)
             .sum();
-        let copies = learner.optimizer.state_names().len() + usize::from(rows < batch);
+        let copies = learner.optimizer.state_names().len() + if rows < batch { lanes } else { 0 };
         let footprint = Footprint::new(
             &plan.programs().collect::<Vec<_>>(),
             learner.weights,
             trained * copies as u64,
+            lanes,
             options,
         );
         Ok((plan, footprint))
     }
 
-    /// The first way that fits: as it is, split, recomputed, then both. Failing that, the smallest.
+    /// The first way that fits: side by side, as it is, split, recomputed, then both. Failing that, the smallest.
     fn choose(&self, budget: u64) -> Result<(Plan, Footprint)> {
         // What changes stored values in the forward pass, such as batch statistics, couples the samples.
-        let separable = (self.lower)(self.batch)?.updates.is_empty() && self.batch > 1;
+        let forward = (self.lower)(self.batch)?;
+        let spans_samples =
+            |node: &Node| matches!(&node.op, Op::Norm { axes, .. } if axes.contains(&0));
+        let separable = forward.updates.is_empty()
+            && !forward.nodes.iter().any(spans_samples)
+            && self.batch > 1;
+        // Lanes would write over each other in a swap file.
+        let fastest = Strategy::side_by_side(&forward, self.batch)
+            .filter(|_| separable && self.options.swap_folder.is_none());
+        drop(forward);
+        if let Some(strategy) = fastest
+            && let planned = self.plan(strategy)?
+            && planned.1.planned().total() <= budget
+        {
+            return Ok(planned);
+        }
         let splits = Strategy::splits(self.batch).take(if separable { usize::MAX } else { 1 });
         let both = Strategy::recomputations(1).filter(|_| separable);
         let mut strategies = splits
@@ -172,6 +145,7 @@ impl Planner<'_> {
             u64::MAX,
             Strategy {
                 rows: self.batch,
+                lanes: 1,
                 recompute: None,
             },
         );
@@ -272,102 +246,5 @@ impl Training {
 
     pub fn memory(&self) -> MemoryUse {
         self.memory
-    }
-}
-
-impl Engine {
-    /// One step; returns its loss. If that is not finite, no weight has changed and the step is not counted.
-    pub fn train(
-        &mut self,
-        training: &Training,
-        store: &mut Store,
-        state: &mut StepState,
-        fill: Fill,
-    ) -> Result<f32> {
-        self.limit_threads(training.most_threads)?;
-        if let Some(folder) = &training.swap_folder {
-            self.open_swap_file(folder)?;
-        }
-        loop {
-            let (loss, updated) = self.attempt(training, store, state, fill)?;
-            if updated {
-                state.step += 1;
-                if training.scales_loss {
-                    state.loss_scale.count_good_step();
-                }
-                return Ok(loss);
-            }
-            if !loss.is_finite() {
-                return Ok(loss);
-            }
-            anyhow::ensure!(
-                state.loss_scale.back_off(),
-                "the gradients overflow FP16 even with a loss scale of 1; lower the learning rate, scale the inputs, or train in FP32"
-            );
-        }
-    }
-
-    /// The loss, and whether every check passed.
-    fn attempt(
-        &mut self,
-        training: &Training,
-        store: &mut Store,
-        state: &StepState,
-        fill: Fill,
-    ) -> Result<(f32, bool)> {
-        let Plan {
-            rows,
-            main,
-            remainder,
-            update,
-        } = &training.plan;
-        let mut scalars = training.optimizer.scalars(state.step);
-        scalars.push(state.loss_scale.scale);
-        if update.is_some() {
-            self.gradients.iter_mut().for_each(|sum| sum.fill(0.0));
-        }
-        let mut loss = 0.0;
-        for part in super::offsets::pieces(0..training.batch, *rows) {
-            let program = remainder
-                .as_ref()
-                .filter(|_| part.len() < *rows)
-                .unwrap_or(main);
-            let moment = Moment {
-                seed: state.seed,
-                step: state.step,
-                first_row: part.start,
-            };
-            let checks = self.run(
-                program,
-                Weights::Training(store),
-                moment,
-                &scalars,
-                |inputs| fill(part, inputs),
-            )?;
-            loss += self.output(program, 0)[0];
-            if checks < program.outputs.len() || !loss.is_finite() {
-                return Ok((loss, false));
-            }
-        }
-        let Some(update) = update else {
-            return Ok((loss, true));
-        };
-        let checks = self.run(
-            update,
-            Weights::Training(store),
-            Moment::default(),
-            &scalars,
-            |_| Ok(()),
-        )?;
-        Ok((loss, checks == update.outputs.len()))
-    }
-
-    /// Each step's totals since `start_profile`.
-    pub fn profile(&self, training: &Training) -> Vec<StepProfile> {
-        training
-            .plan
-            .programs()
-            .flat_map(Executable::profile)
-            .collect()
     }
 }

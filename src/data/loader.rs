@@ -1,8 +1,10 @@
 //! Walks a set batch by batch. The order is a function of the seed and the epoch, and a sample's
 //! augmentation of those and its index, so that a run can resume at any batch.
 
+use std::cell::RefCell;
 use std::ops::Range;
 use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::{Mutex, PoisonError};
 use std::thread;
 
 use anyhow::{Context, Result};
@@ -124,7 +126,7 @@ impl Loader {
 
     /// Writes these rows of the current batch to the start of each slot: the inputs', then the
     /// labels', if there are slots for them.
-    pub fn fill(&mut self, rows: Range<usize>, slots: &mut [&mut [f32]]) -> Result<()> {
+    pub fn fill(&self, rows: Range<usize>, slots: &mut [&mut [f32]]) -> Result<()> {
         let Some(queue) = &self.queue else {
             let first = self.current.start;
             return self
@@ -169,20 +171,26 @@ struct Reader {
     set: Set,
     order: Option<Permutation>,
     augmentation_seed: Option<u64>,
+}
+
+/// What a thread needs to read a sample.
+#[derive(Default)]
+struct Room {
     sample: Vec<f32>,
     scratch: Vec<f32>,
     taps: Vec<Tap>,
 }
 
+thread_local! {
+    static ROOM: RefCell<Room> = RefCell::default();
+}
+
 impl Reader {
     fn new(set: Set, order: Option<Permutation>, augmentation_seed: Option<u64>) -> Self {
         Self {
-            sample: vec![0.0; set.ports.sample_size()],
             set,
             order,
             augmentation_seed,
-            scratch: Vec::new(),
-            taps: Vec::new(),
         }
     }
 
@@ -190,7 +198,16 @@ impl Reader {
         self.order.map_or(position, |order| order.at(position))
     }
 
-    fn fill(&mut self, positions: Range<usize>, slots: &mut [impl AsMut<[f32]>]) -> Result<()> {
+    fn fill(&self, positions: Range<usize>, slots: &mut [impl AsMut<[f32]>]) -> Result<()> {
+        ROOM.with_borrow_mut(|room| self.fill_through(room, positions, slots))
+    }
+
+    fn fill_through(
+        &self,
+        room: &mut Room,
+        positions: Range<usize>,
+        slots: &mut [impl AsMut<[f32]>],
+    ) -> Result<()> {
         let Set {
             source,
             ports,
@@ -199,11 +216,12 @@ impl Reader {
             ..
         } = &self.set;
         let is_padded = source.is_padded();
+        room.sample.resize(ports.sample_size(), 0.0);
         for (row, position) in positions.enumerate() {
             let index = self.index_at(position);
-            source.read(index, &mut self.sample, &mut self.scratch)?;
+            source.read(index, &mut room.sample, &mut room.scratch)?;
             let mut augmentation = augmentation.as_ref().zip(self.augmentation_seed);
-            let parts = ports.cut(&self.sample).zip(&**scaling);
+            let parts = ports.cut(&room.sample).zip(&**scaling);
             for (slot, (values, affine)) in slots.iter_mut().zip(parts) {
                 let out = &mut slot.as_mut()[row * values.len()..][..values.len()];
                 match augmentation.take() {
@@ -214,7 +232,7 @@ impl Reader {
                             ports.inputs[0].shape,
                             values,
                             out,
-                            &mut self.taps,
+                            &mut room.taps,
                         );
                     }
                     None => out.copy_from_slice(values),
@@ -238,13 +256,14 @@ type Buffers = Vec<Vec<f32>>;
 
 /// A thread that fills a fixed number of buffers in turn. It ends when the queue is dropped.
 struct Queue {
-    filled: Receiver<Result<Buffers>>,
+    /// The lock is only there to let threads share the loader.
+    filled: Mutex<Receiver<Result<Buffers>>>,
     spent: Sender<Buffers>,
     current: Buffers,
 }
 
 impl Queue {
-    fn start(mut reader: Reader, batches: Batches, depth: usize) -> Self {
+    fn start(reader: Reader, batches: Batches, depth: usize) -> Self {
         let (deliver, filled) = channel();
         let (spent, empty) = channel();
         let sizes = reader
@@ -263,7 +282,7 @@ impl Queue {
             }
         });
         Self {
-            filled,
+            filled: filled.into(),
             spent,
             current,
         }
@@ -274,6 +293,8 @@ impl Queue {
         let _ = self.spent.send(std::mem::take(&mut self.current));
         self.current = self
             .filled
+            .get_mut()
+            .unwrap_or_else(PoisonError::into_inner)
             .recv()
             .context("the thread that reads data stopped")??;
         Ok(())

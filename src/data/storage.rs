@@ -89,6 +89,10 @@ impl Storage {
             }
             Medium::Disk(file, ahead) => (file, ahead),
         };
+        if cfg!(unix) && bytes.len() > SMALL_READ {
+            // With no lock, since such a read leaves the file's position alone.
+            return read_at(file, offset, bytes);
+        }
         let ahead = &mut *ahead.lock().unwrap_or_else(PoisonError::into_inner);
         let step = offset.wrapping_sub(std::mem::replace(&mut ahead.previous_offset, offset));
         if offset < ahead.start || end > ahead.start + ahead.bytes.len() as u64 {

@@ -1,10 +1,10 @@
 //! Where a program's inputs come from: a data set, or what the frozen layers made of it.
 
-use std::cell::RefCell;
 use std::fs::File;
 use std::io::{BufWriter, Read, Seek, SeekFrom, Write};
 use std::ops::Range;
 use std::path::PathBuf;
+use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result, anyhow};
 
@@ -18,7 +18,7 @@ pub struct Feed {
     /// The frozen layers, until they have run, and the folder for their outputs.
     front: Option<(Pass, PathBuf)>,
     /// Each sample's values for every input slot, back to back. In a file, they cost no memory.
-    cache: Option<RefCell<File>>,
+    cache: Option<Mutex<File>>,
 }
 
 impl Feed {
@@ -66,21 +66,21 @@ impl Feed {
             }
             Ok(())
         })?;
-        self.cache = Some(RefCell::new(file.into_inner().with_context(failure)?));
+        self.cache = Some(Mutex::new(file.into_inner().with_context(failure)?));
         Ok(())
     }
 
     /// Writes these rows of the loader's batch into `slots`, which hold exactly that many.
     pub(super) fn fill(
         &self,
-        loader: &mut Loader,
+        loader: &Loader,
         rows: Range<usize>,
         slots: &mut [&mut [f32]],
     ) -> Result<()> {
         let Some(cache) = &self.cache else {
             return loader.fill(rows, slots);
         };
-        let file = &mut *cache.borrow_mut();
+        let file = &mut *cache.lock().unwrap_or_else(PoisonError::into_inner);
         let count = rows.len();
         let sample_bytes: usize = slots.iter().map(|slot| size_of_val(*slot) / count).sum();
         for (place, row) in rows.enumerate() {

@@ -203,7 +203,7 @@ impl Run<'_> {
         while !self.is_at_step_limit()
             && let Some(rows) = loader.advance()?
         {
-            self.step(&mut loader, rows)?;
+            self.step(&loader, rows)?;
             done += rows;
             let loss = Some(self.mean_loss());
             (self.listener)(Event::Progress { done, loss })?;
@@ -224,11 +224,11 @@ impl Run<'_> {
         })
     }
 
-    fn step(&mut self, loader: &mut Loader, rows: usize) -> Result<()> {
+    fn step(&mut self, loader: &Loader, rows: usize) -> Result<()> {
         let (state, feed) = (&mut self.state, &self.programs.training_feed);
         let is_full = rows == self.programs.training[0].0;
         let (_, program) = &self.programs.training[usize::from(!is_full)];
-        let fill = &mut |rows, slots: &mut [&mut [f32]]| feed.fill(loader, rows, slots);
+        let fill = &|rows, slots: &mut [&mut [f32]]| feed.fill(loader, rows, slots);
         let loss = self
             .engine
             .train(program, &mut state.store, &mut state.step, fill);

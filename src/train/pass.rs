@@ -56,7 +56,7 @@ impl Pass {
             let program = remainder.unwrap_or(&self.full);
             let outputs = engine
                 .infer(program, store, &mut |rows, slots| {
-                    feed.fill(&mut loader, rows, slots)
+                    feed.fill(&loader, rows, slots)
                 })
                 .map_err(|error| feed.name_sample(&loader, error))?;
             visit(done..done + rows, &outputs)?;

@@ -1,11 +1,7 @@
 //! Runs a fused step: a routine made for it, tile by tile.
 #![allow(unsafe_code)]
 
-mod math;
-mod nest;
 mod plan;
-mod point;
-mod unroll;
 
 use std::ops::Range;
 use std::slice::{from_raw_parts, from_raw_parts_mut};
@@ -14,19 +10,13 @@ use pulp::Simd;
 
 use super::context::{Context, Place, Scratch};
 use super::offsets::{Offsets, share};
-use super::prefetch::LINE;
 use super::routine::Entry;
 use super::simd::runs_with_simd;
+use super::tiling::Tiling;
 use crate::ir::{RandomStream, Reduction};
 
-pub use nest::Routines;
-
 pub struct Map {
-    size: usize,
-    tile_size: usize,
-    /// The elements after which tiles start afresh; the last tile of such a line may be short.
-    line_size: usize,
-    tiles: usize,
+    tiling: Tiling,
     /// A task is a multiple of this many tiles.
     task_unit: usize,
     reducing_tasks: usize,
@@ -34,7 +24,7 @@ pub struct Map {
     work: usize,
     operations: usize,
     pointers: Vec<Pointer>,
-    /// For a whole tile, and for the last of a line.
+    /// For a whole tile, and for a short one.
     entries: [Entry; 2],
     noises: Vec<Noise>,
     reducers: Vec<Reducer>,
@@ -75,19 +65,16 @@ struct Reducer {
 
 impl Map {
     pub fn flops(&self) -> usize {
-        self.size * self.operations
+        self.tiling.total() * self.operations
     }
 
     fn frame_size(&self) -> usize {
-        self.entries[0]
-            .frame_size
-            .max(self.entries[1].frame_size)
-            .next_multiple_of(LINE)
+        self.entries[0].frame_size.max(self.entries[1].frame_size)
     }
 
     pub fn scratch(&self) -> Scratch {
         Scratch {
-            per_thread: self.frame_size() + self.noises.len() * self.tile_size,
+            per_thread: self.frame_size() + self.noises.len() * self.tiling.size(false),
             shared: self.sums[0] + self.reducing_tasks * self.sums[1],
         }
     }
@@ -97,14 +84,14 @@ impl Map {
         const TERM: usize = 2;
         let tasks = match self.sums[1] {
             0 => context
-                .tasks_for(self.size * self.work * TERM)
-                .min(self.tiles / self.task_unit),
+                .tasks_for(self.tiling.total() * self.work * TERM)
+                .min(self.tiling.count() / self.task_unit),
             _ => self.reducing_tasks,
         };
         unsafe { self.clear_sums(context, None) };
         context.threads.run(tasks, &|task, thread| unsafe {
             self.clear_sums(context, Some(task));
-            for tile in share(self.tiles, self.task_unit, tasks, task) {
+            for tile in share(self.tiling.count(), self.task_unit, tasks, task) {
                 self.run_tile(context, task, tile, context.thread_scratch(thread));
             }
         });
@@ -114,18 +101,15 @@ impl Map {
     }
 
     unsafe fn run_tile(&self, context: &Context, task: usize, tile: usize, frame: *mut f32) {
-        let per_line = self.line_size.div_ceil(self.tile_size);
         let noise_tile =
-            |index: usize| frame.wrapping_add(self.frame_size() + index * self.tile_size);
+            |index: usize| frame.wrapping_add(self.frame_size() + index * self.tiling.size(false));
         for (index, noise) in self.noises.iter().enumerate() {
             let moment = context.moment;
-            let first = moment.first_row * noise.per_sample
-                + tile / per_line * self.line_size
-                + tile % per_line * self.tile_size;
+            let first = moment.first_row * noise.per_sample + self.tiling.first(tile);
             let stream = RandomStream::new(moment.seed, moment.step, noise.stream);
             Draw {
                 stream,
-                indices: first..first + self.tile_size,
+                indices: first..first + self.tiling.size(false),
                 out: noise_tile(index),
             }
             .run_on(context.isa);
@@ -143,7 +127,7 @@ impl Map {
             };
             unsafe { *frame.cast::<*mut f32>().add(index) = address };
         }
-        let entry = &self.entries[usize::from((tile + 1).is_multiple_of(per_line))];
+        let entry = &self.entries[usize::from(self.tiling.is_short(tile))];
         unsafe { context.library.call(entry, frame) };
     }
 
@@ -194,7 +178,7 @@ impl Map {
         if reducer.kind == Reduction::Mean {
             total
                 .iter_mut()
-                .for_each(|total| *total /= (self.size / count) as f32);
+                .for_each(|total| *total /= (self.tiling.total() / count) as f32);
         }
         let out = context.at(reducer.out);
         if reducer.kept.even_stride() == Some(1) {
@@ -212,7 +196,9 @@ impl std::fmt::Display for Map {
         write!(
             f,
             "{} in tiles of {}: {pointers} pointers, {} terms, {sums} reductions",
-            self.size, self.tile_size, self.work
+            self.tiling.total(),
+            self.tiling.size(false),
+            self.work
         )
     }
 }

@@ -1,12 +1,11 @@
 //! Prepares a fused step: its tiles, its pointers, and the routines that run over a tile.
 
-use super::nest::{Nest, Routines};
-use super::point::{Point, Term, compute};
 use super::{Map, Noise, Pointer, Reducer, Space};
-use crate::compile::{self, Formula, Operand, View};
+use crate::compile::{self, Buffer, LINE, View};
+use crate::cpu::nest::{Axis, Nest, Point, Routines, Term, Values};
 use crate::cpu::offsets::Offsets;
-use crate::cpu::prefetch::LINE;
 use crate::cpu::routine::Primitive;
+use crate::cpu::tiling::{Tiling, join_axes};
 use crate::ir::Reduction;
 
 /// Elements times terms in a tile: enough to hide the call, and little enough to share among threads.
@@ -20,77 +19,6 @@ const MAX_REDUCING_TASKS: usize = 16;
 const ELEMENTS_PER_REDUCING_TASK: usize = 16 << 10;
 /// Streams of one layout that start at most this far apart share a pointer.
 const NEARBY: usize = 1 << 16;
-
-/// Tiles hold `chunk` indices of axis `split` and all of the later axes.
-struct Tiling {
-    shape: Vec<usize>,
-    split: usize,
-    chunk: usize,
-    /// The elements of the later axes.
-    inner: usize,
-}
-
-impl Tiling {
-    fn new(shape: Vec<usize>, target: usize) -> Self {
-        let inner = |split: usize| shape[split + 1..].iter().product::<usize>();
-        let split = (0..shape.len())
-            .find(|&split| inner(split) <= target)
-            .unwrap_or(0);
-        let (size, inner) = (shape[split], inner(split));
-        // Whole blocks of columns or of rows, and an even number of tiles.
-        let unit = [64, 4].get(shape.len() - 1 - split).copied().unwrap_or(1);
-        let tiles = size.div_ceil(target / inner);
-        let chunk = size
-            .div_ceil(tiles.next_multiple_of(tiles.min(2)))
-            .next_multiple_of(unit)
-            .min(size);
-        Self {
-            shape,
-            split,
-            chunk,
-            inner,
-        }
-    }
-
-    fn tiles(&self, strides: &[isize]) -> Offsets {
-        let outer = self
-            .shape
-            .iter()
-            .copied()
-            .zip(strides.iter().copied())
-            .take(self.split);
-        let chunks = (
-            self.shape[self.split].div_ceil(self.chunk),
-            strides[self.split] * self.chunk as isize,
-        );
-        Offsets::new(outer.chain([chunks]))
-    }
-
-    /// The axes of a tile, after one more so that there are always rows.
-    fn within<T: Copy>(&self, first: T, all: &[T]) -> Vec<T> {
-        [&[first], &all[self.split..]].concat()
-    }
-}
-
-/// Joins the axes that are neighbours in every view, and returns the shape that is left.
-fn join_axes(views: &mut [&mut View]) -> Vec<usize> {
-    for axis in (1..views[0].shape.len()).rev() {
-        if views
-            .iter()
-            .all(|view| view.strides[axis - 1] == view.strides[axis] * view.shape[axis] as isize)
-        {
-            for view in views.iter_mut() {
-                view.shape[axis] *= view.shape[axis - 1];
-                view.shape.remove(axis - 1);
-                view.strides.remove(axis - 1);
-            }
-        }
-    }
-    for view in views.iter_mut().filter(|view| view.shape.is_empty()) {
-        **view = view.broadcast(&[1]);
-    }
-    views[0].shape.clone()
-}
 
 /// The contiguous buffer in which a reduction to `out` adds up.
 fn partial_view(out: &View) -> View {
@@ -140,58 +68,29 @@ impl Streams {
 }
 
 impl Map {
-    /// `literal` gives a view's one value, if that is known already.
-    pub fn new(
-        mut step: compile::Map,
-        literal: &dyn Fn(&View) -> Option<f32>,
-        routines: &mut Routines,
-    ) -> Self {
+    pub fn new(mut step: compile::Map, buffers: &[Buffer], routines: &mut Routines) -> Self {
         let mut partials: Vec<_> = step
             .reductions
             .iter()
             .map(|(_, _, out)| partial_view(out))
             .collect();
         let stores = step.stores.iter_mut().map(|(_, view)| view);
-        let shape = join_axes(
-            &mut step
-                .operands
-                .iter_mut()
-                .chain(stores)
-                .chain(&mut partials)
-                .collect::<Vec<_>>(),
-        );
-        let size: usize = shape.iter().product();
+        let shape = join_axes(step.operands.iter_mut().chain(stores).chain(&mut partials));
 
         let (point, mut streams, mut noises) = (Point::default(), Streams::default(), Vec::new());
-        let mut read = |view: &View| match literal(view) {
+        let mut read = |view: &View| match buffers[view.buffer].literal(view) {
             Some(value) => point.push(Term::Literal(value.to_bits())),
             None => point.push(Term::Read {
                 stream: streams.of_buffer(view),
             }),
         };
-        let mut values: Vec<_> = step.operands.iter().map(&mut read).collect();
-        let number = |operand: Operand| match operand {
-            Operand::Read(index) => index,
-            Operand::Computed(index) => step.operands.len() + index,
-        };
-        for (formula, operands) in &step.formulas {
-            values.push(match *formula {
-                Formula::Random { stream, per_sample } => {
-                    let space = Space::Noise(noises.len());
-                    noises.push(Noise { stream, per_sample });
-                    point.push(Term::Read {
-                        stream: streams.add(space, View::whole(0, &shape)),
-                    })
-                }
-                formula => compute(
-                    formula,
-                    &operands
-                        .iter()
-                        .map(|&operand| values[number(operand)])
-                        .collect::<Vec<_>>(),
-                ),
-            });
-        }
+        let operands = step.operands.iter().map(&mut read).collect();
+        let values = Values::new(&step, operands, |stream, per_sample| {
+            noises.push(Noise { stream, per_sample });
+            point.push(Term::Read {
+                stream: streams.add(Space::Noise(noises.len() - 1), View::whole(0, &shape)),
+            })
+        });
         // The floats of partial results: those that all tasks share, and those of each task.
         let (mut reducers, mut sums) = (Vec::new(), [0; 2]);
         for (&(value, kind, ref out), partial) in step.reductions.iter().zip(partials) {
@@ -213,7 +112,7 @@ impl Map {
             };
             point.push(Term::Reduce {
                 stream,
-                value: values[number(value)].index,
+                value: values.get(value).index,
                 by,
             });
             reducers.push(Reducer {
@@ -228,7 +127,7 @@ impl Map {
         for (value, view) in &step.stores {
             point.push(Term::Write {
                 stream: streams.of_buffer(view),
-                value: values[number(*value)].index,
+                value: values.get(*value).index,
             });
         }
         let terms = point.into_terms();
@@ -241,57 +140,46 @@ impl Map {
         let tiling = Tiling::new(
             shape,
             (TILE_WORK / terms.len()).clamp(SMALLEST_TILE, largest),
+            [64, 4],
         );
-        let Tiling {
-            ref shape,
-            split,
-            chunk,
-            inner,
-        } = tiling;
         let (pointers, streams) = streams.share_pointers();
-        let work = terms.len();
-        let nest = Nest {
-            terms,
-            shape: tiling.within(1, shape),
-            strides: pointers
+        let entries = [false, true].map(|short| {
+            let tiles: Vec<_> = pointers
                 .iter()
-                .map(|(_, view)| tiling.within(0, &view.strides))
-                .collect(),
-            streams,
-        };
-        let entries = [chunk, (shape[split] - 1) % chunk + 1].map(|chunk| {
-            let mut nest = nest.clone();
-            nest.shape[1] = chunk;
-            routines.entry(nest)
+                .map(|(_, view)| tiling.within(view, short))
+                .collect();
+            let axis = |axis: usize| Axis {
+                size: tiles[0].shape[axis],
+                strides: tiles.iter().map(|tile| tile.strides[axis]).collect(),
+            };
+            let mut axes = vec![Axis::single(pointers.len()); 2];
+            axes.extend((0..tiles[0].shape.len()).map(axis));
+            routines.entry(Nest::of_points(terms.clone(), axes, streams.clone(), true))
         });
         let pointer = |(space, view): &&(Space, View)| Pointer {
             space: *space,
             offset: view.offset,
-            tiles: tiling.tiles(&view.strides),
+            tiles: tiling.starts(view),
         };
-        let tiles = shape[..split].iter().product::<usize>() * shape[split].div_ceil(chunk);
         // Tasks split the outermost axis. A reduction over that axis needs a partial result per task;
         // any other is written by each task in a part of its own.
-        let task_unit = if split == 0 || reducers.is_empty() {
+        let task_unit = if reducers.is_empty() {
             1
         } else {
-            tiles / shape[0]
+            tiling.per_outermost()
         };
-        let affordable = (size / ELEMENTS_PER_REDUCING_TASK).min(size / (8 * sums[1]).max(1));
+        let affordable = tiling.total() / ELEMENTS_PER_REDUCING_TASK.max(8 * sums[1]);
         Map {
-            size,
-            tile_size: chunk * inner,
-            line_size: shape[split] * inner,
-            tiles,
             task_unit,
             reducing_tasks: 1
                 << affordable
-                    .min(tiles / task_unit)
+                    .min(tiling.count() / task_unit)
                     .clamp(1, MAX_REDUCING_TASKS)
                     .ilog2(),
-            work,
+            work: terms.len(),
             operations: step.formulas.len() + reducers.len(),
             pointers: pointers.iter().map(pointer).collect(),
+            tiling,
             entries,
             noises,
             reducers,

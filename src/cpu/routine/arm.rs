@@ -1,7 +1,7 @@
 //! Encodes routines for 64-bit Arm with NEON.
 
 use super::translate::{Assembler, Memory, Register, Source};
-use super::{MANTISSA_BITS, Primitive};
+use super::{Cache, MANTISSA_BITS, Primitive};
 
 /// The assembler's own registers: for an address, an operand from memory, and a result on its way.
 const ADDRESS: Register = 16;
@@ -17,6 +17,7 @@ const MIN: u32 = 0x4ea0_f400;
 const SQRT: u32 = 0x6ea1_f800;
 const MUL_ADD: u32 = 0x4e20_cc00;
 const MUL_SUB_FROM: u32 = 0x4ea0_cc00;
+const MUL_ADD_BY_LANE: u32 = 0x4f80_1000;
 const AND: u32 = 0x4e20_1c00;
 const OR: u32 = 0x4ea0_1c00;
 const XOR: u32 = 0x6e20_1c00;
@@ -28,6 +29,8 @@ const SHIFT_RIGHT: u32 = 0x6f00_0400 | (64 - MANTISSA_BITS) << 16;
 const ADD_PAIRS: u32 = 0x6e20_d400;
 const MAX_OF_PAIRS: u32 = 0x6e20_f400;
 const BROADCAST: u32 = 0x4d40_c800;
+const PREFETCH: u32 = 0xf980_0000;
+const LOAD_SCALAR: u32 = 0xbd40_0000;
 /// These three store, and load with `LOADING` added.
 const VECTOR_ACCESS: u32 = 0x3d80_0000;
 const LANE_ACCESS: u32 = 0x0d00_8000;
@@ -41,6 +44,9 @@ const SET_LOW_16: u32 = 0xd280_0000;
 const SET_NEXT_16: u32 = 0xf2a0_0000;
 const JUMP_UNLESS_ZERO: u32 = 0xb500_0000;
 const BRANCH_TARGET: u32 = 0xd503_245f;
+/// The caller's d8 to d15, in pairs on the stack.
+const SAVE: [u32; 4] = [0x6dbc_27e8, 0x6d01_2fea, 0x6d02_37ec, 0x6d03_3fee];
+const RESTORE: [u32; 4] = [0x6d41_2fea, 0x6d42_37ec, 0x6d43_3fee, 0x6cc4_27e8];
 const RETURN: u32 = 0xd65f_03c0;
 
 #[derive(Default)]
@@ -139,9 +145,9 @@ impl Neon {
 
 impl Assembler for Neon {
     const LANES: usize = 4;
-    /// The caller keeps values in 8 to 15.
     const VECTORS: &[Register] = &[
-        0, 1, 2, 3, 4, 5, 6, 7, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29,
+        0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24,
+        25, 26, 27, 28, 29,
     ];
     const GENERAL: &[Register] = &[2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15];
     const TEMPORARY: Register = 17;
@@ -150,9 +156,11 @@ impl Assembler for Neon {
 
     fn enter(&mut self) {
         self.0.push(BRANCH_TARGET);
+        self.0.extend(SAVE);
     }
 
     fn leave(mut self) -> Vec<u8> {
+        self.0.extend(RESTORE);
         self.0.push(RETURN);
         self.0.into_iter().flat_map(u32::to_le_bytes).collect()
     }
@@ -186,6 +194,11 @@ impl Assembler for Neon {
         self.access(GENERAL_ACCESS, register, to, 8);
     }
 
+    fn prefetch(&mut self, line: Memory, cache: Cache) {
+        let kind = if cache == Cache::First { 0 } else { 2 };
+        self.access(PREFETCH, kind, line, 8);
+    }
+
     fn load(&mut self, vector: Register, from: Memory, stride: isize, count: usize) {
         if stride != 0 {
             return self.access_lanes(LOADING, vector, from, stride, count);
@@ -196,6 +209,13 @@ impl Assembler for Neon {
 
     fn store(&mut self, vector: Register, to: Memory, stride: isize, count: usize) {
         self.access_lanes(0, vector, to, stride, count);
+    }
+
+    fn multiply(&mut self, sums: &[Register], vectors: &[Register], scalar: Memory) {
+        self.access(LOAD_SCALAR, LOADED, scalar, 4);
+        for (&sum, &vector) in sums.iter().zip(vectors) {
+            self.emit(MUL_ADD_BY_LANE, sum, vector, LOADED);
+        }
     }
 
     fn apply(&mut self, primitive: Primitive, result: Register, operands: &[Source]) {

@@ -1,11 +1,19 @@
 //! Runs a routine on any machine. Its vectors are long, to hide the cost of choosing an instruction.
 #![allow(unsafe_code)]
 
-use super::{Instruction, MANTISSA_BITS, Primitive, Routine, ScalarFunction, Statement, walk};
+use super::{
+    Instruction, Lanes, MANTISSA_BITS, Primitive, Routine, ScalarFunction, Statement, walk,
+};
+use crate::cpu::offsets::pieces;
 
-pub const LANES: usize = 128;
+pub const LANES: usize = 64;
+/// The most scalars that a block multiplies, and the lanes that it does at a time.
+pub const ROWS: usize = 4;
+const COLUMNS: usize = 8;
+/// No panel is wider than a vector.
+const MOST_SUMS: usize = ROWS;
 
-/// The floats of the frame: the pointers, then a vector for each instruction of a block.
+/// The floats of the frame: the pointers, the sums, then a vector for each instruction of a block.
 pub fn frame_size(routine: &Routine) -> usize {
     let mut longest = 0;
     walk(&routine.statements, &mut |statement, _, _| {
@@ -13,7 +21,7 @@ pub fn frame_size(routine: &Routine) -> usize {
             longest = longest.max(instructions.len());
         }
     });
-    2 * routine.pointers + longest * LANES
+    2 * routine.pointers + (MOST_SUMS + longest) * LANES
 }
 
 pub unsafe fn run(routine: &Routine, frame: *mut f32) {
@@ -22,7 +30,7 @@ pub unsafe fn run(routine: &Routine, frame: *mut f32) {
         run_all(
             &routine.statements,
             pointers,
-            frame.add(2 * routine.pointers),
+            frame.add(2 * routine.pointers + MOST_SUMS * LANES),
         );
     }
 }
@@ -38,6 +46,38 @@ unsafe fn run_all(statements: &[Statement], pointers: &mut [*mut f32], values: *
                     unsafe { execute(instruction, pointers, values, index, *lanes) };
                 }
             }
+            Statement::Prefetch(..) => {}
+            Statement::ClearSums(count) => unsafe { sum(values, 0).write_bytes(0, count * LANES) },
+            Statement::Multiply {
+                scalars,
+                vectors,
+                steps,
+                strides,
+            } => {
+                let start = |lanes: &Lanes| {
+                    pointers[lanes.pointer]
+                        .wrapping_offset(lanes.offset)
+                        .cast_const()
+                };
+                let rows = std::array::from_fn(|row| start(&scalars[row.min(scalars.len() - 1)]));
+                for (index, vector) in vectors.iter().enumerate() {
+                    for columns in pieces(0..vector.count, COLUMNS) {
+                        let b = start(vector).wrapping_add(columns.start);
+                        // A constant count lets the usual case be vectorized.
+                        let products = match columns.len() {
+                            COLUMNS => unsafe { multiply(rows, b, COLUMNS, *steps, *strides) },
+                            count => unsafe { multiply(rows, b, count, *steps, *strides) },
+                        };
+                        for (row, products) in products.iter().enumerate().take(scalars.len()) {
+                            for (column, product) in columns.clone().zip(products) {
+                                unsafe {
+                                    *sum(values, row * vectors.len() + index).add(column) += product
+                                };
+                            }
+                        }
+                    }
+                }
+            }
             Statement::Advance(distances) => {
                 for (pointer, &distance) in pointers.iter_mut().zip(distances) {
                     *pointer = pointer.wrapping_offset(distance);
@@ -48,6 +88,30 @@ unsafe fn run_all(statements: &[Statement], pointers: &mut [*mut f32], values: *
             }
         }
     }
+}
+
+fn sum(values: *mut f32, index: usize) -> *mut f32 {
+    values.wrapping_sub((MOST_SUMS - index) * LANES)
+}
+
+/// As many sums as fit the registers of a modest processor.
+#[inline(always)]
+unsafe fn multiply(
+    rows: [*const f32; ROWS],
+    b: *const f32,
+    columns: usize,
+    steps: usize,
+    strides: [isize; 2],
+) -> [[f32; COLUMNS]; ROWS] {
+    let mut sums = [[0.0; COLUMNS]; ROWS];
+    for step in 0..steps as isize {
+        let b = unsafe { std::slice::from_raw_parts(b.offset(step * strides[1]), columns) };
+        for (sums, row) in sums.iter_mut().zip(rows) {
+            let a = unsafe { *row.offset(step * strides[0]) };
+            sums.iter_mut().zip(b).for_each(|(sum, b)| *sum += a * b);
+        }
+    }
+    sums
 }
 
 unsafe fn execute(
@@ -66,6 +130,10 @@ unsafe fn execute(
                 *out = f32::from_bits(constant.lane(lane));
             }
         }
+        Instruction::Sum(index) => unsafe {
+            out.as_mut_ptr()
+                .copy_from_nonoverlapping(sum(values, index), lanes)
+        },
         Instruction::Load(from) => {
             let start = pointers[from.pointer].wrapping_offset(from.offset);
             for (lane, out) in (0..).zip(&mut out[..from.count]) {

@@ -8,6 +8,7 @@ use memmap2::{Mmap, MmapMut};
 
 use super::translate::{Assembler, Translation, translate};
 use super::{Routine, interpret};
+use crate::compile::LINE;
 use crate::cpu::simd::Isa;
 
 /// What a routine is written for.
@@ -26,16 +27,27 @@ impl Target {
         translate: None,
     };
 
-    pub fn of(isa: Isa) -> Self {
+    pub fn for_products(isa: Isa) -> Self {
         // A sandbox may forbid a process to make code.
         static MAY_MAKE_CODE: LazyLock<bool> = LazyLock::new(|| executable(&[]).is_ok());
         match isa {
             _ if !*MAY_MAKE_CODE => Self::INTERPRETER,
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx2(_) | Isa::Avx512(_) => Self::native::<super::x86::Avx2>(),
+            Isa::Avx2(_) => Self::native::<super::x86::X86<8>>(),
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512(_) => Self::native::<super::x86::X86<16>>(),
             #[cfg(all(target_arch = "aarch64", target_os = "linux"))]
             Isa::Neon(_) => Self::native::<super::arm::Neon>(),
             _ => Self::INTERPRETER,
+        }
+    }
+
+    /// Routines with no product mostly wait for memory, and would gain little from AVX-512.
+    pub fn for_points(isa: Isa) -> Self {
+        match isa {
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512(simd) => Self::for_products(Isa::Avx2(*simd)),
+            _ => Self::for_products(isa),
         }
     }
 
@@ -77,7 +89,7 @@ impl Writer {
     pub fn add(&mut self, routine: Routine, target: Target) -> Entry {
         let Some(translate) = target.translate else {
             return Entry {
-                frame_size: interpret::frame_size(&routine),
+                frame_size: interpret::frame_size(&routine).next_multiple_of(LINE),
                 body: Body::Interpreted(routine.into()),
             };
         };
@@ -90,7 +102,10 @@ impl Writer {
             constants: self.append(bytemuck::cast_slice(&constants)),
             code: self.append(&code),
         };
-        Entry { frame_size, body }
+        Entry {
+            frame_size: frame_size.next_multiple_of(LINE),
+            body,
+        }
     }
 
     fn append(&mut self, bytes: &[u8]) -> usize {
@@ -124,6 +139,11 @@ type Function = unsafe extern "sysv64" fn(*mut f32, *const u8);
 type Function = unsafe extern "C" fn(*mut f32, *const u8);
 
 impl Library {
+    /// In bytes.
+    pub fn size(&self) -> usize {
+        self.0.as_deref().map_or(0, <[u8]>::len)
+    }
+
     /// # Safety
     /// The entry must be from this library's writer. The frame starts with the routine's pointers,
     /// which the call uses up.

@@ -16,6 +16,7 @@ mod translate;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
+pub use interpret::ROWS as INTERPRETED_ROWS;
 pub use library::{Entry, Library, Target, Writer};
 
 /// The position of an instruction in its block.
@@ -33,9 +34,26 @@ pub enum Statement {
         instructions: Vec<Instruction>,
         lanes: usize,
     },
+    /// Only a hint, so any address will do.
+    Prefetch(Vec<Lanes>, Cache),
+    ClearSums(usize),
+    /// Adds each scalar times each vector to its sum, `steps` times, with the scalars and the vectors
+    /// `strides` further each time. Sums are numbered scalar by scalar, and last through the next block.
+    Multiply {
+        scalars: Vec<Lanes>,
+        vectors: Vec<Lanes>,
+        steps: usize,
+        strides: [isize; 2],
+    },
     /// Moves each pointer by so many floats.
     Advance(Vec<isize>),
     Repeat(usize, Vec<Statement>),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Cache {
+    First,
+    Second,
 }
 
 /// Where a vector's lanes are, in floats from a pointer.
@@ -50,6 +68,7 @@ pub struct Lanes {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Instruction {
     Constant(Constant),
+    Sum(usize),
     /// It may be put off until any use of its value, and repeated.
     Load(Lanes),
     Store(Lanes, Value),
@@ -60,7 +79,7 @@ pub enum Instruction {
 impl Instruction {
     pub fn operands(&self) -> &[Value] {
         match self {
-            Self::Constant(_) | Self::Load(_) => &[],
+            Self::Constant(_) | Self::Sum(_) | Self::Load(_) => &[],
             Self::Store(_, value) => std::slice::from_ref(value),
             Self::Apply(primitive, operands) => &operands[..primitive.arity()],
         }

@@ -5,7 +5,7 @@
 
 use std::cmp::Reverse;
 
-use super::{Constant, Instruction, Lanes, Primitive, Routine, Statement, Value, walk};
+use super::{Cache, Constant, Instruction, Lanes, Primitive, Routine, Statement, Value, walk};
 
 pub type Register = u8;
 
@@ -42,9 +42,12 @@ pub trait Assembler: Default {
     fn add(&mut self, register: Register, value: isize);
     fn load_general(&mut self, register: Register, from: Memory);
     fn store_general(&mut self, register: Register, to: Memory);
+    fn prefetch(&mut self, line: Memory, cache: Cache);
     /// Touches no memory but that of the `count` lanes.
     fn load(&mut self, vector: Register, from: Memory, stride: isize, count: usize);
     fn store(&mut self, vector: Register, to: Memory, stride: isize, count: usize);
+    /// Adds each vector times the scalar to its sum.
+    fn multiply(&mut self, sums: &[Register], vectors: &[Register], scalar: Memory);
     /// At most one operand is in memory, and `result` may be any of the others.
     fn apply(&mut self, primitive: Primitive, result: Register, operands: &[Source]);
 }
@@ -103,6 +106,18 @@ fn homes_of_variables(routine: &Routine, registers: &[Register]) -> Vec<Option<R
                     }
                 }
             }
+            Statement::Prefetch(..) | Statement::ClearSums(_) => {}
+            Statement::Multiply {
+                scalars,
+                vectors,
+                steps,
+                ..
+            } => {
+                scalars
+                    .iter()
+                    .chain(vectors)
+                    .for_each(|lanes| uses[lanes.pointer] += runs * steps);
+            }
             Statement::Advance(distances) => {
                 for (uses, _) in uses.iter_mut().zip(distances).filter(|(_, by)| **by != 0) {
                     *uses += 2 * runs;
@@ -138,6 +153,28 @@ impl<A: Assembler> Translator<A> {
         for statement in statements {
             match statement {
                 Statement::Block { instructions, .. } => Block::new(self, instructions).translate(),
+                Statement::Prefetch(lines, cache) => {
+                    for &line in lines {
+                        let address = self.address(line);
+                        self.assembler.prefetch(address, *cache);
+                    }
+                }
+                Statement::ClearSums(count) => {
+                    for &sum in &A::VECTORS[..*count] {
+                        self.assembler
+                            .apply(Primitive::Xor, sum, &[Source::Register(sum); 2]);
+                    }
+                }
+                Statement::Multiply {
+                    scalars,
+                    vectors,
+                    steps,
+                    strides,
+                } => {
+                    (0..*steps as isize).for_each(|step| {
+                        self.multiply(scalars, vectors, strides.map(|stride| step * stride))
+                    });
+                }
                 Statement::Advance(distances) => {
                     for (pointer, &by) in distances.iter().enumerate().filter(|(_, by)| **by != 0) {
                         self.add_to(pointer, 4 * by);
@@ -154,6 +191,20 @@ impl<A: Assembler> Translator<A> {
                     self.assembler.jump_back_unless_zero(left, start);
                 }
             }
+        }
+    }
+
+    /// The sums have the first registers, and the vectors those that follow.
+    fn multiply(&mut self, scalars: &[Lanes], vectors: &[Lanes], offsets: [isize; 2]) {
+        let (sums, rest) = A::VECTORS.split_at(scalars.len() * vectors.len());
+        let registers = &rest[..vectors.len()];
+        for (&vector, &register) in vectors.iter().zip(registers) {
+            let from = self.address(vector).plus_floats(offsets[1]);
+            self.assembler.load(register, from, 1, A::LANES);
+        }
+        for (&scalar, sums) in scalars.iter().zip(sums.chunks(vectors.len())) {
+            let from = self.address(scalar).plus_floats(offsets[0]);
+            self.assembler.multiply(sums, registers, from);
         }
     }
 
@@ -207,7 +258,11 @@ struct Block<'a, A> {
 impl<'a, A: Assembler> Block<'a, A> {
     fn new(outer: &'a mut Translator<A>, instructions: &'a [Instruction]) -> Self {
         let mut readers = vec![Vec::new(); instructions.len()];
+        let mut held = vec![None; A::VECTORS.len()];
         for (index, instruction) in instructions.iter().enumerate().rev() {
+            if let Instruction::Sum(sum) = *instruction {
+                held[sum] = Some(index);
+            }
             for &operand in instruction.operands() {
                 readers[operand].push(index);
             }
@@ -216,7 +271,7 @@ impl<'a, A: Assembler> Block<'a, A> {
             outer,
             instructions,
             readers,
-            held: vec![None; A::VECTORS.len()],
+            held,
             spilled: Vec::new(),
         }
     }
@@ -224,7 +279,7 @@ impl<'a, A: Assembler> Block<'a, A> {
     fn translate(mut self) {
         for (index, instruction) in self.instructions.iter().enumerate() {
             match *instruction {
-                Instruction::Constant(_) | Instruction::Load(_) => {}
+                Instruction::Constant(_) | Instruction::Sum(_) | Instruction::Load(_) => {}
                 Instruction::Store(to, value) => {
                     let vector = self.bring(value, &[]);
                     let address = self.outer.address(to);
@@ -308,8 +363,10 @@ impl<'a, A: Assembler> Block<'a, A> {
     /// Frees a register: one whose value is in memory too if there is any, and needed latest.
     fn make_room(&mut self, keep: &[Value]) -> usize {
         let is_in_memory = |value: Value| {
-            !matches!(self.instructions[value], Instruction::Apply(..))
-                || self.spilled.contains(&value)
+            matches!(
+                self.instructions[value],
+                Instruction::Constant(_) | Instruction::Load(_)
+            ) || self.spilled.contains(&value)
         };
         let merit = |held: Option<Value>| match held {
             None => (3, 0),

@@ -1,10 +1,18 @@
-//! Encodes routines for x86-64 with AVX2 and FMA, in the System V calling convention.
+//! Encodes routines for x86-64, in the System V calling convention.
 
 use super::translate::{Assembler, Memory, Register, Source};
-use super::{MANTISSA_BITS, Primitive};
+use super::{Cache, MANTISSA_BITS, Primitive};
 
 /// The vector register that belongs to the assembler.
 const SPARE: Register = 15;
+#[rustfmt::skip]
+const ALL_BUT_SPARE: &[Register] = &[
+    0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14,
+    16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31,
+];
+/// A mask of lanes gets into the mask register through r15.
+const MASK: Register = 1;
+const MASK_BITS: Register = 15;
 /// rbx, rbp and r12 to r15.
 const CALLEE_SAVED: [Register; 6] = [3, 5, 12, 13, 14, 15];
 
@@ -27,6 +35,7 @@ const MIN: Vex = Vex(1, 0, 0x5d);
 const DIV: Vex = Vex(1, 0, 0x5e);
 const MAX: Vex = Vex(1, 0, 0x5f);
 const SHIFT: Vex = Vex(1, 1, 0x72);
+const SET_MASK: Vex = Vex(1, 0, 0x92);
 const COMPARE: Vex = Vex(1, 0, 0xc2);
 const SHUFFLE: Vex = Vex(1, 0, 0xc6);
 const BROADCAST: Vex = Vex(2, 1, 0x18);
@@ -40,16 +49,19 @@ const BLEND: Vex = Vex(3, 1, 0x4a);
 const MUL_ADD: u8 = 0x98;
 const MUL_SUB_FROM: u8 = 0x9c;
 
+/// AVX2 with 8 lanes. With 16 it is AVX-512, and has only what a product needs: arithmetic, and
+/// lanes that are neighbours in memory.
 #[derive(Default)]
-pub struct Avx2(Vec<u8>);
+pub struct X86<const LANES: usize>(Vec<u8>);
 
-impl Avx2 {
+impl<const LANES: usize> X86<LANES> {
     fn operands(&mut self, register: Register, other: Source) {
         let register = (register & 7) << 3;
         match other {
             Source::Register(other) => self.0.push(0xc0 | register | other & 7),
             Source::Memory(Memory(base, displacement)) => {
-                let is_short = i8::try_from(displacement).is_ok();
+                // AVX-512 would scale a short displacement.
+                let is_short = LANES == 8 && i8::try_from(displacement).is_ok();
                 self.0
                     .push(if is_short { 0x40 } else { 0x80 } | register | base & 7);
                 // The number of rsp and r12 announces an index byte.
@@ -87,9 +99,47 @@ impl Avx2 {
         self.operands(register, second);
     }
 
-    /// On eight lanes. An instruction with no `first` operand takes 0 there.
+    /// `masking` has the bits that name a mask register and that clear the other lanes.
+    fn evex(
+        &mut self,
+        Vex(map, prefix, opcode): Vex,
+        masking: u8,
+        register: Register,
+        first: Register,
+        second: Source,
+    ) {
+        let (Source::Register(other) | Source::Memory(Memory(other, _))) = second;
+        let extensions = (register & 8) << 4 | (other & 16) << 2 | (other & 8) << 2 | register & 16;
+        self.0.extend([
+            0x62,
+            !extensions & 0xf0 | map,
+            (!first & 15) << 3 | 4 | prefix,
+            0x40 | (!first & 16) >> 1 | masking,
+            opcode,
+        ]);
+        self.operands(register, second);
+    }
+
+    /// Loads or stores the first `count` of 16 lanes.
+    fn masked(&mut self, vex: Vex, clearing: bool, vector: Register, memory: Memory, count: usize) {
+        self.set(MASK_BITS, (1 << count) - 1);
+        self.narrow(SET_MASK, MASK, 0, Source::Register(MASK_BITS));
+        self.evex(
+            vex,
+            u8::from(clearing) << 7 | MASK,
+            vector,
+            0,
+            Source::Memory(memory),
+        );
+    }
+
+    /// On all lanes. An instruction with no `first` operand takes 0 there.
     fn wide(&mut self, vex: Vex, register: Register, first: Register, second: Source) -> &mut Self {
-        self.vex(vex, true, register, first, second);
+        if LANES == 16 {
+            self.evex(vex, 0, register, first, second)
+        } else {
+            self.vex(vex, true, register, first, second)
+        }
         self
     }
 
@@ -201,10 +251,10 @@ fn high_bit(source: Source) -> u8 {
     register >> 3
 }
 
-impl Assembler for Avx2 {
-    const LANES: usize = 8;
-    const VECTORS: &[Register] = &[0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14];
-    const GENERAL: &[Register] = &[1, 2, 3, 5, 8, 9, 10, 11, 12, 13, 14, 15];
+impl<const LANES: usize> Assembler for X86<LANES> {
+    const LANES: usize = LANES;
+    const VECTORS: &[Register] = ALL_BUT_SPARE.split_at(2 * LANES - 1).0;
+    const GENERAL: &[Register] = &[1, 2, 3, 5, 8, 9, 10, 11, 12, 13, 14];
     const TEMPORARY: Register = 0;
     const FRAME: Register = 7;
     const CONSTANTS: Register = 6;
@@ -255,10 +305,20 @@ impl Assembler for Avx2 {
         self.general(0x89, register, Source::Memory(to));
     }
 
+    fn prefetch(&mut self, line: Memory, cache: Cache) {
+        self.0
+            .extend([0x40 | high_bit(Source::Memory(line)), 0x0f, 0x18]);
+        self.operands(
+            if cache == Cache::First { 1 } else { 2 },
+            Source::Memory(line),
+        );
+    }
+
     fn load(&mut self, vector: Register, from: Memory, stride: isize, count: usize) {
         match (stride, count) {
             (0, _) => _ = self.wide(BROADCAST, vector, 0, Source::Memory(from)),
-            (1, 8) => _ = self.wide(LOAD, vector, 0, Source::Memory(from)),
+            (1, _) if count == LANES => _ = self.wide(LOAD, vector, 0, Source::Memory(from)),
+            (1, _) if LANES == 16 => self.masked(LOAD, true, vector, from, count),
             (_, ..=4) => self.load_half(vector, from, stride, count),
             _ => {
                 self.load_half(vector, from, stride, 4);
@@ -271,7 +331,8 @@ impl Assembler for Avx2 {
 
     fn store(&mut self, vector: Register, to: Memory, stride: isize, count: usize) {
         match (stride, count) {
-            (1, 8) => _ = self.wide(STORE, vector, 0, Source::Memory(to)),
+            (1, _) if count == LANES => _ = self.wide(STORE, vector, 0, Source::Memory(to)),
+            (1, _) if LANES == 16 => self.masked(STORE, false, vector, to, count),
             (_, ..=4) => self.store_half(vector, to, stride, count),
             _ => {
                 self.store_half(vector, to, stride, 4);
@@ -279,6 +340,13 @@ impl Assembler for Avx2 {
                     .immediate(1);
                 self.store_half(SPARE, to.plus_floats(4 * stride), stride, count - 4);
             }
+        }
+    }
+
+    fn multiply(&mut self, sums: &[Register], vectors: &[Register], scalar: Memory) {
+        self.load(SPARE, scalar, 0, LANES);
+        for (&sum, &vector) in sums.iter().zip(vectors) {
+            self.fused(MUL_ADD, sum, [SPARE, vector, sum].map(Source::Register));
         }
     }
 

@@ -177,10 +177,11 @@ impl<'a> Case<'a> {
         store
     }
 
-    fn fill(&self) -> impl FnMut(std::ops::Range<usize>, &mut [&mut [f32]]) -> Result<()> {
-        |rows, slots| {
-            for (slot, data) in slots.iter_mut().zip(&self.data) {
-                slot.copy_from_slice(&data[rows.start * data.len() / self.batch..][..slot.len()]);
+    fn fill(&self) -> impl Fn(std::ops::Range<usize>, &mut [&mut [f32]]) -> Result<()> {
+        let (inputs, batch) = (&self.data, self.batch);
+        move |rows, slots| {
+            for (slot, data) in slots.iter_mut().zip(inputs) {
+                slot.copy_from_slice(&data[rows.start * data.len() / batch..][..slot.len()]);
             }
             Ok(())
         }
@@ -211,7 +212,7 @@ impl<'a> Case<'a> {
             &training,
             &mut store,
             state,
-            &mut self.fill(),
+            &self.fill(),
         )?;
         Ok((loss, store))
     }

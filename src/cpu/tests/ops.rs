@@ -84,6 +84,22 @@ fn binary_ops_broadcast() {
 }
 
 #[test]
+fn a_fused_step_with_more_values_and_pointers_than_registers() {
+    check("a long formula", 2, |net| {
+        let x = net.probe(&[5, 27])?;
+        let mut terms = Vec::new();
+        for _ in 0..17 {
+            let other = net.input(&[5, 27])?;
+            terms.push(net.b.add(x, other)?);
+        }
+        terms
+            .into_iter()
+            .rev()
+            .try_fold(x, |product, term| net.b.mul(product, term))
+    });
+}
+
+#[test]
 fn select_and_random() {
     check("a random choice", 4, |net| {
         let (a, b) = (net.probe(&[3, 700])?, net.probe(&[1, 700])?);
@@ -309,6 +325,17 @@ fn convolutions() {
         ),
         ([6, 7, 43], 43, window([3, 3], [1, 2], [1, 1], [1; 4]), 43),
         ([5, 5, 3], 9, window([2, 2], [1, 1], [2, 2], [0; 4]), 3),
+        // Few channels under a wide filter, whose input gradient goes row by row.
+        ([9, 12, 5], 16, window([4, 5], [1, 1], [1, 1], [0; 4]), 1),
+        (
+            [9, 11, 2],
+            24,
+            window([5, 4], [2, 1], [1, 2], [2, 1, 3, 1]),
+            1,
+        ),
+        // Depthwise: with outputs that no tap reaches, and with too many taps to unroll.
+        ([7, 8, 10], 10, window([2, 1], [3, 2], [1, 1], [0; 4]), 10),
+        ([1, 140, 3], 3, window([1, 131], [1, 1], [1, 1], [0; 4]), 3),
         ([36, 36, 1], 2, window([2, 2], [1, 1], [1, 1], [0; 4]), 1),
     ];
     for (image, filters, window, groups) in cases {
@@ -369,6 +396,16 @@ fn pooling() {
             });
         }
     }
+    check("a maximum after a bias and a ReLU", 2, |net| {
+        let (x, bias) = (net.probe(&[7, 9, 6])?, net.weight(&[6])?);
+        let sum = net.b.add(x, bias)?;
+        let positive = net.b.unary(Unary::Relu, sum)?;
+        net.b.pool(
+            Pooling::Max,
+            positive,
+            window([2, 2], [2, 2], [1, 1], [0; 4]),
+        )
+    });
 }
 
 #[test]

@@ -163,6 +163,7 @@ fn random_networks_match_the_reference() {
         setups[1].options.reuse_buffers = false;
         setups[2].strategy = Some(Strategy {
             rows: 2,
+            lanes: 1 + seed % 2,
             recompute: None,
         });
         setups[3].strategy = Some(recomputations[seed % recomputations.len()]);

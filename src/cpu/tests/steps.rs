@@ -4,6 +4,7 @@ use anyhow::Result;
 
 use super::harness::{Case, Net, Setup, assert_close, first_step, optimizer, widened, window};
 use super::ops::indices;
+use crate::compile::Strategy;
 use crate::cpu::simd::Isa;
 use crate::cpu::{IndexOutOfRange, LossScale};
 use crate::ir::{Id, Unary};
@@ -78,6 +79,40 @@ fn the_bits_do_not_depend_on_threads_or_swapping() {
     }
     let activations = |setup: &Setup| case.training(&adam, setup).unwrap().memory().activations;
     assert!(activations(&swapping) < activations(&setup(2)) / 2);
+}
+
+/// No layer couples its samples, and it does much with few weights.
+fn separable_net(net: &mut Net) -> Result<Id> {
+    let mut x = net.input(&[40, 40, 24])?;
+    for size in [3, 2, 1] {
+        let filter = net.weight(&[size, size, 24, 24])?;
+        let y = net
+            .b
+            .conv(x, filter, window([size; 2], [1, 1], [1, 1], [0; 4]), 1)?;
+        let noise = net.b.random(&net.b.shape(y).to_vec())?;
+        let noisy = net.b.mul(y, noise)?;
+        x = net.b.unary(Unary::Tanh, noisy)?;
+    }
+    Ok(x)
+}
+
+#[test]
+fn parts_that_run_side_by_side_give_the_same_bits_on_any_threads() {
+    // One part for each lane, then two for most, with a short one last.
+    for (batch, rows) in [(4, 2), (13, 2)] {
+        let case = Case::new("net", 0, batch, &separable_net);
+        assert_eq!(case.training(&momentum(), &setup(2)).unwrap().rows(), rows);
+        let step = |setup: &Setup| case.step(&momentum(), setup, &mut first_step()).unwrap();
+        let alone = step(&setup(1));
+        for threads in [2, 3, 7] {
+            assert!(step(&setup(threads)) == alone, "{threads} threads");
+        }
+        let whole = Setup {
+            strategy: Strategy::splits(batch).next(),
+            ..setup(2)
+        };
+        assert_same_gradients(&alone.1, &step(&whole).1, 1e-5);
+    }
 }
 
 #[test]

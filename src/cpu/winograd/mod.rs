@@ -4,101 +4,118 @@
 //! memory, so neither a transformed image nor a transformed filter ever exists whole.
 #![allow(unsafe_code)]
 
+mod formulas;
+mod plan;
 mod transforms;
 
 use std::ops::Range;
+use std::ptr::null;
 
-use transforms::{CHANNEL_BLOCK, FiltersIn, FiltersOut, Image, Planes, TilesIn, TilesOut, Tiling};
+use transforms::{Grid, Planes, TileTransform, outer_strides};
 
-use super::context::{Context, Scratch};
-use super::offsets::{evenly, pieces, share};
+use super::context::{Context, Place, Scratch};
+use super::offsets::{pieces, share};
 use super::pack::{Block, pack};
-use super::prefetch::{Lookahead, Region, Side};
-use super::product::finish;
-use super::simd::Isa;
-use super::tile::{Finish, Strip, panel_width, tiles_in};
+use super::routine::Entry;
+use super::tile::Tile;
 use crate::compile::{self, View};
 
-/// Enough tiles to repay transforming the filters once more for them.
-const TILE_BLOCK: usize = 48;
+/// The most channels that are transformed together.
+const CHANNEL_BLOCK: usize = 64;
+/// A call multiplies so many planes, and meanwhile fetches one tap of the filter.
+const PLANES_PER_TAP: usize = 4;
 
 pub struct Winograd {
     step: compile::Winograd,
-    tiling: Tiling,
+    grid: Grid,
     tiles: usize,
+    tile_block: usize,
     channels: usize,
     filters: usize,
+    /// The filters that one product covers.
     panel: usize,
+    /// After the frame come sets of transformed inputs; then planes with a row per tile and planes
+    /// with a row per channel, which both have a column per filter; then any packed filters.
+    inputs: Planes,
+    by_tile: Planes,
+    by_channel: Planes,
+    packed_size: usize,
+    input_transform: TileTransform,
+    /// Of the result, or of its gradient.
+    output_transform: TileTransform,
+    /// By channels and filters.
+    filter_transforms: ByShape<[usize; 2], Entry>,
+    products: ByShape<ProductShape, Tile>,
+    /// The floats of each of `images` that one call fetches.
+    fetched: [usize; 2],
+}
+
+/// The rows, depth and columns of the product in each plane, and whether it adds to earlier sums.
+type ProductShape = ([usize; 3], bool);
+
+/// The few routines of one kind.
+struct ByShape<Shape, Routine>(Vec<(Shape, Routine)>);
+
+impl<Shape, Routine> Default for ByShape<Shape, Routine> {
+    fn default() -> Self {
+        Self(Vec::new())
+    }
+}
+
+impl<Shape: PartialEq, Routine> ByShape<Shape, Routine> {
+    fn plan(&mut self, shape: Shape, write: impl FnOnce() -> Routine) {
+        if self.0.iter().all(|(known, _)| *known != shape) {
+            self.0.push((shape, write()));
+        }
+    }
+
+    fn get(&self, shape: Shape) -> &Routine {
+        &self
+            .0
+            .iter()
+            .find(|(known, _)| *known == shape)
+            .expect("every shape is planned")
+            .1
+    }
+
+    fn all(&self) -> impl Iterator<Item = &Routine> {
+        self.0.iter().map(|(_, routine)| routine)
+    }
+}
+
+/// What the products of one block of tiles fetch.
+#[derive(Clone, Copy)]
+struct Ahead {
+    /// A tile in each of `Winograd::images`.
+    tiles: [usize; 2],
+    /// How many of the block's products came before.
+    turn: usize,
+    /// The corner of a block of the filter or its gradient.
+    filter: Option<*const f32>,
 }
 
 impl Winograd {
-    pub fn new(step: compile::Winograd, isa: Isa) -> Self {
-        let output = if step.filter_gradient {
-            &step.other.shape[..]
-        } else {
-            &step.out.shape[1..]
-        };
-        let tiling = Tiling {
-            down: output[1].div_ceil(4),
-            across: output[2].div_ceil(4),
-        };
-        let (tiles, channels, filters) = (
-            output[0] * tiling.down * tiling.across,
-            step.image.shape[3],
-            output[3],
-        );
-        Self {
-            step,
-            tiling,
-            tiles,
-            channels,
-            filters,
-            panel: panel_width(isa),
-        }
+    /// The image with a column per channel, and the one with a column per filter.
+    fn images(&self) -> [&View; 2] {
+        [
+            &self.step.image,
+            if self.step.filter_gradient {
+                &self.step.other
+            } else {
+                &self.step.out
+            },
+        ]
     }
 
     /// Those of the direct method, so that rates can be compared.
     pub fn flops(&self) -> usize {
-        let output = if self.step.filter_gradient {
-            &self.step.other
-        } else {
-            &self.step.out
-        };
-        18 * output.size() * self.channels
-    }
-
-    /// The row strides of transformed inputs, and of whatever has a column per filter.
-    fn strides(&self) -> [usize; 2] {
-        let columns = if self.step.filter_gradient {
-            CHANNEL_BLOCK
-        } else {
-            self.panel
-        };
-        [
-            self.channels.next_multiple_of(16).min(CHANNEL_BLOCK),
-            self.filters.next_multiple_of(16).min(columns),
-        ]
-    }
-
-    /// The floats of transformed inputs, of planes with a row per tile, and of those with a row per channel.
-    fn sizes(&self) -> [usize; 3] {
-        let ([channels, filters], tiles) = (self.strides(), self.tiles.min(TILE_BLOCK));
-        let blocks = if self.step.filter_gradient {
-            1
-        } else {
-            self.channels.div_ceil(CHANNEL_BLOCK)
-        };
-        [
-            blocks * Planes::size(tiles, channels),
-            Planes::size(tiles, filters),
-            Planes::size(channels, filters),
-        ]
+        18 * self.images()[1].size() * self.channels
     }
 
     pub fn scratch(&self) -> Scratch {
-        let [channels, filters] = self.strides();
+        // Quantized filters are expanded before they are packed.
         Scratch {
-            per_thread: self.sizes().iter().sum::<usize>() + 2 * 9 * channels * filters,
+            per_thread: self.by_channel.end() + 2 * self.packed_size,
             shared: 0,
         }
     }
@@ -129,47 +146,38 @@ impl Winograd {
             });
         }
         let threads = context.threads.count();
-        let blocks = self.tiles.div_ceil(TILE_BLOCK);
+        let blocks = self.tiles.div_ceil(self.tile_block);
         let column_parts = if blocks.is_multiple_of(threads) || blocks > 4 * threads {
             1
         } else {
             threads.min(self.filters.div_ceil(self.panel))
         };
         context.threads.run(blocks * column_parts, &|task, thread| {
-            let tiles = share(self.tiles, 2, blocks, task / column_parts);
+            let first = task / column_parts * self.tile_block;
             let filters = share(self.filters, self.panel, column_parts, task % column_parts);
-            unsafe { self.convolve(context, tiles, filters, context.thread_scratch(thread)) };
+            unsafe {
+                self.convolve(
+                    context,
+                    first..self.tiles.min(first + self.tile_block),
+                    filters,
+                    context.thread_scratch(thread),
+                )
+            };
         });
     }
 
-    fn transform_inputs(
-        &self,
-        context: &Context,
-        tiles: &Range<usize>,
-        channels: &Range<usize>,
-        out: Planes,
-    ) {
-        let (image, pad_before) = (
-            image(context, &self.step.image, channels.start),
-            self.step.pad_before,
-        );
-        TilesIn::<6> {
-            image,
-            pad_before,
-            tiling: self.tiling,
-            tiles: tiles.clone(),
-            channels: channels.len(),
-            out,
-        }
-        .run_on(context.isa);
-    }
-
-    fn addend_strides(&self) -> [isize; 3] {
-        self.step
-            .epilogue
-            .addend
-            .as_ref()
-            .map_or([0; 3], pixel_strides)
+    /// The result, the addend and the factor, with `offset` giving the first element of a view.
+    fn results(&self, context: &Context, offset: impl Fn(&View) -> isize) -> [*const f32; 3] {
+        let (out, epilogue) = (&self.step.out, &self.step.epilogue);
+        let start = |view: &View| context.at(view).wrapping_offset(offset(view)).cast_const();
+        [
+            start(out),
+            epilogue.addend.as_ref().map_or(null(), start),
+            epilogue
+                .factor
+                .as_ref()
+                .map_or(null(), |factor| context.at(factor)),
+        ]
     }
 
     unsafe fn convolve(
@@ -179,132 +187,123 @@ impl Winograd {
         filters: Range<usize>,
         scratch: *mut f32,
     ) {
-        let ([channel_stride, filter_stride], [inputs_size, sums_size, weights_size]) =
-            (self.strides(), self.sizes());
         let inputs = |channels: &Range<usize>| {
-            let start = scratch.wrapping_add(
-                channels.start / CHANNEL_BLOCK * Planes::size(tiles.len(), channel_stride),
-            );
-            Planes::new(start, tiles.len(), channel_stride)
+            self.inputs
+                .plus(channels.start / CHANNEL_BLOCK * self.inputs.size)
         };
-        let sums = Planes::new(
-            scratch.wrapping_add(inputs_size),
-            tiles.len(),
-            filter_stride,
-        );
-        let weights = Planes::new(
-            sums.start.wrapping_add(sums_size),
-            channel_stride,
-            filter_stride,
-        );
-        let packed = weights.start.wrapping_add(weights_size);
-        let staging = packed.wrapping_add(9 * channel_stride * filter_stride);
-        let (filter, tables) = (
-            &self.step.other,
-            [channel_stride, 1, filter_stride].map(evenly::<CHANNEL_BLOCK>),
-        );
-
         for channels in pieces(0..self.channels, CHANNEL_BLOCK) {
-            self.transform_inputs(context, &tiles, &channels, inputs(&channels));
+            let image = context.at(&self.step.image).wrapping_add(channels.start);
+            unsafe {
+                self.input_transform.run(
+                    context,
+                    scratch,
+                    tiles.clone(),
+                    channels.len(),
+                    inputs(&channels),
+                    [image, null(), null()],
+                )
+            };
         }
-        let mut taps = [0; 9 * CHANNEL_BLOCK];
-        let lookahead = Lookahead::default();
-        let turns = 36 * tiles_in(tiles.len()) * self.channels.div_ceil(CHANNEL_BLOCK);
-        let following = tiles.end..self.tiles.min(tiles.end + tiles.len());
-        lookahead.set(
-            1,
-            self.image_region(
-                context,
-                &self.step.image,
-                &following,
-                &(0..self.channels),
-                turns * filters.len().div_ceil(self.panel),
-            ),
-        );
+        let filter = &self.step.other;
+        let corner = |channel: usize, column: usize| {
+            Place::from(filter)
+                .plus(channel as isize * filter.strides[2] + column as isize * filter.strides[3])
+        };
+        let mut ahead = Ahead {
+            tiles: [tiles.end, tiles.start],
+            turn: 0,
+            filter: None,
+        };
         for panel in pieces(filters.clone(), self.panel) {
-            for (index, view) in (2..).zip(
-                [&self.step.out]
-                    .into_iter()
-                    .chain(&self.step.epilogue.addend),
-            ) {
-                lookahead.set(
-                    index,
-                    self.image_region(context, view, &tiles, &panel, turns),
-                );
-            }
-            let columns: [isize; CHANNEL_BLOCK] =
-                std::array::from_fn(|column| (panel.start + column) as isize * filter.strides[3]);
             for channels in pieces(0..self.channels, CHANNEL_BLOCK) {
-                let taps = &mut taps[..9 * channels.len()];
-                for (tap, offsets) in (0..).zip(taps.chunks_mut(channels.len())) {
-                    let start = tap / 3 * filter.strides[0] + tap % 3 * filter.strides[1];
-                    offsets
-                        .iter_mut()
-                        .zip(channels.clone())
-                        .for_each(|(offset, channel)| {
-                            *offset = start + channel as isize * filter.strides[2]
-                        });
-                }
-                let block = Block {
-                    source: std::ptr::null(),
-                    depth: taps,
-                    columns: &columns[..panel.len()],
-                    width: filter_stride,
-                    out: packed,
-                };
-                unsafe { pack(context, filter.into(), block, staging) };
-                FiltersIn {
-                    packed,
-                    channels: channels.len(),
-                    columns: panel.len(),
-                    out: weights,
-                }
-                .run_on(context.isa);
-                let tables = [
-                    &tables[0][..tiles.len()],
-                    &tables[1][..channels.len()],
-                    &tables[2][..],
-                ];
-                let coming = if channels.end < self.channels {
+                let [channel, column] = if channels.end < self.channels {
                     [channels.end, panel.start]
                 } else {
                     [0, panel.end]
                 };
-                let fetch_taps = |plane: usize| {
-                    if plane.is_multiple_of(4) && coming[1] < filters.end {
-                        lookahead.set(
-                            0,
-                            self.filter_region(
-                                context,
-                                plane / 4,
-                                coming,
-                                4 * tiles_in(tiles.len()),
-                            ),
-                        );
-                    }
-                };
-                self.multiply_planes(
-                    context,
-                    [inputs(&channels), weights, sums],
-                    tables,
-                    panel.len(),
+                ahead.filter = (column < filters.end)
+                    .then(|| context.at(corner(channel, column)).cast_const());
+                let shape = (
+                    [tiles.len(), channels.len(), panel.len()],
                     channels.start > 0,
-                    &lookahead,
-                    fetch_taps,
                 );
+                unsafe {
+                    self.transform_filters(
+                        context,
+                        scratch,
+                        corner(channels.start, panel.start),
+                        [channels.len(), panel.len()],
+                    );
+                    self.multiply(
+                        context,
+                        scratch,
+                        shape,
+                        [inputs(&channels), self.by_channel, self.by_tile],
+                        ahead,
+                    );
+                }
+                ahead.turn += 1;
             }
-            TilesOut {
-                sums,
-                tiling: self.tiling,
-                tiles: tiles.clone(),
-                channels: panel.len(),
-                image: image(context, &self.step.out, panel.start),
-                finish: unsafe { finish(context, &self.step.epilogue) }
-                    .advanced(panel.start as isize),
-                addend_strides: self.addend_strides(),
-            }
-            .run_on(context.isa);
+            let results = self.results(context, |_| panel.start as isize);
+            unsafe {
+                self.output_transform.run(
+                    context,
+                    scratch,
+                    tiles.clone(),
+                    panel.len(),
+                    self.by_tile,
+                    results,
+                )
+            };
         }
+    }
+
+    unsafe fn transform_filters(
+        &self,
+        context: &Context,
+        scratch: *mut f32,
+        corner: Place,
+        [channels, columns]: [usize; 2],
+    ) {
+        let mut source = context.at(corner);
+        if self.packed_size > 0 {
+            source = scratch.wrapping_add(self.by_channel.end());
+            let (strides, mut taps) = (&self.step.other.strides, [0; 9 * CHANNEL_BLOCK]);
+            for (tap, offsets) in (0..9).zip(taps.chunks_mut(channels)) {
+                for (channel, offset) in (0..).zip(offsets) {
+                    *offset = tap / 3 * strides[0] + tap % 3 * strides[1] + channel * strides[2];
+                }
+            }
+            let block = Block {
+                source: null(),
+                depth: &taps[..9 * channels],
+                columns,
+                column_stride: strides[3],
+                width: self.panel,
+                out: source,
+            };
+            unsafe {
+                pack(
+                    context,
+                    corner,
+                    block,
+                    source.wrapping_add(self.packed_size),
+                )
+            };
+        }
+        let pointers = [
+            source.cast_const(),
+            scratch.wrapping_add(self.by_channel.start),
+            null(),
+            null(),
+        ];
+        unsafe {
+            context.call(
+                self.filter_transforms.get([channels, columns]),
+                scratch,
+                pointers,
+            )
+        };
     }
 
     unsafe fn filter_gradient(
@@ -315,197 +314,112 @@ impl Winograd {
         filters: Range<usize>,
         scratch: *mut f32,
     ) {
-        let ([channel_stride, filter_stride], [inputs_size, gradients_size, _]) =
-            (self.strides(), self.sizes());
-        let rows = self.tiles.min(TILE_BLOCK);
-        let inputs = Planes::new(scratch, rows, channel_stride);
-        let gradients = Planes::new(scratch.wrapping_add(inputs_size), rows, filter_stride);
-        let sums = Planes::new(
-            gradients.start.wrapping_add(gradients_size),
-            channel_stride,
-            filter_stride,
-        );
-        let tables = [1, channel_stride, filter_stride].map(evenly::<CHANNEL_BLOCK>);
-        let out = &self.step.out;
-
-        let own = share(self.tiles, 1, out.shape[0], part);
-        for (round, tiles) in pieces(own.clone(), TILE_BLOCK).enumerate() {
-            self.transform_inputs(context, &tiles, &channels, inputs);
-            let image = image(context, &self.step.other, filters.start);
-            TilesIn::<4> {
-                image,
-                pad_before: [0, 0],
-                tiling: self.tiling,
-                tiles: tiles.clone(),
-                channels: filters.len(),
-                out: gradients,
-            }
-            .run_on(context.isa);
-            let tables = [
-                &tables[0][..channels.len()],
-                &tables[1][..tiles.len()],
-                &tables[2][..],
+        let corner = |view: &View| {
+            part as isize * view.strides[0]
+                + channels.start as isize * view.strides[3]
+                + filters.start as isize
+        };
+        let [out, addend, factor] = self.results(context, corner);
+        let own = share(self.tiles, 1, self.step.out.shape[0], part);
+        for tiles in pieces(own.clone(), self.tile_block) {
+            let sides = [
+                (&self.input_transform, &channels, self.inputs),
+                (&self.output_transform, &filters, self.by_tile),
             ];
-            let (lookahead, turns) = (
-                Lookahead::default(),
-                36 * tiles_in(channels.len()) * filters.len().div_ceil(self.panel),
-            );
-            let following = tiles.end..self.tiles.min(tiles.end + TILE_BLOCK);
-            lookahead.set(
-                1,
-                self.image_region(context, &self.step.image, &following, &channels, turns),
-            );
-            lookahead.set(
-                2,
-                self.image_region(context, &self.step.other, &following, &filters, turns),
-            );
-            let fetch_taps = |plane: usize| {
-                if plane.is_multiple_of(4) && tiles.end == own.end {
-                    let tap = (plane / 4 * self.channels + channels.start) as isize
-                        * out.strides[3]
-                        + part as isize * out.strides[0];
-                    let sides = [
-                        Side::even(tap, out.strides[3], channels.len()),
-                        Side::even(filters.start as isize, 1, filters.len()),
-                    ];
-                    lookahead.set(0, Region::new(context.at(out), sides, turns / 9));
-                }
-            };
-            self.multiply_planes(
-                context,
-                [inputs, gradients, sums],
-                tables,
-                filters.len(),
-                round > 0,
-                &lookahead,
-                fetch_taps,
-            );
+            for ((transform, columns, planes), image) in sides.into_iter().zip(self.images()) {
+                let image = context.at(image).wrapping_add(columns.start);
+                unsafe {
+                    transform.run(
+                        context,
+                        scratch,
+                        tiles.clone(),
+                        columns.len(),
+                        planes,
+                        [image, null(), null()],
+                    )
+                };
+            }
+            for (turn, panel) in pieces(0..filters.len(), self.panel).enumerate() {
+                let shape = (
+                    [channels.len(), tiles.len(), panel.len()],
+                    tiles.start > own.start,
+                );
+                let operands = [
+                    self.inputs,
+                    self.by_tile.plus(panel.start),
+                    self.by_channel.plus(panel.start),
+                ];
+                let ahead = Ahead {
+                    tiles: [tiles.end; 2],
+                    turn,
+                    filter: (turn == 0 && tiles.end == own.end).then_some(out),
+                };
+                unsafe { self.multiply(context, scratch, shape, operands, ahead) };
+            }
         }
-        let (strides, addend_strides) = (pixel_strides(out), self.addend_strides());
-        let corner =
-            |strides: [isize; 3]| channels.start as isize * strides[2] + filters.start as isize;
-        FiltersOut {
-            sums,
-            channels: channels.len(),
-            columns: filters.len(),
-            out: context
-                .at(out)
-                .wrapping_offset(part as isize * out.strides[0] + corner(strides)),
-            strides,
-            finish: unsafe { finish(context, &self.step.epilogue) }
-                .advanced(corner(addend_strides)),
-            addend_strides,
-        }
-        .run_on(context.isa);
-    }
-
-    /// These channels of the rows of an image that these tiles lie on.
-    fn image_region(
-        &self,
-        context: &Context,
-        view: &View,
-        tiles: &Range<usize>,
-        channels: &Range<usize>,
-        turns: usize,
-    ) -> Region {
-        if tiles.is_empty() {
-            return Region::default();
-        }
-        let strides = pixel_strides(view);
-        let [first, last] = [tiles.start, tiles.end - 1]
-            .map(|tile| self.tiling.locate(tile))
-            .map(|[sample, row, _]| sample as isize * strides[0] + row as isize * strides[1]);
-        let pixels = (last + 4 * strides[1] - first)
-            .checked_div(strides[2])
-            .unwrap_or(0)
-            .clamp(1, 32 * tiles.len() as isize);
-        Region::new(
-            context.at(view),
-            [
-                Side::even(first, strides[2], pixels as usize),
-                Side::even(channels.start as isize, 1, channels.len()),
-            ],
-            turns,
-        )
-    }
-
-    /// One tap of the block of filters that starts at this channel and filter.
-    fn filter_region(
-        &self,
-        context: &Context,
-        tap: usize,
-        [channel, filter]: [usize; 2],
-        turns: usize,
-    ) -> Region {
-        let (view, tap) = (&self.step.other, tap as isize);
-        let start = context
-            .at(view)
-            .wrapping_offset(tap / 3 * view.strides[0] + tap % 3 * view.strides[1]);
-        let side = |axis: usize, first: usize, most: usize| {
-            Side::even(
-                first as isize * view.strides[axis],
-                view.strides[axis],
-                most.min(view.shape[axis] - first),
+        let pointers = [
+            out,
+            scratch.wrapping_add(self.by_channel.start),
+            addend,
+            factor,
+        ];
+        unsafe {
+            context.call(
+                self.filter_transforms.get([channels.len(), filters.len()]),
+                scratch,
+                pointers,
             )
         };
-        Region::new(
-            start,
-            [side(2, channel, CHANNEL_BLOCK), side(3, filter, self.panel)],
-            turns,
-        )
     }
 
-    #[allow(clippy::too_many_arguments)]
-    /// `sums = a · b` in every plane, over whole vectors: the transforms fill spare lanes with zeros.
-    fn multiply_planes(
+    /// `sums = a · b` in every plane, over whole vectors; nothing reads the spare lanes.
+    unsafe fn multiply(
         &self,
         context: &Context,
-        [a, b, sums]: [Planes; 3],
-        [a_rows, a_depth, out_rows]: [&[isize]; 3],
-        columns: usize,
-        accumulate: bool,
-        lookahead: &Lookahead,
-        before_plane: impl Fn(usize),
+        scratch: *mut f32,
+        shape: ProductShape,
+        operands: [Planes; 3],
+        ahead: Ahead,
     ) {
-        let columns = columns.next_multiple_of(context.isa.lanes());
-        for plane in 0..36 {
-            before_plane(plane);
-            for panel in pieces(0..columns, self.panel) {
-                let out = sums.at(plane, 0, panel.start);
-                Strip {
-                    a: a.at(plane, 0, 0),
-                    a_rows,
-                    a_depth,
-                    b: b.at(plane, 0, panel.start),
-                    b_stride: b.row_stride as isize,
-
-                    columns: panel.len(),
-                    out,
-                    out_rows,
-                    addend_rows: out_rows,
-                    finish: if accumulate {
-                        Finish::onto(out)
-                    } else {
-                        Finish::PLAIN
-                    },
-                    lookahead,
-                }
-                .run_on(context.isa);
-            }
+        let [down, across, _] = outer_strides(if self.step.filter_gradient {
+            &self.step.out
+        } else {
+            &self.step.other
+        });
+        let pixels = [0, 1].map(|index| {
+            let (image, [sample, row, column]) =
+                (self.images()[index], self.grid.locate(ahead.tiles[index]));
+            let strides = outer_strides(image);
+            context
+                .at(image)
+                .wrapping_offset(
+                    sample as isize * strides[0]
+                        + 4 * row as isize * strides[1]
+                        + 16 * column as isize * strides[2],
+                )
+                .cast_const()
+        });
+        let product = self.products.get(shape);
+        for tap in 0..9 {
+            let [a, b, sums] = operands.map(|planes| {
+                scratch
+                    .wrapping_add(planes.start + tap * PLANES_PER_TAP * planes.plane_stride)
+                    .cast_const()
+            });
+            let [first, second] = [0, 1].map(|index| {
+                pixels[index].wrapping_add((9 * ahead.turn + tap) * self.fetched[index])
+            });
+            let taps = ahead.filter.map_or(a, |corner| {
+                corner.wrapping_offset(tap as isize / 3 * down + tap as isize % 3 * across)
+            });
+            unsafe {
+                product.run(
+                    context,
+                    scratch,
+                    [a, b, sums, sums, null()],
+                    [first, second, taps],
+                )
+            };
         }
-    }
-}
-
-/// The strides of the three axes before the last.
-fn pixel_strides(view: &View) -> [isize; 3] {
-    std::array::from_fn(|axis| view.strides[view.strides.len() - 4 + axis])
-}
-
-fn image(context: &Context, view: &View, first_channel: usize) -> Image {
-    let size = [3, 2].map(|back| view.shape[view.shape.len() - back]);
-    Image {
-        start: context.at(view).wrapping_add(first_channel),
-        size,
-        strides: pixel_strides(view),
     }
 }

@@ -1,358 +1,287 @@
-//! The transforms of F(4×4, 3×3): `Y = Aᵀ[(G·g·Gᵀ) ⊙ (Bᵀ·d·B)]A`, a vector of channels at a time.
-//!
-//! They evaluate polynomials at 0, ±5/8, ±3/2 and infinity, which rounds less than the usual 0, ±1, ±2.
+//! Routines that move tiles and filters into and out of planes, a vector of channels at a time.
 #![allow(unsafe_code)]
-#![allow(clippy::needless_range_loop)] // Plain counted loops unroll, which keeps values in registers.
 
+use std::cell::RefCell;
 use std::ops::Range;
 
-use pulp::Simd;
+use super::formulas::{Cell, Transform};
+use crate::compile::{Epilogue, LINE, View};
+use crate::cpu::context::Context;
+use crate::cpu::nest::{Axis, Nest, Point, Routines, Term};
+use crate::cpu::routine::Entry;
+use crate::cpu::tile::Ending;
 
-use crate::cpu::simd::{Vector, runs_with_simd};
-use crate::cpu::tile::Finish;
-
-const A: f32 = 0.625;
-const B: f32 = 1.5;
-const A2: f32 = A * A;
-const B2: f32 = B * B;
-/// For 0, ±A and ±B: one over the product of the distances to the other finite points.
-const WEIGHTS: [f32; 3] = [
-    1.0 / (A2 * B2),
-    0.5 / (A2 * (A2 - B2)),
-    0.5 / (B2 * (B2 - A2)),
-];
-
-/// The most channels in one call.
-pub const CHANNEL_BLOCK: usize = 64;
-static ZEROS: [f32; CHANNEL_BLOCK] = [0.0; CHANNEL_BLOCK];
-
-/// A one-dimensional transform, applied to columns and then to rows.
-trait Transform<const IN: usize, const OUT: usize> {
-    fn line<S: Simd>(x: [Vector<S>; IN]) -> [Vector<S>; OUT];
-}
-
-/// Applies `$transform` to the square that `$load` reads, and hands each result to `$store`.
-macro_rules! square {
-    ($transform:ty, $simd:expr, $in:literal -> $out:literal, |$i:ident, $j:ident| $load:expr, |$value:ident| $store:expr) => {{
-        let zero = Vector::splat($simd, 0.0);
-        let mut half = [[zero; $in]; $out];
-        for $j in 0..$in {
-            let mut column = [zero; $in];
-            for $i in 0..$in {
-                column[$i] = $load;
-            }
-            let column = <$transform>::line(column);
-            for row in 0..$out {
-                half[row][$j] = column[row];
-            }
-        }
-        for $i in 0..$out {
-            let row = <$transform>::line(half[$i]);
-            for $j in 0..$out {
-                let $value = row[$j];
-                $store;
-            }
-        }
-    }};
-}
-
-/// `Bᵀ`
-struct Input;
-impl Transform<6, 6> for Input {
-    #[inline(always)]
-    fn line<S: Simd>(d: [Vector<S>; 6]) -> [Vector<S>; 6] {
-        let (even_a, odd_a) = (d[2].scale_add(-B2, d[4]), d[1].scale_add(-B2, d[3]));
-        let (even_b, odd_b) = (d[2].scale_add(-A2, d[4]), d[1].scale_add(-A2, d[3]));
-        [
-            d[2].scale_add(-A2, d[0].scale_add(A2 * B2, even_a)),
-            odd_a.scale_add(A, even_a),
-            odd_a.scale_add(-A, even_a),
-            odd_b.scale_add(B, even_b),
-            odd_b.scale_add(-B, even_b),
-            odd_a.scale_add(-A2, d[3].scale_add(-B2, d[5])),
-        ]
-    }
-}
-
-/// `G`
-struct Filter;
-impl Transform<3, 6> for Filter {
-    #[inline(always)]
-    fn line<S: Simd>(g: [Vector<S>; 3]) -> [Vector<S>; 6] {
-        let even_a = g[2].scale_add(A2 * WEIGHTS[1], g[0] * g[0].of(WEIGHTS[1]));
-        let even_b = g[2].scale_add(B2 * WEIGHTS[2], g[0] * g[0].of(WEIGHTS[2]));
-        [
-            g[0] * g[0].of(WEIGHTS[0]),
-            g[1].scale_add(A * WEIGHTS[1], even_a),
-            g[1].scale_add(-A * WEIGHTS[1], even_a),
-            g[1].scale_add(B * WEIGHTS[2], even_b),
-            g[1].scale_add(-B * WEIGHTS[2], even_b),
-            g[2],
-        ]
-    }
-}
-
-/// `Aᵀ`
-struct Output;
-impl Transform<6, 4> for Output {
-    #[inline(always)]
-    fn line<S: Simd>(m: [Vector<S>; 6]) -> [Vector<S>; 4] {
-        let (even_a, odd_a, even_b, odd_b) = (m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]);
-        [
-            m[0] + even_a + even_b,
-            odd_a.scale_add(A, odd_b * odd_b.of(B)),
-            even_a.scale_add(A2, even_b * even_b.of(B2)),
-            odd_a.scale_add(A * A2, odd_b.scale_add(B * B2, m[5])),
-        ]
-    }
-}
-
-/// `A`
-struct OutputGradient;
-impl Transform<4, 6> for OutputGradient {
-    #[inline(always)]
-    fn line<S: Simd>(y: [Vector<S>; 4]) -> [Vector<S>; 6] {
-        let (even_a, odd_a) = (y[2].scale_add(A2, y[0]), y[3].scale_add(A2, y[1]));
-        let (even_b, odd_b) = (y[2].scale_add(B2, y[0]), y[3].scale_add(B2, y[1]));
-        [
-            y[0],
-            odd_a.scale_add(A, even_a),
-            odd_a.scale_add(-A, even_a),
-            odd_b.scale_add(B, even_b),
-            odd_b.scale_add(-B, even_b),
-            y[3],
-        ]
-    }
-}
-
-/// `Gᵀ`
-struct FilterGradient;
-impl Transform<6, 3> for FilterGradient {
-    #[inline(always)]
-    fn line<S: Simd>(u: [Vector<S>; 6]) -> [Vector<S>; 3] {
-        let (even_a, odd_a, even_b, odd_b) = (u[1] + u[2], u[1] - u[2], u[3] + u[4], u[3] - u[4]);
-        [
-            even_a.scale_add(
-                WEIGHTS[1],
-                even_b.scale_add(WEIGHTS[2], u[0] * u[0].of(WEIGHTS[0])),
-            ),
-            odd_a.scale_add(A * WEIGHTS[1], odd_b * odd_b.of(B * WEIGHTS[2])),
-            even_a.scale_add(A2 * WEIGHTS[1], even_b.scale_add(B2 * WEIGHTS[2], u[5])),
-        ]
-    }
-}
-
-/// 36 matrices, one for each element of a transformed tile.
+/// 36 matrices in a thread's scratch memory, one for each element of a transformed tile.
 #[derive(Clone, Copy)]
 pub struct Planes {
-    pub start: *mut f32,
+    pub start: usize,
     pub row_stride: usize,
     pub plane_stride: usize,
+    pub size: usize,
 }
 
 impl Planes {
     /// Planes are an odd number of cache lines apart, so that a tile's 36 values use different sets.
-    pub fn new(start: *mut f32, rows: usize, row_stride: usize) -> Self {
+    pub fn new(start: usize, rows: usize, columns: usize) -> Self {
+        let plane_stride = ((rows * columns).div_ceil(LINE) | 1) * LINE;
         Self {
             start,
-            row_stride,
-            plane_stride: ((rows * row_stride).div_ceil(16) | 1) * 16,
+            row_stride: columns,
+            plane_stride,
+            size: 36 * plane_stride,
         }
     }
 
-    pub fn size(rows: usize, row_stride: usize) -> usize {
-        36 * Self::new(std::ptr::null_mut(), rows, row_stride).plane_stride
+    /// The same shape, so many floats further on.
+    pub fn plus(self, floats: usize) -> Self {
+        Self {
+            start: self.start + floats,
+            ..self
+        }
     }
 
-    #[inline(always)]
-    pub fn at(&self, plane: usize, row: usize, column: usize) -> *mut f32 {
-        self.start
-            .wrapping_add(plane * self.plane_stride + row * self.row_stride + column)
+    pub fn end(self) -> usize {
+        self.start + self.size
     }
+}
+
+/// The strides of the three axes before the last.
+pub fn outer_strides(view: &View) -> [isize; 3] {
+    std::array::from_fn(|axis| view.strides[view.strides.len() - 4 + axis])
+}
+
+/// A square of an image or a filter, of which only some rows and columns exist.
+pub struct Square {
+    pub present: [Range<usize>; 2],
+    /// Down, across, and from one square to the next; then the same of the addend.
+    pub strides: [[isize; 3]; 2],
+}
+
+/// The routine for a transform between `count` squares and as many rows of the planes. Its pointers
+/// are the square's corner, the planes, the addend and the factor.
+pub fn routine(
+    transform: Transform,
+    square: &Square,
+    planes: Planes,
+    [count, columns]: [usize; 2],
+    epilogue: &Epilogue,
+    routines: &mut Routines,
+) -> Entry {
+    let (point, streams) = (Point::default(), RefCell::new(Vec::new()));
+    let stream = |pointer: usize, offset: isize| {
+        streams.borrow_mut().push((pointer, offset));
+        streams.borrow().len() - 1
+    };
+    let read = |pointer, offset| {
+        point.push(Term::Read {
+            stream: stream(pointer, offset),
+        })
+    };
+    let write = |pointer, offset, value| {
+        _ = point.push(Term::Write {
+            stream: stream(pointer, offset),
+            value,
+        })
+    };
+    let in_planes = |row: usize, column: usize| ((6 * row + column) * planes.plane_stride) as isize;
+    let in_square = |which: usize, row: usize, column: usize| {
+        row as isize * square.strides[which][0] + column as isize * square.strides[which][1]
+    };
+    let is_present =
+        |row, column| square.present[0].contains(&row) && square.present[1].contains(&column);
+    let zero = point.push(Term::Literal(0));
+    if matches!(transform, Transform::Output | Transform::FilterGradient) {
+        let factor = read(3, 0);
+        transform.apply(
+            |row, column| Cell(Some(read(1, in_planes(row, column)))),
+            |row, column, sum| {
+                if is_present(row, column) {
+                    let value = Ending::of(epilogue).apply(
+                        sum.0.unwrap_or(zero),
+                        factor,
+                        read(2, in_square(1, row, column)),
+                    );
+                    write(0, in_square(0, row, column), value.index);
+                }
+            },
+        );
+    } else {
+        transform.apply(
+            |row, column| Cell(is_present(row, column).then(|| read(0, in_square(0, row, column)))),
+            |row, column, cell| write(1, in_planes(row, column), cell.0.unwrap_or(zero).index),
+        );
+    }
+    let axes = vec![
+        Axis::single(4),
+        Axis {
+            size: count,
+            strides: vec![
+                square.strides[0][2],
+                planes.row_stride as isize,
+                square.strides[1][2],
+                0,
+            ],
+        },
+        Axis {
+            size: columns,
+            strides: vec![1, 1, 1, 0],
+        },
+    ];
+    routines.entry(Nest::of_points(
+        point.into_terms(),
+        axes,
+        streams.into_inner(),
+        false,
+    ))
 }
 
 /// How 4×4 tiles cover a batch of output images.
 #[derive(Clone, Copy)]
-pub struct Tiling {
+pub struct Grid {
     pub down: usize,
     pub across: usize,
 }
 
-impl Tiling {
-    /// The sample, and the row and column of the tile's corner.
-    #[inline(always)]
+impl Grid {
+    /// The sample, and the tile's row and column.
     pub fn locate(self, tile: usize) -> [usize; 3] {
         let (row, column) = (tile / self.across, tile % self.across);
-        [row / self.down, row % self.down * 4, column * 4]
+        [row / self.down, row % self.down, column]
     }
 }
 
-/// An NHWC image from some channel on.
-#[derive(Clone, Copy)]
-pub struct Image {
-    pub start: *mut f32,
-    pub size: [usize; 2],
-    pub strides: [isize; 3],
+/// Transforms the tiles of one image, with a routine for each way that a tile can hang over its edges.
+pub struct TileTransform {
+    grid: Grid,
+    /// Of the image and of the addend.
+    strides: [[isize; 3]; 2],
+    /// From the first pixel to the corner of the first tile.
+    corner: isize,
+    /// For each row and for each column of tiles, what it adds to the index of a routine.
+    kinds: [Vec<usize>; 2],
+    /// By the number of channels.
+    entries: Vec<(usize, Vec<Entry>)>,
 }
 
-#[inline(always)]
-fn offset(strides: [isize; 3], place: [usize; 3]) -> isize {
-    place[0] as isize * strides[0] + place[1] as isize * strides[1] + place[2] as isize * strides[2]
-}
-
-/// Transforms tiles of an image into rows of `out`: 6×6 inputs, or with `SIDE` 4 an output's gradient.
-pub struct TilesIn<const SIDE: usize> {
-    pub image: Image,
+pub struct Image<'a> {
+    pub view: &'a View,
     pub pad_before: [usize; 2],
-    pub tiling: Tiling,
-    pub tiles: Range<usize>,
-    pub channels: usize,
-    pub out: Planes,
+    pub grid: Grid,
+    /// The channels that a call can be given.
+    pub widths: &'a [usize],
 }
 
-runs_with_simd!(TilesIn<6>);
-runs_with_simd!(TilesIn<4>);
-
-impl<const SIDE: usize> TilesIn<SIDE> {
-    #[inline(always)]
-    unsafe fn run<S: Simd>(&self, simd: S) {
-        let (image, lanes) = (self.image, S::F32_LANES);
-        for (row, tile) in self.tiles.clone().enumerate() {
-            let [sample, top, left] = self.tiling.locate(tile);
-            let mut pixels = [[ZEROS.as_ptr(); SIDE]; SIDE];
-            for i in 0..SIDE {
-                let y = (top + i).wrapping_sub(self.pad_before[0]);
-                for j in 0..SIDE {
-                    let x = (left + j).wrapping_sub(self.pad_before[1]);
-                    if y < image.size[0] && x < image.size[1] {
-                        pixels[i][j] = image
-                            .start
-                            .wrapping_offset(offset(image.strides, [sample, y, x]));
-                    }
-                }
-            }
-            let whole = self.channels / lanes * lanes;
-            for channel in (0..whole).step_by(lanes) {
-                unsafe { self.transform(simd, &pixels, row, channel, lanes) };
-            }
-            if whole < self.channels {
-                unsafe { self.transform(simd, &pixels, row, whole, self.channels % lanes) };
-            }
+impl TileTransform {
+    pub fn new(
+        transform: Transform,
+        image: Image,
+        planes: Planes,
+        epilogue: &Epilogue,
+        routines: &mut Routines,
+    ) -> Self {
+        let Image {
+            view,
+            pad_before,
+            grid,
+            widths,
+        } = image;
+        let side = if transform == Transform::Input { 6 } else { 4 };
+        let [(rows, row_kinds), (columns, column_kinds)] =
+            [(0, grid.down), (1, grid.across)].map(|(axis, tiles)| {
+                let (pad, size) = (pad_before[axis], view.shape[view.shape.len() - 3 + axis]);
+                let mut ranges: Vec<Range<usize>> = Vec::new();
+                let kind = |tile: usize| {
+                    let present = pad.saturating_sub(4 * tile)
+                        ..(size + pad).saturating_sub(4 * tile).min(side);
+                    ranges.extend((ranges.last() != Some(&present)).then_some(present));
+                    ranges.len() - 1
+                };
+                let kinds: Vec<_> = (0..tiles).map(kind).collect();
+                (ranges, kinds)
+            });
+        let strides = [view, epilogue.addend.as_ref().unwrap_or(view)].map(outer_strides);
+        let mut entries = Vec::new();
+        for &width in widths {
+            let squares = rows.iter().flat_map(|rows| {
+                columns
+                    .iter()
+                    .map(|columns| [rows.clone(), columns.clone()])
+            });
+            let squares = squares.map(|present| Square {
+                present,
+                strides: strides.map(|[_, down, across]| [down, across, 0]),
+            });
+            entries.push((
+                width,
+                squares
+                    .map(|square| {
+                        routine(transform, &square, planes, [1, width], epilogue, routines)
+                    })
+                    .collect(),
+            ));
+        }
+        Self {
+            grid,
+            strides,
+            corner: -(pad_before[0] as isize * strides[0][1]
+                + pad_before[1] as isize * strides[0][2]),
+            kinds: [
+                row_kinds
+                    .into_iter()
+                    .map(|kind| kind * columns.len())
+                    .collect(),
+                column_kinds,
+            ],
+            entries,
         }
     }
 
-    #[inline(always)]
-    unsafe fn transform<S: Simd>(
+    pub fn entries(&self) -> impl Iterator<Item = &Entry> {
+        self.entries.iter().flat_map(|(_, entries)| entries)
+    }
+
+    /// `operands` are the image, the addend and the factor, from the first of `width` channels on.
+    pub unsafe fn run(
         &self,
-        simd: S,
-        pixels: &[[*const f32; SIDE]; SIDE],
-        row: usize,
-        channel: usize,
-        count: usize,
+        context: &Context,
+        scratch: *mut f32,
+        tiles: Range<usize>,
+        width: usize,
+        planes: Planes,
+        operands: [*const f32; 3],
     ) {
-        let out = self.out;
-        unsafe {
-            if SIDE == 6 {
-                square!(Input, simd, 6 -> 6, |i, j| Vector::load_some(simd, pixels[i][j].add(channel), count), |value| value.store(out.at(6 * i + j, row, channel)));
-            } else {
-                square!(OutputGradient, simd, 4 -> 6, |i, j| Vector::load_some(simd, pixels[i][j].add(channel), count), |value| value.store(out.at(6 * i + j, row, channel)));
+        let (_, entries) = self
+            .entries
+            .iter()
+            .find(|(known, _)| *known == width)
+            .expect("every width is planned");
+        let ([image, addend, factor], [mut sample, mut row, mut column]) =
+            (operands, self.grid.locate(tiles.start));
+        for index in 0..tiles.len() {
+            let [in_image, in_addend] = self.strides.map(|strides| {
+                sample as isize * strides[0]
+                    + 4 * (row as isize * strides[1] + column as isize * strides[2])
+            });
+            let in_planes = scratch.wrapping_add(planes.start + index * planes.row_stride);
+            let pointers = [
+                image.wrapping_offset(in_image + self.corner),
+                in_planes,
+                addend.wrapping_offset(in_addend),
+                factor,
+            ];
+            unsafe {
+                context.call(
+                    &entries[self.kinds[0][row] + self.kinds[1][column]],
+                    scratch,
+                    pointers,
+                )
+            };
+            column += 1;
+            if column == self.grid.across {
+                (row, column) = (row + 1, 0);
             }
-        }
-    }
-}
-
-/// Turns rows of `sums` into tiles of an image.
-pub struct TilesOut {
-    pub sums: Planes,
-    pub tiling: Tiling,
-    pub tiles: Range<usize>,
-    pub channels: usize,
-    pub image: Image,
-    pub finish: Finish,
-    pub addend_strides: [isize; 3],
-}
-
-runs_with_simd!(TilesOut);
-
-impl TilesOut {
-    #[inline(always)]
-    unsafe fn run<S: Simd>(&self, simd: S) {
-        let (image, sums, finish, lanes) = (self.image, self.sums, self.finish, S::F32_LANES);
-        for (row, tile) in self.tiles.clone().enumerate() {
-            let corner = self.tiling.locate(tile);
-            let (height, width) = (image.size[0] - corner[1], image.size[1] - corner[2]);
-            for channel in (0..self.channels).step_by(lanes) {
-                let out = image
-                    .start
-                    .wrapping_offset(offset(image.strides, corner))
-                    .wrapping_add(channel);
-                let addend = offset(self.addend_strides, corner) + channel as isize;
-                let count = self.channels - channel;
-                unsafe {
-                    if finish.is_plain() && count >= lanes && height >= 4 && width >= 4 {
-                        square!(Output, simd, 6 -> 4, |i, j| Vector::load(simd, sums.at(6 * i + j, row, channel)), |value| value.store(out.offset(offset(image.strides, [0, i, j]))));
-                    } else {
-                        square!(Output, simd, 6 -> 4, |i, j| Vector::load(simd, sums.at(6 * i + j, row, channel)), |value| if i < height && j < width {
-                            let place = [0, i, j];
-                            finish.store(value, out.offset(offset(image.strides, place)), addend + offset(self.addend_strides, place), count);
-                        });
-                    }
-                }
-            }
-        }
-    }
-}
-
-/// Transforms packed filters, `[3][3][channels][row_stride of out]`.
-pub struct FiltersIn {
-    pub packed: *const f32,
-    pub channels: usize,
-    pub columns: usize,
-    pub out: Planes,
-}
-
-runs_with_simd!(FiltersIn);
-
-impl FiltersIn {
-    #[inline(always)]
-    unsafe fn run<S: Simd>(&self, simd: S) {
-        let (out, tap_stride) = (self.out, self.channels * self.out.row_stride);
-        for row in 0..self.channels {
-            for column in (0..self.columns).step_by(S::F32_LANES) {
-                unsafe {
-                    let taps = self.packed.add(row * out.row_stride + column);
-                    square!(Filter, simd, 3 -> 6, |i, j| Vector::load(simd, taps.add((3 * i + j) * tap_stride)), |value| value.store(out.at(6 * i + j, row, column)));
-                }
-            }
-        }
-    }
-}
-
-/// Turns `sums` into a block of a filter's gradient. Strides are those of tap row, tap column and channel.
-pub struct FiltersOut {
-    pub sums: Planes,
-    pub channels: usize,
-    pub columns: usize,
-    pub out: *mut f32,
-    pub strides: [isize; 3],
-    pub finish: Finish,
-    pub addend_strides: [isize; 3],
-}
-
-runs_with_simd!(FiltersOut);
-
-impl FiltersOut {
-    #[inline(always)]
-    unsafe fn run<S: Simd>(&self, simd: S) {
-        let (sums, finish) = (self.sums, self.finish);
-        for row in 0..self.channels {
-            for column in (0..self.columns).step_by(S::F32_LANES) {
-                unsafe {
-                    square!(FilterGradient, simd, 6 -> 3, |i, j| Vector::load(simd, sums.at(6 * i + j, row, column)), |value| {
-                        let (out, addend) = (offset(self.strides, [i, j, row]), offset(self.addend_strides, [i, j, row]));
-                        finish.store(value, self.out.offset(out).add(column), addend + column as isize, self.columns - column);
-                    });
-                }
+            if row == self.grid.down {
+                (sample, row) = (sample + 1, 0);
             }
         }
     }

@@ -2,27 +2,20 @@
 
 use std::collections::HashMap;
 
-use super::nest::Nest;
-use super::point::Term;
+use super::{Nest, Spot, Term};
 use crate::cpu::routine::{Constant, Instruction, Lanes, Primitive, Statement, Target, Value};
 
-pub fn unroll(nest: &Nest, [rows, columns]: [usize; 2], target: Target) -> Statement {
-    let vectors = |row| {
-        (0..columns).step_by(target.lanes).map(move |column| Spot {
-            row,
-            column,
-            count: target.lanes.min(columns - column),
-        })
-    };
-    let spots: Vec<_> = (0..rows).flat_map(vectors).collect();
+pub fn unroll(nest: &Nest, spots: &[Spot], target: Target) -> Statement {
     let mut block = Block {
         nest,
         target,
         instructions: Vec::new(),
         known: HashMap::new(),
+        sums: 0,
         totals: Vec::new(),
     };
     // Points take turns term by term, so that their chains of dependent operations overlap.
+
     let together = (target.registers.saturating_sub(3) / most_alive(&nest.terms)).clamp(1, 6);
     for group in spots.chunks(spots.len().div_ceil(spots.len().div_ceil(together))) {
         let mut values = vec![Vec::new(); group.len()];
@@ -34,12 +27,12 @@ pub fn unroll(nest: &Nest, [rows, columns]: [usize; 2], target: Target) -> State
     }
     Statement::Block {
         instructions: block.finish(),
-        lanes: target.lanes.min(columns),
+        lanes: spots[0].count,
     }
 }
 
 /// The most results of one point that wait for a reader at a time.
-fn most_alive(terms: &[Term]) -> usize {
+pub fn most_alive(terms: &[Term]) -> usize {
     let mut alive: Vec<usize> = Vec::new();
     let mut most = 1;
     for (index, term) in terms.iter().enumerate().rev() {
@@ -64,14 +57,6 @@ fn most_alive(terms: &[Term]) -> usize {
     most
 }
 
-/// One vector of the block.
-#[derive(Clone, Copy)]
-struct Spot {
-    row: usize,
-    column: usize,
-    count: usize,
-}
-
 /// A reduction's result so far.
 struct Total {
     place: Lanes,
@@ -87,6 +72,8 @@ struct Block<'a> {
     instructions: Vec<Instruction>,
     known: HashMap<Instruction, Value>,
     totals: Vec<Total>,
+    /// How many of the product's sums the points so far have taken.
+    sums: usize,
 }
 
 impl Block<'_> {
@@ -102,20 +89,16 @@ impl Block<'_> {
     }
 
     fn lanes(&self, stream: usize, spot: Spot) -> Lanes {
-        let ((pointer, offset), [down, across]) =
-            (self.nest.streams[stream], self.nest.steps(stream));
-        let offset = offset + spot.row as isize * down + spot.column as isize * across;
-        Lanes {
-            pointer,
-            offset,
-            stride: across,
-            count: spot.count,
-        }
+        self.nest.lanes(self.nest.streams[stream], spot)
     }
 
     fn term(&mut self, term: Term, spot: Spot, values: &[Value]) -> Value {
         match term {
             Term::Literal(bits) => self.push(Instruction::Constant(Constant::Splat(bits))),
+            Term::Sum => {
+                self.sums += 1;
+                self.push(Instruction::Sum(self.sums - 1))
+            }
             Term::Read { stream } => self.push(Instruction::Load(self.lanes(stream, spot))),
             Term::Apply(primitive, operands) => self.push(Instruction::Apply(
                 primitive,

@@ -1,9 +1,9 @@
-//! What a fused step does at one point, in the primitives of a routine.
+//! What a routine does at one point, in the primitives of a routine.
 
 use std::cell::RefCell;
 use std::ops::{Add, Div, Mul, Neg, Sub};
 
-use crate::compile::Formula;
+use crate::compile::{Formula, Map, Operand};
 use crate::cpu::routine::{Primitive, ScalarFunction};
 use crate::ir::{Binary, Unary};
 
@@ -11,6 +11,8 @@ use crate::ir::{Binary, Unary};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Term {
     Literal(u32),
+    /// Of a product.
+    Sum,
     Read {
         stream: usize,
     },
@@ -131,8 +133,45 @@ impl Number<'_> {
     }
 }
 
-/// `formula` is not `Random`, whose values are read as a stream.
-pub fn compute<'a>(formula: Formula, operands: &[Number<'a>]) -> Number<'a> {
+/// The values of a fused step.
+pub struct Values<'a> {
+    read: Vec<Number<'a>>,
+    computed: Vec<Number<'a>>,
+}
+
+impl<'a> Values<'a> {
+    /// `random` gives the values of a `Formula::Random`.
+    pub fn new(
+        map: &Map,
+        read: Vec<Number<'a>>,
+        mut random: impl FnMut(u32, usize) -> Number<'a>,
+    ) -> Self {
+        let mut values = Self {
+            read,
+            computed: Vec::new(),
+        };
+        for (formula, operands) in &map.formulas {
+            let operands: Vec<_> = operands
+                .iter()
+                .map(|&operand| values.get(operand))
+                .collect();
+            values.computed.push(match *formula {
+                Formula::Random { stream, per_sample } => random(stream, per_sample),
+                formula => compute(formula, &operands),
+            });
+        }
+        values
+    }
+
+    pub fn get(&self, operand: Operand) -> Number<'a> {
+        match operand {
+            Operand::Read(index) => self.read[index],
+            Operand::Computed(index) => self.computed[index],
+        }
+    }
+}
+
+fn compute<'a>(formula: Formula, operands: &[Number<'a>]) -> Number<'a> {
     let (x, other) = (operands[0], operands[operands.len() - 1]);
     let scalar = |function| x.apply(Primitive::Scalar(function), &operands[1..]);
     match formula {

@@ -1,0 +1,50 @@
+//! Starts every larger array of floats on a cache line. Weights are plain vectors, and the system
+//! aligns those to 16 bytes, so that every other load of a kernel would straddle two lines.
+#![allow(unsafe_code)]
+
+use std::alloc::{GlobalAlloc, Layout, System};
+
+use crate::compile::LINE;
+
+struct LineAligned;
+
+#[global_allocator]
+static ALLOCATOR: LineAligned = LineAligned;
+
+fn widened(layout: Layout) -> Layout {
+    let holds_floats = layout.align() == align_of::<f32>() && layout.size() >= 4 * LINE;
+    layout
+        .align_to(4 * LINE)
+        .ok()
+        .filter(|_| holds_floats)
+        .unwrap_or(layout)
+}
+
+unsafe impl GlobalAlloc for LineAligned {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        unsafe { System.alloc(widened(layout)) }
+    }
+
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        unsafe { System.alloc_zeroed(widened(layout)) }
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        unsafe { System.dealloc(block, widened(layout)) }
+    }
+
+    unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
+        unsafe {
+            let resized = Layout::from_size_align_unchecked(size, layout.align());
+            if widened(layout).align() == widened(resized).align() {
+                return System.realloc(block, widened(layout), size);
+            }
+            let moved = self.alloc(resized);
+            if !moved.is_null() {
+                moved.copy_from_nonoverlapping(block, layout.size().min(size));
+                self.dealloc(block, layout);
+            }
+            moved
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! Chooses how much of each axis a routine unrolls.
+
+use super::unroll::most_alive;
+use super::{Nest, Term};
+use crate::cpu::routine::{INTERPRETED_ROWS, Target};
+
+/// The most rows of sums in a block, and the steps in depth for which it pays for one turn of a loop.
+const MOST_ROWS: usize = 12;
+const DEPTH_STEPS: usize = 8;
+
+/// An extent for each axis of the nest, and then for each in depth.
+pub fn block(nest: &Nest, target: Target) -> Vec<usize> {
+    let [layers, rows, columns] = nest.block_axes().map(|axis| axis.size);
+    let vectors = columns.div_ceil(target.lanes);
+    let mut block = vec![1; nest.axes.len() - 3];
+    let Some(innermost) = nest.depth.last() else {
+        let [down, across] = of_points(nest, rows, vectors, target);
+        block.extend([1, down, across * target.lanes]);
+        return block;
+    };
+    block.extend(of_sums([layers, rows], vectors, target));
+    block.push(columns);
+    block.resize(block.len() + nest.depth.len() - 1, 1);
+    let is_whole = !target.is_native() || innermost.size < 2 * DEPTH_STEPS;
+    block.push(if is_whole {
+        innermost.size.max(1)
+    } else {
+        DEPTH_STEPS
+    });
+    block
+}
+
+fn of_points(nest: &Nest, rows: usize, vectors: usize, target: Target) -> [usize; 2] {
+    if !target.is_native() {
+        return [1, 1];
+    } else if (0..nest.pointers()).any(|pointer| nest.slides(pointer)) {
+        return [rows.div_ceil(rows.div_ceil(6)), 1];
+    }
+    let points = match nest.terms.len() {
+        ..=16 => 8,
+        17..=64 => 4,
+        _ if most_alive(&nest.terms) < target.registers => 2,
+        _ => 1,
+    };
+    // Combining the lanes is dear, so a block takes more of a row that it sums.
+    let sums_rows = |term: &Term| matches!(*term, Term::Reduce { stream, .. } if nest.steps(nest.streams[stream].0)[2] == 0);
+    let most = if nest.terms.iter().any(sums_rows) {
+        4 * points
+    } else {
+        points
+    };
+    let across = if vectors <= most + most / 2 {
+        vectors
+    } else {
+        most
+    };
+    [(points / across).clamp(1, rows), across]
+}
+
+/// The sums of a row stay in registers, beside one row of the right operand.
+fn most_rows(vectors: usize, target: Target) -> usize {
+    if target.is_native() {
+        (target.registers / vectors - 1).min(MOST_ROWS)
+    } else {
+        INTERPRETED_ROWS
+    }
+}
+
+/// One step in depth, in sixths of a cycle: a core that two threads share starts three instructions
+/// in a cycle, two of them loads and two multiply-adds, and a multiply-add takes four cycles.
+fn step_cost(rows: usize, vectors: usize) -> usize {
+    let (sums, loads) = (rows * vectors, rows + vectors);
+    (2 * (sums + loads) + 1).max(3 * sums.max(loads)).max(24)
+}
+
+/// The pieces that `size` falls into, as counts and extents.
+fn cut(size: usize, extent: usize) -> [(usize, usize); 2] {
+    [
+        (size / extent, extent),
+        (usize::from(!size.is_multiple_of(extent)), size % extent),
+    ]
+}
+
+fn of_sums(sizes: [usize; 2], vectors: usize, target: Target) -> [usize; 2] {
+    let most = most_rows(vectors, target);
+    let cost = |&[layers, rows]: &[usize; 2]| -> usize {
+        let of_layers = |(count, layers): (usize, usize)| {
+            cut(sizes[1], rows)
+                .map(|(times, rows)| count * times * step_cost(layers * rows, vectors))
+        };
+        cut(sizes[0], layers).into_iter().flat_map(of_layers).sum()
+    };
+    let shapes = (1..=most.min(sizes[0]))
+        .flat_map(|layers| (1..=(most / layers).min(sizes[1])).map(move |rows| [layers, rows]));
+    shapes.min_by_key(cost).unwrap_or([1, 1])
+}
+
+/// How many of these columns one routine should multiply.
+pub fn panel_width(columns: usize, target: Target) -> usize {
+    let vectors = columns.div_ceil(target.lanes);
+    let per_row = |vectors: usize| {
+        let rows = most_rows(vectors.max(1), target);
+        1000 * step_cost(rows, vectors) / rows
+    };
+    let cost = |&width: &usize| -> usize {
+        cut(vectors, width)
+            .map(|(count, width)| count * per_row(width))
+            .iter()
+            .sum()
+    };
+    let widest = (target.registers / 5).clamp(1, 4).min(vectors);
+    (1..=widest).min_by_key(cost).unwrap_or(1) * target.lanes
+}
