@@ -114,7 +114,10 @@ pub fn to_kernel_ops(graph: Graph) -> Result<Graph> {
                 },
                 &[x],
             ) if matches!(b.graph()[x].op, Op::PoolGrad { .. }) && node.shape[1..3] == [1, 1] => {
-                b.reduce(Reduction::Sum, b.graph()[x].inputs[1], axes)
+                let axes: Vec<_> = (0..4)
+                    .filter(|axis| (1..3).contains(axis) || axes.contains(axis))
+                    .collect();
+                b.reduce(Reduction::Sum, b.graph()[x].inputs[1], &axes)
             }
             (Op::Norm { axes, epsilon }, &[x, gamma, beta]) => {
                 norm(b, [x, gamma, beta], axes, epsilon.0)

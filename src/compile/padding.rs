@@ -35,10 +35,13 @@ fn with_explicit_padding(b: &mut Builder, node: &Node, x: Id, other: Id) -> Resu
     b.apply(op, &[padded, other], &node.shape)
 }
 
-/// Whether few channels or wide margins leave a transposed convolution mostly multiplying zeros.
+/// Whether few channels or wide margins leave a transposed convolution mostly multiplying zeros,
+/// and the shares of its taps take little memory.
 fn is_cheaper_by_rows(window: &Window, input: &[usize], output: &[usize]) -> bool {
     // Per vector, moving a tap's share into place costs as much as this many multiply-adds.
     const MOVE: usize = 8;
+    const LONGEST_SIDE: usize = 16;
+    const MOST_GROWTH: usize = 4;
     let vectors = |floats: usize| floats.div_ceil(8);
     let (taps, channels, depth) = (
         window.size[1],
@@ -46,7 +49,14 @@ fn is_cheaper_by_rows(window: &Window, input: &[usize], output: &[usize]) -> boo
         window.size[0].div_ceil(window.stride[0]) * input[3],
     );
     let shares = output[2] * taps * vectors(channels);
+    let stored = output[1] * (output[2] + window.span(1)) * taps * channels;
+    let operands: usize = [input, output]
+        .iter()
+        .map(|shape| shape[1..].iter().product::<usize>())
+        .sum();
     window.stride[1] == 1
+        && window.size.iter().all(|&side| side <= LONGEST_SIDE)
+        && stored <= MOST_GROWTH * operands
         && 5 * (input[2] * vectors(taps * channels) * depth + shares * MOVE) < 4 * shares * depth
 }
 

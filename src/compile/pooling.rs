@@ -20,7 +20,7 @@ impl Emitter<'_> {
         match gradient {
             None if is_simple => self.largest(&window, &image, &out),
             Some(gradient) if is_simple && window.stride == window.size => {
-                self.to_largest(&window, &image, &gradient, &out)
+                self.route_gradient(&window, &image, &gradient, &out)
             }
             _ => self.push(Kernel::Pool(Pool {
                 kind,
@@ -43,7 +43,7 @@ impl Emitter<'_> {
     }
 
     /// Windows do not overlap, so each pixel is written once.
-    fn to_largest(&mut self, window: &Window, image: &View, gradient: &View, out: &View) {
+    fn route_gradient(&mut self, window: &Window, image: &View, gradient: &View, out: &View) {
         let (mut map, shape, zeros) = (Map::default(), &gradient.shape, self.program.constant(0.0));
         let values: Vec<_> = taps(window, image, gradient)
             .map(|tap| map.read(&tap, shape))

@@ -35,7 +35,7 @@ impl Default for Options {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Strategy {
-    /// The samples that run at once.
+    /// The samples in one part of the batch.
     pub rows: usize,
     /// The parts are dealt to this many lanes, each with its own sums, so that lanes can run at once.
     pub lanes: usize,
@@ -44,42 +44,45 @@ pub struct Strategy {
 
 impl Strategy {
     /// Parts that each run from start to end on one core, where their data stays and no step waits
-    /// for another thread. `None` unless the work outweighs what each part spends on the weights.
+    /// for another thread. `None` unless the work outweighs what each part spends on the weights,
+    /// and the lanes' sums and activations take little memory.
     pub fn side_by_side(forward: &Graph, batch: usize) -> Option<Strategy> {
         const MOST_LANES: usize = 4;
-        // A part's forward pass needs this many operations per weight; one of more than two, the second number.
-        const FEWEST_PER_WEIGHT: [u64; 2] = [96, 384];
-        const FEWEST_PER_PRODUCT: u64 = 1 << 20;
-        // Results of a part's products that stay in the cache, with what comes of them, in floats.
+        // The operations that a part's forward pass needs.
+        const PER_WEIGHT_IN_HALVES: u64 = 96;
+        const PER_WEIGHT_IN_SMALLER_PARTS: u64 = 384;
+        const PER_PRODUCT_IN_SMALLER_PARTS: u64 = 1 << 20;
+        // The floats in the results of a part's products: those that stay in the cache, and the most.
         const CACHED_RESULTS: u64 = 1 << 18;
-        let (mut flops, mut products, mut results, mut weights) = (0u64, 0, 0, 0);
+        const MOST_RESULTS: u64 = 1 << 21;
+        let [mut flops, mut products, mut results, mut weights] = [0u64; 4];
         for (id, node) in forward.iter() {
             if is_product(&node.op) {
-                (flops, products, results) = (
-                    flops.saturating_add(forward.flops(id)),
-                    products + 1,
-                    results + node.size() as u64,
-                );
+                flops = flops.saturating_add(forward.flops(id));
+                products += 1;
+                results += node.size() as u64;
             } else if matches!(node.op, Op::Param(_)) {
                 weights += node.size() as u64;
             }
         }
-        let pays = |parts: u64| match parts {
-            _ if parts > batch as u64 => false,
-            2 => flops / 2 >= FEWEST_PER_WEIGHT[0] * weights,
+        let pays = |&parts: &u64| match parts {
+            _ if parts > batch as u64 || parts.min(MOST_LANES as u64) * weights > results => false,
+            2 => flops / 2 >= PER_WEIGHT_IN_HALVES * weights,
             _ => {
-                flops / parts >= (FEWEST_PER_WEIGHT[1] * weights).max(FEWEST_PER_PRODUCT * products)
-                    && 2 * results / parts > CACHED_RESULTS
+                let fewest = (PER_WEIGHT_IN_SMALLER_PARTS * weights)
+                    .max(PER_PRODUCT_IN_SMALLER_PARTS * products);
+                flops / parts >= fewest && 2 * results / parts > CACHED_RESULTS
             }
         };
         let parts = (1..u64::BITS)
             .map(|power| 1 << power)
-            .take_while(|&parts| pays(parts))
-            .last();
-        let rows = batch.div_ceil(parts? as usize);
-        Some(Strategy {
+            .take_while(pays)
+            .last()?;
+        let rows = batch.div_ceil(parts as usize);
+        let lanes = batch.div_ceil(rows).min(MOST_LANES);
+        (results / parts <= MOST_RESULTS).then_some(Strategy {
             rows,
-            lanes: batch.div_ceil(rows).min(MOST_LANES),
+            lanes,
             recompute: None,
         })
     }

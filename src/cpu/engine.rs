@@ -34,7 +34,7 @@ impl Engine {
     pub fn new(threads: usize) -> Result<Self> {
         Ok(Self {
             threads: Threads::new(threads)?,
-            workspaces: vec![Workspace::new()?.into()],
+            workspaces: Vec::new(),
             sums: Vec::new(),
             thread_scratch: Pages::new()?,
             swap_file: None,
@@ -76,12 +76,15 @@ impl Engine {
         })
     }
 
+    /// A batch that is not split has no lanes. Each program is held to the memory limit alone, so
+    /// what was set up for another number of lanes goes.
     pub(super) fn open_lanes(&mut self, lanes: usize) -> Result<()> {
-        while self.sums.len() < lanes {
-            self.sums.push(Mutex::default());
-        }
-        while self.workspaces.len() < lanes.min(self.threads.count()) {
-            self.workspaces.push(Workspace::new()?.into());
+        let teams = lanes.clamp(1, self.threads.count());
+        if (self.sums.len(), self.workspaces.len()) != (lanes, teams) {
+            self.sums = (0..lanes).map(|_| Mutex::default()).collect();
+            self.workspaces = (0..teams)
+                .map(|_| Ok(Workspace::new()?.into()))
+                .collect::<Result<_>>()?;
         }
         Ok(())
     }

@@ -130,7 +130,6 @@ impl Executable {
             inputs,
             outputs,
             arena_size,
-
             scratch,
             steps,
             layers,

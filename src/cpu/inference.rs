@@ -88,10 +88,11 @@ impl Engine {
         &mut self,
         inference: &Inference,
         store: &Store,
-        fill: &mut dyn FnMut(Range<usize>, &mut [&mut [f32]]) -> Result<()>,
+        fill: &mut impl FnMut(Range<usize>, &mut [&mut [f32]]) -> Result<()>,
     ) -> Result<Vec<&[f32]>> {
         let program = &inference.program;
         self.limit_threads(inference.most_threads)?;
+        self.open_lanes(0)?;
         let run = Run {
             program,
             thread_scratch: self.reserve_scratch(program.scratch.per_thread)?,

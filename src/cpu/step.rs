@@ -76,7 +76,13 @@ impl Engine {
         fill: Fill,
     ) -> Result<f32> {
         self.limit_threads(training.most_threads)?;
-        self.open_lanes(training.plan.lanes)?;
+        self.open_lanes(
+            training
+                .plan
+                .update
+                .as_ref()
+                .map_or(0, |_| training.plan.lanes),
+        )?;
         if let Some(folder) = &training.swap_folder {
             self.open_swap_file(folder)?;
         }
@@ -197,12 +203,26 @@ impl Engine {
         Ok((loss, checks == update.outputs.len()))
     }
 
-    /// Each step's totals since `start_profile`.
+    /// Each step's totals since `start_profile`. Lanes that run at once share their time.
     pub fn profile(&self, training: &Training) -> Vec<StepProfile> {
-        training
-            .plan
-            .programs()
-            .flat_map(Executable::profile)
+        let Plan {
+            lanes,
+            main,
+            remainder,
+            update,
+            ..
+        } = &training.plan;
+        let at_once = self.threads.count().min(*lanes) as f64;
+        let parts = [main]
+            .into_iter()
+            .chain(remainder)
+            .flat_map(Executable::profile);
+        let parts = parts.map(|step| StepProfile {
+            seconds: step.seconds / at_once,
+            ..step
+        });
+        parts
+            .chain(update.iter().flat_map(Executable::profile))
             .collect()
     }
 }

@@ -239,7 +239,7 @@ impl Training {
         })
     }
 
-    /// The most samples that run at once.
+    /// The most samples in one part of the batch.
     pub fn rows(&self) -> usize {
         self.plan.rows
     }

@@ -57,9 +57,10 @@ fn the_smallest_limit_that_a_refusal_names_is_met_with_the_same_result() {
             .next()
             .unwrap();
         let limit = format!("model.memory_limit={smallest}MB");
+        // With no limit, memory grows with the threads, so their number is fixed.
         let (free, limited) = (
-            planned(&project, &[]),
-            planned(&project, &["--set", &limit]),
+            planned(&project, &["--threads", "4"]),
+            planned(&project, &["--threads", "4", "--set", &limit]),
         );
         assert!(limited <= smallest.parse::<u64>().unwrap() * MEGABYTE);
         assert!(limited + 4 * MEGABYTE < free, "{limited} against {free}");

@@ -31,7 +31,9 @@ fn partial_view(out: &View) -> View {
 
 /// What a step reads and writes, numbered in the order of first use.
 #[derive(Default)]
-struct Streams(Vec<(Space, View)>);
+struct Streams(Vec<Stream>);
+
+type Stream = (Space, View);
 
 impl Streams {
     fn add(&mut self, space: Space, view: View) -> usize {
@@ -44,12 +46,12 @@ impl Streams {
     }
 
     /// The pointers, and each stream's pointer and offset.
-    fn share_pointers(&self) -> (Vec<&(Space, View)>, Vec<(usize, isize)>) {
-        let mut pointers: Vec<&(Space, View)> = Vec::new();
+    fn share_pointers(&self) -> (Vec<&Stream>, Vec<(usize, isize)>) {
+        let mut pointers: Vec<&Stream> = Vec::new();
         let mut places = Vec::new();
         for stream in &self.0 {
             let &(space, ref view) = stream;
-            let serves = |(other_space, other): &&(Space, View)| {
+            let serves = |(other_space, other): &&Stream| {
                 *other_space == space
                     && other.strides == view.strides
                     && other.offset.abs_diff(view.offset) <= NEARBY
@@ -156,7 +158,7 @@ impl Map {
             axes.extend((0..tiles[0].shape.len()).map(axis));
             routines.entry(Nest::of_points(terms.clone(), axes, streams.clone(), true))
         });
-        let pointer = |(space, view): &&(Space, View)| Pointer {
+        let pointer = |(space, view): &&Stream| Pointer {
             space: *space,
             offset: view.offset,
             tiles: tiling.starts(view),

@@ -154,8 +154,10 @@ impl Nest {
                 .map(|axis| axis.strides[pointer].unsigned_abs() * axis.size)
                 .sum()
         };
+        let is_near = |&(_, offset): &(usize, isize)| offset.unsigned_abs() < FARTHEST_NATIVE / 2;
         let is_scalar = |term: &Term| matches!(term, Term::Apply(Primitive::Scalar(_), _));
         !self.terms.iter().any(is_scalar)
+            && self.streams.iter().all(is_near)
             && (0..self.pointers()).all(|pointer| reach(pointer) < FARTHEST_NATIVE)
     }
 }

@@ -15,7 +15,6 @@ pub fn unroll(nest: &Nest, spots: &[Spot], target: Target) -> Statement {
         totals: Vec::new(),
     };
     // Points take turns term by term, so that their chains of dependent operations overlap.
-
     let together = (target.registers.saturating_sub(3) / most_alive(&nest.terms)).clamp(1, 6);
     for group in spots.chunks(spots.len().div_ceil(spots.len().div_ceil(together))) {
         let mut values = vec![Vec::new(); group.len()];
@@ -114,18 +113,15 @@ impl Block<'_> {
     }
 
     fn reduce(&mut self, mut place: Lanes, mut value: Value, by: Primitive) -> Value {
+        let neutral = if by == Primitive::Max {
+            f32::NEG_INFINITY
+        } else {
+            0.0
+        };
+        let neutral = self.push(Instruction::Constant(Constant::Splat(neutral.to_bits())));
         if place.stride == 0 {
             if place.count < self.target.lanes {
-                let neutral = if by == Primitive::Max {
-                    f32::NEG_INFINITY
-                } else {
-                    0.0
-                };
-                let [mask, neutral] = [
-                    Constant::FirstLanes(place.count),
-                    Constant::Splat(neutral.to_bits()),
-                ]
-                .map(|constant| self.push(Instruction::Constant(constant)));
+                let mask = self.push(Instruction::Constant(Constant::FirstLanes(place.count)));
                 value = self.push(Instruction::Apply(Primitive::Blend, [mask, value, neutral]));
             }
             place.count = 1;
@@ -136,6 +132,8 @@ impl Block<'_> {
             None => (place.stride != 0).then(|| self.push(Instruction::Load(place))),
         };
         let value = match (so_far, self.instructions[value], by) {
+            // A total outlives its point, whose stores may change what a later load would find.
+            (None, Instruction::Load(_), _) => self.apply(by, neutral, value),
             (None, ..) => value,
             (Some(sum), Instruction::Apply(Primitive::Mul, [a, b, _]), Primitive::Add) => {
                 self.push(Instruction::Apply(Primitive::MulAdd, [a, b, sum]))

@@ -239,7 +239,6 @@ impl Product {
                                 narrow,
                             };
                             let tile = &self.tiles[usize::from(self.tile_of[variant.index()])];
-
                             unsafe {
                                 tile.run(
                                     context,

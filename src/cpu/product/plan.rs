@@ -306,7 +306,6 @@ impl Product {
             tiles: tiles.into(),
             tile_of,
             fetches,
-
             right,
             rows,
             depth,

@@ -177,7 +177,7 @@ impl<'a> Case<'a> {
         store
     }
 
-    fn fill(&self) -> impl Fn(std::ops::Range<usize>, &mut [&mut [f32]]) -> Result<()> {
+    pub fn fill(&self) -> impl Fn(std::ops::Range<usize>, &mut [&mut [f32]]) -> Result<()> {
         let (inputs, batch) = (&self.data, self.batch);
         move |rows, slots| {
             for (slot, data) in slots.iter_mut().zip(inputs) {

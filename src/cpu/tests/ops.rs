@@ -100,6 +100,25 @@ fn a_fused_step_with_more_values_and_pointers_than_registers() {
 }
 
 #[test]
+fn a_sum_sees_the_values_that_its_step_overwrites() {
+    for width in [12, 16, 40] {
+        check("a sum beside a long formula", 2, |net| {
+            let (input, weight) = (net.input(&[3, 5])?, net.weight(&[5, width])?);
+            let x = net.b.matmul(input, weight)?;
+            let sum = net.b.reduce(Reduction::Sum, x, &[2])?;
+            let power = net.b.unary(Unary::Exp, x)?;
+            let raised = net.b.offset(power, 1.0)?;
+            let soft = [Unary::Log, Unary::Tanh]
+                .into_iter()
+                .try_fold(raised, |y, kind| net.b.unary(kind, y))?;
+            let gated = net.b.mul(x, soft)?;
+            let y = net.b.unary(Unary::Gelu, gated)?;
+            net.b.add(y, sum)
+        });
+    }
+}
+
+#[test]
 fn select_and_random() {
     check("a random choice", 4, |net| {
         let (a, b) = (net.probe(&[3, 700])?, net.probe(&[1, 700])?);
@@ -396,6 +415,15 @@ fn pooling() {
             });
         }
     }
+    check("a bias under padding that grows an axis", 2, |net| {
+        let (x, bias) = (net.probe(&[1, 9, 4])?, net.weight(&[4])?);
+        let sum = net.b.add(x, bias)?;
+        net.b.pool(
+            Pooling::Average,
+            sum,
+            window([2, 2], [1, 1], [1, 1], [1; 4]),
+        )
+    });
     check("a maximum after a bias and a ReLU", 2, |net| {
         let (x, bias) = (net.probe(&[7, 9, 6])?, net.weight(&[6])?);
         let sum = net.b.add(x, bias)?;

@@ -6,7 +6,7 @@ use super::harness::{Case, Net, Setup, assert_close, first_step, optimizer, wide
 use super::ops::indices;
 use crate::compile::Strategy;
 use crate::cpu::simd::Isa;
-use crate::cpu::{IndexOutOfRange, LossScale};
+use crate::cpu::{Engine, IndexOutOfRange, LossScale};
 use crate::ir::{Id, Unary};
 use crate::layers::Optimizer;
 use crate::weights::Store;
@@ -89,7 +89,8 @@ fn separable_net(net: &mut Net) -> Result<Id> {
         let y = net
             .b
             .conv(x, filter, window([size; 2], [1, 1], [1, 1], [0; 4]), 1)?;
-        let noise = net.b.random(&net.b.shape(y).to_vec())?;
+        let shape = net.b.shape(y).to_vec();
+        let noise = net.b.random(&shape)?;
         let noisy = net.b.mul(y, noise)?;
         x = net.b.unary(Unary::Tanh, noisy)?;
     }
@@ -112,6 +113,45 @@ fn parts_that_run_side_by_side_give_the_same_bits_on_any_threads() {
             ..setup(2)
         };
         assert_same_gradients(&alone.1, &step(&whole).1, 1e-5);
+    }
+}
+
+#[test]
+fn the_gradient_through_a_long_filter_takes_little_memory() {
+    let build = |net: &mut Net| {
+        let (x, filter) = (net.probe(&[1, 4000, 1])?, net.weight(&[1, 251, 1, 32])?);
+        net.b.conv(
+            x,
+            filter,
+            window([1, 251], [1, 1], [1, 1], [0, 0, 125, 125]),
+            1,
+        )
+    };
+    let training = Case::new("long", 0, 1, &build)
+        .training(&momentum(), &setup(1))
+        .unwrap();
+    let result_bytes = 4 * 4000 * 32;
+    assert!(training.memory().activations < 4 * result_bytes);
+}
+
+#[test]
+fn lanes_leave_no_memory_behind_for_a_batch_that_is_not_split() {
+    let case = Case::new("net", 0, 4, &separable_net);
+    let (mut engine, mut store) = (Engine::new(2).unwrap(), case.store(&momentum()));
+    for (strategy, held) in [(None, (2, 2)), (Strategy::splits(4).next(), (0, 1))] {
+        let training = case
+            .training(
+                &momentum(),
+                &Setup {
+                    strategy,
+                    ..setup(2)
+                },
+            )
+            .unwrap();
+        engine
+            .train(&training, &mut store, &mut first_step(), &case.fill())
+            .unwrap();
+        assert_eq!((engine.sums.len(), engine.workspaces.len()), held);
     }
 }
 
