@@ -36,7 +36,10 @@ impl Target {
             Isa::Avx2(_) => Self::native::<super::x86::X86<8>>(),
             #[cfg(target_arch = "x86_64")]
             Isa::Avx512(_) => Self::native::<super::x86::X86<16>>(),
-            #[cfg(all(target_arch = "aarch64", target_os = "linux"))]
+            #[cfg(all(
+                target_arch = "aarch64",
+                any(target_os = "linux", target_os = "android", target_os = "macos")
+            ))]
             Isa::Neon(_) => Self::native::<super::arm::Neon>(),
             _ => Self::INTERPRETER,
         }
@@ -124,11 +127,19 @@ impl Writer {
     }
 }
 
-/// Linux brings the instruction cache up to date when new pages first become executable.
+/// Linux brings the instruction cache up to date when new pages first become executable; macOS must be told.
 fn executable(bytes: &[u8]) -> std::io::Result<Mmap> {
     let mut memory = MmapMut::map_anon(bytes.len().max(1))?;
     memory[..bytes.len()].copy_from_slice(bytes);
-    memory.make_exec()
+    let code = memory.make_exec()?;
+    #[cfg(target_os = "macos")]
+    {
+        unsafe extern "C" {
+            fn sys_icache_invalidate(start: *const u8, length: usize);
+        }
+        unsafe { sys_icache_invalidate(code.as_ptr(), code.len()) };
+    }
+    Ok(code)
 }
 
 pub struct Library(Option<Mmap>);

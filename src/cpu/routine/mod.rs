@@ -1,14 +1,20 @@
 //! Small vector programs with every size and stride built in. They become machine code where the
 //! instruction set has an assembler here, and are interpreted elsewhere.
 
-#[cfg(all(target_arch = "aarch64", target_os = "linux"))]
+#[cfg(all(
+    target_arch = "aarch64",
+    any(target_os = "linux", target_os = "android", target_os = "macos")
+))]
 mod arm;
 mod interpret;
 mod library;
 #[cfg_attr(
     not(any(
         target_arch = "x86_64",
-        all(target_arch = "aarch64", target_os = "linux")
+        all(
+            target_arch = "aarch64",
+            any(target_os = "linux", target_os = "android", target_os = "macos")
+        )
     )),
     allow(dead_code)
 )]
