@@ -1,4 +1,4 @@
-//! Rewrites convolutions so that every tap lies on their input.
+//! Rewrites convolutions so that no product reads beyond its input.
 
 use anyhow::Result;
 

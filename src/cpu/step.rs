@@ -76,13 +76,7 @@ impl Engine {
         fill: Fill,
     ) -> Result<f32> {
         self.limit_threads(training.most_threads)?;
-        self.open_lanes(
-            training
-                .plan
-                .update
-                .as_ref()
-                .map_or(0, |_| training.plan.lanes),
-        )?;
+        self.open_lanes(training.plan.lanes)?;
         if let Some(folder) = &training.swap_folder {
             self.open_swap_file(folder)?;
         }
@@ -116,6 +110,7 @@ impl Engine {
         let Plan {
             rows,
             lanes,
+            adds,
             ref main,
             ref remainder,
             ref update,
@@ -153,7 +148,7 @@ impl Engine {
                 locked(&self.workspaces[workspace]),
                 locked(&self.sums[lane]),
             );
-            if lanes * rows < training.batch {
+            if adds {
                 sums.iter_mut().for_each(|sum| sum.fill(0.0));
             }
             let mut loss = 0.0;
@@ -212,7 +207,7 @@ impl Engine {
             update,
             ..
         } = &training.plan;
-        let at_once = self.threads.count().min(*lanes) as f64;
+        let at_once = (*lanes).clamp(1, self.threads.count()) as f64;
         let parts = [main]
             .into_iter()
             .chain(remainder)

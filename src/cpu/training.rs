@@ -27,7 +27,10 @@ pub struct Training {
 
 pub(super) struct Plan {
     pub rows: usize,
+    /// 0 if the batch is not split.
     pub lanes: usize,
+    /// Whether a lane can have several parts, which then add to its sums.
+    pub adds: bool,
     /// The whole step, or one part of a split batch.
     pub main: Executable,
     /// The last part, if it is shorter.
@@ -75,16 +78,18 @@ impl Planner<'_> {
                 isa,
             )
         };
-        let Strategy { rows, lanes, .. } = strategy;
+        let rows = strategy.rows;
         let plan = if rows == batch {
             Plan {
                 rows,
-                lanes,
+                lanes: 0,
+                adds: false,
                 main: build(learner.step(lower(rows)?)?)?,
                 remainder: None,
                 update: None,
             }
         } else {
+            let lanes = strategy.lanes;
             let adds = lanes * rows < batch;
             let part = learner.part(lower(rows)?, adds)?;
             let update = Some(build(learner.apply_sums(&part, lanes)?)?);
@@ -94,6 +99,7 @@ impl Planner<'_> {
             Plan {
                 rows,
                 lanes,
+                adds,
                 main: build(part)?,
                 remainder,
                 update,
@@ -105,12 +111,12 @@ impl Planner<'_> {
             .filter(|spec| spec.trainable)
             .map(|spec| 4 * spec.size() as u64)
             .sum();
-        let copies = learner.optimizer.state_names().len() + if rows < batch { lanes } else { 0 };
+        let copies = learner.optimizer.state_names().len() + plan.lanes;
         let footprint = Footprint::new(
             &plan.programs().collect::<Vec<_>>(),
             learner.weights,
             trained * copies as u64,
-            lanes,
+            strategy.lanes,
             options,
         );
         Ok((plan, footprint))

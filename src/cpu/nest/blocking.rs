@@ -23,7 +23,7 @@ pub fn block(nest: &Nest, target: Target) -> Vec<usize> {
     block.resize(block.len() + nest.depth.len() - 1, 1);
     let is_whole = !target.is_native() || innermost.size < 2 * DEPTH_STEPS;
     block.push(if is_whole {
-        innermost.size.max(1)
+        innermost.size
     } else {
         DEPTH_STEPS
     });

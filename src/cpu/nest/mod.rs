@@ -198,27 +198,22 @@ impl Writing<'_> {
             };
         }
         let (mut statements, moved) = match nest.depth.first() {
-            Some(axis) => {
-                let (mut statements, moved) = self.along(axis, extents);
-                let blocks = nest
-                    .axes
-                    .iter()
-                    .zip(&self.block)
-                    .map(|(axis, &extent)| axis.size.div_ceil(extent))
-                    .product();
-                let start = [Statement::ClearSums(spots.len())];
-                statements.splice(
-                    ..0,
-                    prefetch::of_results(nest, &spots)
-                        .into_iter()
-                        .chain(start)
-                        .chain(prefetch::of_regions(nest, blocks)),
-                );
-                (statements, moved)
-            }
+            Some(axis) => self.sums(axis, extents, &spots),
             None => (prefetch::of_points(nest, &spots), still),
         };
         statements.push(unroll::unroll(nest, &spots, self.target));
+        (statements, moved)
+    }
+
+    /// One block's sums, over the depth that starts with `axis`.
+    fn sums(&self, axis: &Axis, extents: &[usize], spots: &[Spot]) -> Code {
+        let turns = self.nest.axes.iter().zip(&self.block);
+        let blocks = turns.map(|(axis, &extent)| axis.size.div_ceil(extent));
+        let (loops, moved) = self.along(axis, extents);
+        let mut statements = prefetch::of_results(self.nest, spots);
+        statements.push(Statement::ClearSums(spots.len()));
+        statements.extend(prefetch::of_regions(self.nest, blocks.product()));
+        statements.extend(loops);
         (statements, moved)
     }
 

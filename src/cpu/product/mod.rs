@@ -193,7 +193,6 @@ impl Product {
             context.at(self.out.item(task.item)),
             self.factor.map_or(null(), |factor| context.at(factor)),
         );
-
         for block in depth.clone() {
             let (first, last, short_depth) = (
                 block == depth.start,
