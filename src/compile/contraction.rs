@@ -1,4 +1,4 @@
-//! Products as steps: which kernel takes each, and how a long sum is cut into parts.
+//! Products as steps, and which kernel takes each.
 
 use std::collections::{HashMap, HashSet};
 
@@ -6,10 +6,8 @@ use anyhow::{Result, bail};
 
 use super::emit::Emitter;
 use super::fuse::Chain;
-use super::{Epilogue, Kernel, LINE, Map, Product, View, Winograd};
-use crate::ir::{Binary, Graph, Id, Node, Op, Window};
-
-const MAX_DEPTH_PARTS: usize = 8;
+use super::{Epilogue, Kernel, LINE, Product, Program, View, Winograd};
+use crate::ir::{Graph, Id, Node, Op, Window};
 
 /// The matrices that enough products read to be worth packing once.
 pub fn shared_matrices(graph: &Graph) -> HashSet<Id> {
@@ -48,11 +46,19 @@ pub fn suits_winograd(graph: &Graph, node: &Node) -> bool {
         && tiles.saturating_mul(input[3]).saturating_mul(output[3]) >= 1 << 15
 }
 
-fn winograd_tiles(image: &[usize]) -> usize {
+pub fn winograd_tiles(image: &[usize]) -> usize {
     image[0] * image[1].div_ceil(4) * image[2].div_ceil(4)
 }
 
-/// The operands of a `Product`, before its depth is split.
+/// The step that packs a matrix, and the view that products then take for it.
+pub fn pack(program: &mut Program, matrix: View) -> (Kernel, View) {
+    // Rows are filled up to a whole vector, and none is longer than a line.
+    let out = program.allocate(&[matrix.shape[0], matrix.shape[1].next_multiple_of(LINE)]);
+    let packed = out.sliced(1, 0, 1, matrix.shape[1]);
+    (Kernel::Pack { matrix, out }, packed)
+}
+
+/// The operands of a `Product`.
 pub struct Factors {
     pub a: View,
     pub b: View,
@@ -103,6 +109,9 @@ impl Emitter<'_> {
             | Op::ConvFilterGrad { window, groups } => {
                 self.convolve(node, window, groups, &out, epilogue);
             }
+            Op::PooledFilterGrad { window, pool } => {
+                self.pooled_filter_gradient(node, [window, pool], &out, &epilogue)
+            }
             _ => bail!("{} is not a product", node.op.name()),
         }
         Ok(())
@@ -110,12 +119,9 @@ impl Emitter<'_> {
 
     fn pack_once(&mut self, id: Id, matrix: View) -> View {
         if !self.packs.contains_key(&id) {
-            // Rows are filled up to a whole vector, and none is longer than a line.
-            let out = self
-                .program
-                .allocate(&[matrix.shape[0], matrix.shape[1].next_multiple_of(LINE)]);
-            self.packs.insert(id, out.sliced(1, 0, 1, matrix.shape[1]));
-            self.push(Kernel::Pack { matrix, out });
+            let (packing, packed) = pack(&mut self.program, matrix);
+            self.packs.insert(id, packed);
+            self.push(packing);
         }
         self.packs[&id].clone()
     }
@@ -123,14 +129,10 @@ impl Emitter<'_> {
     fn winograd(&mut self, node: &Node, window: Window, out: &View, epilogue: &Epilogue) {
         let image = self.view_that(node.inputs[0], View::has_dense_rows);
         let filter_gradient = matches!(node.op, Op::ConvFilterGrad { .. });
-        let (mut pad_before, mut parts) = (window.pad_before, 1);
+        let mut pad_before = window.pad_before;
         let mut other = self.raw_view(node.inputs[1]);
         if filter_gradient {
             other = self.view_that(node.inputs[1], View::has_dense_rows);
-            let blocks = out.shape[2].div_ceil(64) * out.shape[3].div_ceil(64);
-            parts = (MAX_DEPTH_PARTS / blocks)
-                .min(winograd_tiles(&other.shape) / 64)
-                .max(1);
         } else if matches!(node.op, Op::ConvTranspose { .. }) {
             other = other
                 .sliced(0, 2, -1, 3)
@@ -138,16 +140,15 @@ impl Emitter<'_> {
                 .permuted(&[0, 1, 3, 2]);
             pad_before = pad_before.map(|pad| 2 - pad);
         }
-        self.in_parts(parts, out, epilogue.clone(), |out, epilogue| {
-            Kernel::Winograd(Winograd {
-                image,
-                other,
-                out,
-                pad_before,
-                filter_gradient,
-                epilogue,
-            })
-        });
+        let (out, epilogue) = as_one_part(out, epilogue);
+        self.push(Kernel::Winograd(Winograd {
+            image,
+            other,
+            out,
+            pad_before,
+            filter_gradient,
+            epilogue,
+        }));
     }
 
     pub fn contract(&mut self, factors: Factors, out: &View, epilogue: Epilogue) {
@@ -158,63 +159,21 @@ impl Emitter<'_> {
             prepacked,
         } = factors;
         let row_axes = out.shape.len() - 1 - batch_axes;
-        let parts = if prepacked {
-            1
-        } else {
-            depth_parts(&b, out, batch_axes)
-        };
-        self.in_parts(parts, out, epilogue, |out, epilogue| {
-            Kernel::Product(Product {
-                a,
-                b,
-                out,
-                batch_axes,
-                row_axes,
-                prepacked,
-                epilogue,
-            })
-        });
-    }
-
-    /// Emits a kernel that writes `parts` partial sums, and whatever it takes to finish them in `out`.
-    fn in_parts(
-        &mut self,
-        parts: usize,
-        out: &View,
-        mut epilogue: Epilogue,
-        kernel: impl FnOnce(View, Epilogue) -> Kernel,
-    ) {
-        let shape = [&[parts], &out.shape[..]].concat();
-        if parts == 1 {
-            epilogue.addend = epilogue.addend.map(|addend| addend.broadcast(&shape));
-            return self.push(kernel(out.broadcast(&shape), epilogue));
-        }
-        let partial = self.program.allocate(&shape);
-        self.push(kernel(partial.clone(), Epilogue::default()));
-
-        let (mut map, shape_of_one) = (Map::default(), [&[1], &out.shape[..]].concat());
-        let sums: Vec<_> = (0..parts)
-            .map(|part| map.read(&partial.sliced(0, part, 1, 1), &shape_of_one))
-            .collect();
-        let sum = map.combine(Binary::Add, &sums);
-        map.finish_product(sum, &epilogue, out);
-        self.push(Kernel::Map(map));
+        let (out, epilogue) = as_one_part(out, &epilogue);
+        self.push(Kernel::Product(Product {
+            a,
+            b,
+            out,
+            batch_axes,
+            row_axes,
+            prepacked,
+            epilogue,
+        }));
     }
 }
 
-/// Into how many partial sums a product's depth is cut. It depends on shapes alone, so that the bits
-/// do not depend on the threads.
-fn depth_parts(b: &View, out: &View, batch_axes: usize) -> usize {
-    let depth: usize = b.shape[batch_axes..b.shape.len() - 1].iter().product();
-    if out.size() <= 1 << 15 && depth >= 2048 {
-        // A small result of a long sum leaves threads nothing else to share.
-        return 1 << (depth / 1024).min(MAX_DEPTH_PARTS).ilog2();
-    }
-    // Each half of a large `b` then stays with the core that also updates it.
-    let b_dominates = b.has_dense_rows() && b.size() >= (4 * out.size()).max(1 << 16);
-    if b_dominates && out.size() <= 1 << 17 {
-        2
-    } else {
-        1
-    }
+/// With the leading axis of partial sums.
+fn as_one_part(out: &View, epilogue: &Epilogue) -> (View, Epilogue) {
+    let part = |view: &View| view.broadcast(&[&[1], &out.shape[..]].concat());
+    (part(out), epilogue.arranged(part))
 }

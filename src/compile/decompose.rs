@@ -6,6 +6,7 @@ use anyhow::Result;
 
 use super::contraction::suits_winograd;
 use super::padding::without_overhang;
+use super::strategy::LARGE_TENSOR;
 use crate::ir::{Binary, Builder, Graph, Id, Op, Pooling, Reduction, Resize, Unary};
 
 /// Removes `Resize`, and the channel multiplier of depthwise convolutions. A ReLU moves past a
@@ -212,6 +213,21 @@ fn sparse_sum(b: &mut Builder, kind: Binary, base: Id, term: Id) -> Result<Optio
 
 /// Mean and variance in one pass. Measuring from the first element keeps the squares from cancelling.
 fn moments(b: &mut Builder, x: Id, axes: &[usize]) -> Result<(Id, Id)> {
+    const FEWEST_PER_SAMPLE: usize = 32;
+    // A large tensor is first summed within each sample, so that a sweep needs nothing of another piece.
+    if let [0, others @ ..] = axes
+        && b.graph()[x].size() >= LARGE_TENSOR
+        && others
+            .iter()
+            .map(|&axis| b.shape(x)[axis])
+            .product::<usize>()
+            >= FEWEST_PER_SAMPLE
+    {
+        let (means, variances) = moments(b, x, others)?;
+        let (mean, between) = moments(b, means, &[0])?;
+        let within = b.reduce(Reduction::Mean, variances, &[0])?;
+        return Ok((mean, b.add(within, between)?));
+    }
     let origin = axes.iter().try_fold(x, |x, &axis| b.slice(x, axis, 0, 1))?;
     let distance = b.sub(x, origin)?;
     let square = b.mul(distance, distance)?;

@@ -42,7 +42,7 @@ pub fn emit(graph: &Graph, weights: &[WeightSpec], checked: bool) -> Result<Prog
             Unit::Product(ref chain) => emitter.product(chain, &shared_matrices)?,
             Unit::Single(id) => emitter.single(id)?,
             Unit::Output(index) => {
-                let view = emitter.owned_view(graph.outputs[index]);
+                let view = emitter.result_view(graph.outputs[index]);
                 if checked {
                     emitter.push(Kernel::Check(view.clone()));
                 }
@@ -54,7 +54,7 @@ pub fn emit(graph: &Graph, weights: &[WeightSpec], checked: bool) -> Result<Prog
     let updates = graph
         .updates
         .iter()
-        .map(|&(param, id)| (param, emitter.owned_view(id)))
+        .map(|&(param, id)| (param, emitter.result_view(id)))
         .collect();
     let mut program = emitter.program;
     program.outputs = outputs.into_iter().map(|(_, view)| view).collect();
@@ -177,9 +177,13 @@ impl Emitter<'_> {
         copy
     }
 
-    /// Contiguous and in the arena, where no update can change it.
-    fn owned_view(&mut self, id: Id) -> View {
+    fn result_view(&mut self, id: Id) -> View {
         self.layer = self.graph[id].layer;
+        self.owned_view(id)
+    }
+
+    /// Contiguous and in the arena, where no update can change it.
+    pub fn owned_view(&mut self, id: Id) -> View {
         let buffer = self.raw_view(id).buffer;
         let in_arena = self.program.in_arena(buffer);
         self.view_that(id, |view| in_arena && view.is_contiguous())

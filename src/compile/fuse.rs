@@ -52,7 +52,11 @@ pub fn is_source(op: &Op) -> bool {
 pub fn is_product(op: &Op) -> bool {
     matches!(
         op,
-        Op::MatMul | Op::Conv { .. } | Op::ConvTranspose { .. } | Op::ConvFilterGrad { .. }
+        Op::MatMul
+            | Op::Conv { .. }
+            | Op::ConvTranspose { .. }
+            | Op::ConvFilterGrad { .. }
+            | Op::PooledFilterGrad { .. }
     )
 }
 
@@ -63,7 +67,7 @@ fn is_pointwise(op: &Op) -> bool {
     )
 }
 
-fn is_cheap(op: &Op) -> bool {
+pub fn is_cheap(op: &Op) -> bool {
     match op {
         Op::Unary(kind) => matches!(kind, Unary::Neg | Unary::Abs | Unary::Relu),
         Op::Binary(kind) => !matches!(kind, Binary::Div | Binary::Pow),

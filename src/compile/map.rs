@@ -4,7 +4,7 @@ use super::{Epilogue, View};
 use crate::ir::{Binary, Reduction, Unary};
 
 /// Every view has the step's shape, with stride 0 where it is broadcast or reduced.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Map {
     pub operands: Vec<View>,
     pub formulas: Vec<(Formula, Vec<Operand>)>,
@@ -63,6 +63,15 @@ impl Map {
         values[1..].iter().fold(values[0], |so_far, &next| {
             self.compute(Formula::Binary(kind), &[so_far, next])
         })
+    }
+
+    /// Over the leading axis of `parts`, in order. The step has the shape of the other axes.
+    pub fn combine_slices(&mut self, kind: Binary, parts: &View) -> Operand {
+        let slices = (0..parts.shape[0]).map(|index| parts.sliced(0, index, 1, 1));
+        let values: Vec<_> = slices
+            .map(|slice| self.read(&slice, &slice.shape))
+            .collect();
+        self.combine(kind, &values)
     }
 
     /// Stores `sum` as a product with this epilogue would.

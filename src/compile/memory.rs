@@ -5,7 +5,10 @@ use std::collections::{BTreeMap, BinaryHeap};
 
 use anyhow::{Result, ensure};
 
-use super::{Program, Storage, in_place};
+use super::program::Step;
+use super::{
+    Buffer, Kernel, Medium, Options, Program, Storage, in_place, partial_sums, stash, sweep,
+};
 
 /// Floats per cache line.
 pub const LINE: usize = 16;
@@ -20,13 +23,31 @@ struct Slot {
     offset: usize,
 }
 
-pub fn plan(program: &mut Program, reuse: bool) -> Result<()> {
-    verify_bounds(program)?;
-    if reuse {
+/// With a `medium`, what waits for the backward pass is put there.
+pub fn plan(program: &mut Program, options: &Options, medium: Option<Medium>) -> Result<()> {
+    if options.reuse_buffers {
         in_place::overwrite_dead_operands(program);
     }
+    sweep::form_sweeps(program, options.smallest_swept);
+    partial_sums::split_long_sums(program);
+    // The order of every sum is settled by now, so swapping changes no bit.
+    if let Some(medium) = medium {
+        stash::stash(program, medium);
+    }
+    verify_bounds(&mut program.steps, &program.buffers, &program.layers)?;
+    place(program, 0, options.reuse_buffers);
+    Ok(())
+}
+
+/// Places the buffers from `first_buffer` on.
+pub fn place(program: &mut Program, first_buffer: usize, reuse: bool) {
     let mut slots = Vec::new();
-    for (buffer, lifetime) in program.lifetimes().into_iter().enumerate() {
+    for (buffer, lifetime) in program
+        .lifetimes()
+        .into_iter()
+        .enumerate()
+        .skip(first_buffer)
+    {
         if let Some([first, last]) = lifetime.filter(|_| program.in_arena(buffer)) {
             // An odd number of lines keeps equal buffers from competing for the same cache sets.
             let size = (program.buffers[buffer].size.div_ceil(LINE) | 1) * LINE;
@@ -53,19 +74,21 @@ pub fn plan(program: &mut Program, reuse: bool) -> Result<()> {
             offset: slot.offset,
         };
     }
-    Ok(())
 }
 
 /// The kernels check no index, so their safety rests on this.
-fn verify_bounds(program: &mut Program) -> Result<()> {
-    for step in &mut program.steps {
+fn verify_bounds(steps: &mut [Step], buffers: &[Buffer], layers: &[String]) -> Result<()> {
+    for step in steps {
+        if let Kernel::Sweep(sweep) = &mut step.kernel {
+            verify_bounds(&mut sweep.body.steps, &sweep.body.buffers, layers)?;
+        }
         for (view, access) in step.kernel.views() {
-            let buffer = &program.buffers[view.buffer];
+            let buffer = &buffers[view.buffer];
             let writable = matches!(buffer.storage, Storage::Arena { .. } | Storage::Param(_));
             ensure!(
                 view.fits(buffer.size) && (writable || !access.writes),
                 "internal error: a step of `{}` would leave its buffer",
-                program.layers[step.layer]
+                layers[step.layer]
             );
         }
     }

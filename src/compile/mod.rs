@@ -13,12 +13,17 @@ mod in_place;
 mod map;
 mod memory;
 mod padding;
+mod partial_sums;
+mod piece;
 mod placement;
+mod pooled_gradient;
 mod pooling;
 mod program;
+mod reassociate;
 mod recompute;
 mod stash;
 mod strategy;
+mod sweep;
 mod update;
 mod view;
 
@@ -31,7 +36,8 @@ pub use frozen_front::FrozenFront;
 pub use map::{Formula, Map, Operand};
 pub use memory::LINE;
 pub use program::{
-    Buffer, Epilogue, Gather, Kernel, Medium, Pool, Product, Program, Stash, Storage, Winograd,
+    Buffer, Epilogue, Gather, Kernel, Medium, PatchSums, Pool, Port, Product, Program, Stash,
+    Storage, Sweep, Winograd,
 };
 pub use strategy::{Options, Strategy};
 pub use update::{GRADIENT_SLOT, Learner};
@@ -41,7 +47,7 @@ pub use view::View;
 pub fn compile(graph: &Graph, weights: &[WeightSpec], options: &Options) -> Result<Program> {
     let graph = decompose::to_kernel_ops(decompose::to_differentiable_ops(graph)?)?;
     let mut program = emit::emit(&graph, weights, false)?;
-    memory::plan(&mut program, options.reuse_buffers)?;
+    memory::plan(&mut program, options, None)?;
     Ok(program)
 }
 
@@ -53,19 +59,12 @@ pub fn compile_training(
     strategy: Strategy,
 ) -> Result<Program> {
     let mut graph = decompose::to_kernel_ops(graph)?;
-    // FP16 halves what waits, but not what is in use; recomputing the cheap values makes up for that.
-    let implied = options
-        .half_activations
-        .then_some(recompute::Segments::CHEAP);
-    if let Some(segments) = strategy.recompute.or(implied) {
-        graph = recompute::recompute(&graph, segments);
-    }
+    graph = recompute::recompute(&graph, strategy.recompute, options.smallest_swept);
     let mut program = emit::emit(&graph, weights, true)?;
-    if options.swap_folder.is_some() {
-        stash::stash(&mut program, Medium::Disk);
-    } else if options.half_activations {
-        stash::stash(&mut program, Medium::Half);
-    }
-    memory::plan(&mut program, options.reuse_buffers)?;
+    let medium = match options.swap_folder {
+        Some(_) => Some(Medium::Disk),
+        None => options.half_activations.then_some(Medium::Half),
+    };
+    memory::plan(&mut program, options, medium)?;
     Ok(program)
 }

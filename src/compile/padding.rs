@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 
+use super::pooled_gradient::pooled_source;
 use crate::ir::{Builder, Id, Node, Op, Window};
 
 pub fn without_overhang(b: &mut Builder, node: &Node, x: Id, other: Id) -> Result<Id> {
@@ -32,7 +33,14 @@ fn with_explicit_padding(b: &mut Builder, node: &Node, x: Id, other: Id) -> Resu
         };
     }
     let padded = b.pad(x, &amounts, 0.0)?;
-    b.apply(op, &[padded, other], &node.shape)
+    match (pooled_source(b.graph(), node, [padded, other]), op) {
+        (Some((pool, [y, gradient])), Op::ConvFilterGrad { window, .. }) => b.apply(
+            Op::PooledFilterGrad { window, pool },
+            &[padded, y, gradient],
+            &node.shape,
+        ),
+        (_, op) => b.apply(op, &[padded, other], &node.shape),
+    }
 }
 
 /// Whether few channels or wide margins leave a transposed convolution mostly multiplying zeros,

@@ -6,6 +6,12 @@ use crate::ir::{Binary, Id, Pooling, Window};
 
 const MOST_FUSED_TAPS: usize = 16;
 
+pub fn is_simple_maximum(kind: Pooling, window: &Window) -> bool {
+    kind == Pooling::Max
+        && [window.pad_before, window.pad_after] == [[0; 2]; 2]
+        && window.size[0] * window.size[1] <= MOST_FUSED_TAPS
+}
+
 impl Emitter<'_> {
     pub fn pool(&mut self, id: Id, kind: Pooling, window: Window) {
         let inputs = &self.graph[id].inputs;
@@ -14,9 +20,7 @@ impl Emitter<'_> {
             .get(1)
             .map(|&gradient| self.view_that(gradient, View::has_dense_rows));
         let out = self.destination(id);
-        let is_simple = kind == Pooling::Max
-            && [window.pad_before, window.pad_after] == [[0; 2]; 2]
-            && window.size[0] * window.size[1] <= MOST_FUSED_TAPS;
+        let is_simple = is_simple_maximum(kind, &window);
         match gradient {
             None if is_simple => self.largest(&window, &image, &out),
             Some(gradient) if is_simple && window.stride == window.size => {
@@ -70,7 +74,11 @@ impl Emitter<'_> {
 }
 
 /// In row order, the pixels under each tap of all windows.
-fn taps<'a>(window: &'a Window, image: &'a View, pooled: &'a View) -> impl Iterator<Item = View> {
+pub fn taps<'a>(
+    window: &'a Window,
+    image: &'a View,
+    pooled: &'a View,
+) -> impl Iterator<Item = View> {
     let along = move |view: &View, axis: usize, tap: usize| {
         view.sliced(
             axis + 1,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Map, View};
 use crate::ir::{ParamRef, Pooling, Window};
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Program {
     pub buffers: Vec<Buffer>,
     pub steps: Vec<Step>,
@@ -17,6 +17,7 @@ pub struct Program {
     pub arena_size: usize,
 }
 
+#[derive(Clone)]
 pub struct Buffer {
     pub storage: Storage,
     pub size: usize,
@@ -43,11 +44,13 @@ pub enum Storage {
     Const(Arc<[f32]>),
 }
 
+#[derive(Clone)]
 pub struct Step {
     pub kernel: Kernel,
     pub layer: usize,
 }
 
+#[derive(Clone)]
 pub enum Kernel {
     Map(Map),
     Product(Product),
@@ -57,6 +60,7 @@ pub enum Kernel {
         out: View,
     },
     Winograd(Winograd),
+    PatchSums(PatchSums),
     Pool(Pool),
     Gather(Gather),
     /// All of a packed weight, as floats.
@@ -65,12 +69,14 @@ pub enum Kernel {
         out: View,
     },
     Stash(Stash),
+    Sweep(Box<Sweep>),
     /// Ends the run unless the value is finite.
     Check(View),
 }
 
 /// `out[batch, row, column] = Σ a[batch, row, depth] · b[batch, depth, column]`, where batch, row and
 /// depth each stand for any number of axes. Dense layers and all directions of a convolution are this.
+#[derive(Clone)]
 pub struct Product {
     pub a: View,
     pub b: View,
@@ -104,6 +110,7 @@ impl Epilogue {
 }
 
 /// A 3×3 convolution of stride 1, or its filter's gradient.
+#[derive(Clone)]
 pub struct Winograd {
     pub image: View,
     /// The filter, or the gradient of the convolution's output.
@@ -115,7 +122,26 @@ pub struct Winograd {
     pub epilogue: Epilogue,
 }
 
+/// `out[filter] = Σ gradient[window, filter] · the patch at starts[window, filter]`.
+#[derive(Clone)]
+pub struct PatchSums {
+    pub image: View,
+    /// The image's first: `[rows, floats in a row]`.
+    pub patch: View,
+    /// Both are contiguous.
+    pub starts: View,
+    pub gradient: View,
+    /// `[filters, rows, floats in a row]`, with rows filled up to a whole line.
+    pub out: View,
+}
+
+impl PatchSums {
+    /// It is added to the offsets in `starts`, which are then the low bits of those floats.
+    pub const ORIGIN: f32 = (1 << 23) as f32;
+}
+
 /// All views have dense rows.
+#[derive(Clone)]
 pub struct Pool {
     pub kind: Pooling,
     pub window: Window,
@@ -127,6 +153,7 @@ pub struct Pool {
 
 /// Contiguous views: `data` is `[batch, outer, limit, inner]`, `indices` is `[batch, count]`, and the
 /// picked rows are `[batch, outer, count, inner]`.
+#[derive(Clone)]
 pub struct Gather {
     pub data: View,
     pub indices: View,
@@ -137,12 +164,30 @@ pub struct Gather {
 }
 
 /// Puts a buffer away until the backward pass needs it, or brings it back.
+#[derive(Clone)]
 pub struct Stash {
     pub floats: View,
     /// Where FP16 values go. Without it, floats go to the swap file.
     pub halves: Option<View>,
     pub file_offset: u64,
     pub restore: bool,
+}
+
+/// Steps that run once for each of `count` independent pieces.
+#[derive(Clone)]
+pub struct Sweep {
+    pub count: usize,
+    pub ports: Vec<Port>,
+    /// The steps of the first piece. Its first buffers are the ports'; each thread has its own of the others.
+    pub body: Program,
+}
+
+/// A buffer that a sweep shares with the steps around it.
+#[derive(Clone)]
+pub struct Port {
+    /// `[count, floats]`: all that each piece touches.
+    pub pieces: View,
+    pub writes: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -252,6 +297,19 @@ impl Kernel {
                 packed: source,
                 out,
             } => views.extend([(source, READ), (out, WRITE)]),
+            Kernel::PatchSums(PatchSums {
+                image,
+                patch,
+                starts,
+                gradient,
+                out,
+            }) => views.extend([
+                (image, READ),
+                (patch, READ),
+                (starts, READ),
+                (gradient, READ),
+                (out, WRITE),
+            ]),
             Kernel::Pool(Pool {
                 image,
                 gradient,
@@ -296,6 +354,12 @@ impl Kernel {
                 views.push((floats, float_access));
                 views.extend(halves.as_mut().map(|view| (view, half_access)));
             }
+            Kernel::Sweep(sweep) => views.extend(
+                sweep
+                    .ports
+                    .iter_mut()
+                    .map(|port| (&mut port.pieces, if port.writes { WRITE } else { READ })),
+            ),
             Kernel::Check(value) => views.push((value, READ)),
         }
         views

@@ -1,7 +1,7 @@
 //! Trades time for memory: the forward pass is cut into segments, only what crosses a cut is kept,
 //! and the backward pass computes each segment again when it gets there.
 
-use super::fuse::{is_product, is_source, is_view, roots};
+use super::fuse::{is_cheap, is_product, is_source, is_view, roots};
 use crate::ir::{Graph, Id, Node, Op};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -11,19 +11,16 @@ pub struct Segments {
     pub keep_products: bool,
 }
 
-impl Segments {
-    pub const CHEAP: Self = Self {
-        count: 16,
-        keep_products: true,
-    };
-}
-
-/// The forward pass is the nodes up to the first output.
-pub fn recompute(graph: &Graph, segments: Segments) -> Graph {
+/// The forward pass is the nodes up to the first output. With no segments, only what costs no
+/// time is computed again: cheap values of `large` floats or more.
+pub fn recompute(graph: &Graph, segments: Option<Segments>, large: usize) -> Graph {
     let Some(&loss) = graph.outputs.first() else {
         return graph.clone();
     };
-    let mut available = kept(graph, loss, segments);
+    let mut available = match segments {
+        Some(segments) => kept(graph, loss, segments),
+        None => kept_without_twins(graph, loss, large),
+    };
     let mut result = Graph {
         nodes: graph.nodes[..=loss.0].to_vec(),
         ..graph.clone()
@@ -115,4 +112,33 @@ fn kept(graph: &Graph, loss: Id, segments: Segments) -> Vec<bool> {
             || segment(index) != segment(last_reader[index])
     };
     forward.iter().enumerate().map(keep).collect()
+}
+
+/// Keeps all but the large values that follow cheaply from one that is kept anyway, as a normalized
+/// and activated tensor does. A sweep computes those sooner than it reads them from memory.
+fn kept_without_twins(graph: &Graph, loss: Id, large: usize) -> Vec<bool> {
+    let mut origins: Vec<Id> = Vec::new();
+    for (id, node) in graph.iter().take(loss.0 + 1) {
+        let mut sources = (node.inputs.iter())
+            .filter(|input| graph[**input].size() >= large)
+            .map(|input| origins[input.0]);
+        let follows =
+            (is_cheap(&node.op) || matches!(node.op, Op::Pad { .. })) && !node.inputs.is_empty();
+        let origin = sources
+            .next()
+            .filter(|&first| follows && sources.all(|other| other == first));
+        origins.push(origin.unwrap_or(id));
+    }
+    let mut needed: Vec<_> = graph.nodes[loss.0 + 1..]
+        .iter()
+        .flat_map(|node| &node.inputs)
+        .filter(|id| **id <= loss && !matches!(graph[**id].op, Op::Pad { .. }))
+        .collect();
+    needed.sort();
+    needed.dedup();
+    let mut forms = vec![0; origins.len()];
+    needed.iter().for_each(|id| forms[origins[id.0].0] += 1);
+    (origins.iter().enumerate())
+        .map(|(index, origin)| origin.0 == index || forms[origin.0] < 2)
+        .collect()
 }

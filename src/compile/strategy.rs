@@ -6,6 +6,9 @@ use super::fuse::is_product;
 use super::recompute::Segments;
 use crate::ir::{Graph, Op};
 
+/// In floats. Smaller tensors stay in the L2 cache from one step to the next.
+pub const LARGE_TENSOR: usize = 128 << 10;
+
 #[derive(Clone, Debug)]
 pub struct Options {
     /// For the whole process, in bytes.
@@ -18,6 +21,8 @@ pub struct Options {
     /// Activations and gradients wait as FP16, and the loss is scaled to suit.
     pub half_activations: bool,
     pub threads: usize,
+    /// Steps over tensors of so many floats are joined into sweeps.
+    pub smallest_swept: usize,
 }
 
 impl Default for Options {
@@ -29,6 +34,7 @@ impl Default for Options {
             swap_folder: None,
             half_activations: false,
             threads: 1,
+            smallest_swept: LARGE_TENSOR,
         }
     }
 }
@@ -104,7 +110,11 @@ impl Strategy {
             count,
             keep_products: false,
         });
-        [Segments::CHEAP]
+        let cheap = Segments {
+            count: 16,
+            keep_products: true,
+        };
+        [cheap]
             .into_iter()
             .chain(thorough)
             .map(move |segments| Strategy {

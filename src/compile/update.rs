@@ -4,6 +4,7 @@ use anyhow::Result;
 
 use super::autodiff::{differentiate, with_late_weights};
 use super::decompose::to_differentiable_ops;
+use super::reassociate::through_linear_layers;
 use crate::ir::{Binary, Builder, Graph, Id, Op, ParamRef, Unary};
 use crate::layers::Optimizer;
 use crate::weights::WeightSpec;
@@ -100,7 +101,7 @@ impl Learner<'_> {
     }
 
     fn begin(&self, forward: Graph) -> Result<(Builder, Id, Id, Updater<'_>)> {
-        let forward = with_late_weights(to_differentiable_ops(&forward)?);
+        let forward = with_late_weights(through_linear_layers(&to_differentiable_ops(&forward)?)?);
         let (loss, objective, updates) = (
             forward.outputs[0],
             forward.outputs[1],

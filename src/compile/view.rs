@@ -105,6 +105,24 @@ impl View {
         view
     }
 
+    /// With a new leading axis.
+    pub fn repeated(&self, count: usize, stride: isize) -> Self {
+        self.with_axes([(count, stride)].into_iter().chain(self.axes()))
+    }
+
+    /// Index 0 of the leading axis, without that axis.
+    pub fn first(&self) -> Self {
+        self.with_axes(self.axes().skip(1))
+    }
+
+    /// With size 1 along the axes that it is broadcast over.
+    pub fn without_repeats(&self) -> Self {
+        self.with_axes(
+            self.axes()
+                .map(|(size, stride)| (if stride == 0 { 1 } else { size }, stride)),
+        )
+    }
+
     pub fn permuted(&self, axes: &[usize]) -> Self {
         self.with_axes(axes.iter().map(|&axis| self.axis(axis)))
     }

@@ -93,7 +93,7 @@ impl Footprint {
                 .unwrap_or(0)
         };
         let constants = |program: &Executable| {
-            let buffers = program.storages.iter().zip(&program.sizes);
+            let buffers = program.steps.storages.iter().zip(&program.steps.sizes);
             buffers
                 .filter(|(storage, _)| matches!(storage, Storage::Const(_)))
                 .map(|(_, size)| size)
@@ -102,21 +102,21 @@ impl Footprint {
         let without_threads = MemoryUse {
             weights: weights.iter().map(WeightSpec::stored_bytes).sum::<u64>() + largest(constants),
             optimizer,
-            activations: largest(|program| program.arena_size),
-            scratch: largest(|program| program.scratch.shared),
+            activations: largest(|program| program.steps.arena_size),
+            scratch: largest(|program| program.steps.scratch.shared),
             data: options.reserved_bytes,
             process: PROCESS_BYTES
                 + programs
                     .iter()
                     .map(|program| {
-                        program.step_count() as u64 * STEP_BYTES + program.library.size() as u64
+                        program.steps.count() as u64 * STEP_BYTES + program.library.size() as u64
                     })
                     .sum::<u64>(),
         };
         Self {
             without_threads,
             lanes,
-            per_thread: largest(|program| program.scratch.per_thread) + THREAD_BYTES,
+            per_thread: largest(|program| program.steps.scratch.per_thread) + THREAD_BYTES,
         }
     }
 

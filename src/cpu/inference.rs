@@ -95,7 +95,7 @@ impl Engine {
         self.open_lanes(0)?;
         let run = Run {
             program,
-            thread_scratch: self.reserve_scratch(program.scratch.per_thread)?,
+            thread_scratch: self.reserve_scratch(program.steps.scratch.per_thread)?,
             team: &self.threads,
             moment: Moment::default(),
             scalars: &[],

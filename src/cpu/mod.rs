@@ -16,12 +16,15 @@ mod map;
 mod nest;
 mod offsets;
 mod pack;
+mod patch_sums;
 mod pool;
 mod product;
 mod routine;
 mod simd;
 mod stash;
 mod step;
+mod steps;
+mod sweep;
 #[cfg(test)]
 mod tests;
 mod threads;
@@ -32,9 +35,9 @@ mod winograd;
 mod workspace;
 
 pub use engine::Engine;
-pub use executable::StepProfile;
 pub use footprint::MemoryUse;
 pub use gather::IndexOutOfRange;
 pub use inference::Inference;
 pub use step::{LossScale, StepState};
+pub use steps::StepProfile;
 pub use training::Training;

@@ -154,6 +154,11 @@ impl<S: Simd> Vector<S> {
             .partial_store_f32s(unsafe { std::slice::from_raw_parts_mut(to, count) }, self.1);
     }
 
+    #[inline(always)]
+    pub fn mul_add(self, factor: Self, addend: Self) -> Self {
+        Self(self.0, self.0.mul_add_e_f32s(self.1, factor.1, addend.1))
+    }
+
     /// On x86 a NaN in `self` comes through.
     #[inline(always)]
     pub fn at_least(self, bound: Self) -> Self {

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use super::context::Moment;
 use super::engine::{Engine, locked, unshared};
-use super::executable::{Executable, StepProfile};
 use super::offsets::{pieces, share};
+use super::steps::StepProfile;
 use super::threads::Team;
 use super::training::{Plan, Training};
 use super::workspace::{Run, Weights};
@@ -120,7 +120,7 @@ impl Engine {
         let most_scratch = training
             .plan
             .programs()
-            .map(|program| program.scratch.per_thread)
+            .map(|program| program.steps.scratch.per_thread)
             .max();
         let run = Run {
             program: main,
@@ -207,17 +207,13 @@ impl Engine {
             update,
             ..
         } = &training.plan;
-        let at_once = (*lanes).clamp(1, self.threads.count()) as f64;
+        let at_once = (*lanes).clamp(1, self.threads.count());
         let parts = [main]
             .into_iter()
             .chain(remainder)
-            .flat_map(Executable::profile);
-        let parts = parts.map(|step| StepProfile {
-            seconds: step.seconds / at_once,
-            ..step
-        });
+            .flat_map(|part| part.profile(at_once));
         parts
-            .chain(update.iter().flat_map(Executable::profile))
+            .chain(update.iter().flat_map(|update| update.profile(1)))
             .collect()
     }
 }

@@ -115,6 +115,11 @@ impl Team {
         }
     }
 
+    /// That thread and no other.
+    pub fn alone(thread: usize) -> Self {
+        Self::new(0, 1, thread)
+    }
+
     /// It can grow between two calls.
     pub fn count(&self) -> usize {
         self.members.0.load(Relaxed)

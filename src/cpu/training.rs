@@ -60,7 +60,7 @@ struct Planner<'a> {
 fn is_worth_splitting((plan, footprint): &(Plan, Footprint)) -> bool {
     const SMALLEST_AVERAGE_STEP: u64 = 128 << 10;
     footprint.planned().activations
-        > COMFORTABLE_ACTIVATIONS.max(SMALLEST_AVERAGE_STEP * plan.main.step_count() as u64)
+        > COMFORTABLE_ACTIVATIONS.max(SMALLEST_AVERAGE_STEP * plan.main.steps.count() as u64)
 }
 
 impl Planner<'_> {
@@ -232,7 +232,7 @@ impl Training {
         tracing::debug!(
             "{} of {batch} samples at a time, in {} steps, with {isa:?}",
             plan.rows,
-            plan.main.step_count()
+            plan.main.steps.count()
         );
         Ok(Self {
             plan,

@@ -9,6 +9,7 @@ use memmap2::MmapMut;
 use super::context::{Context, Moment, ThreadScratch};
 use super::executable::Executable;
 use super::simd::FlushSubnormals;
+use super::steps::Surroundings;
 use super::threads::Team;
 use crate::compile::{GRADIENT_SLOT, LINE, Storage, View};
 use crate::ir::ParamRef;
@@ -73,9 +74,9 @@ impl Workspace {
         // A product may read a vector past the end of a buffer.
         let arena = self
             .memory
-            .reserve(program.arena_size + program.scratch.shared + LINE)?;
+            .reserve(program.steps.arena_size + program.steps.scratch.shared + LINE)?;
         self.starts.clear();
-        for (storage, &size) in program.storages.iter().zip(&program.sizes) {
+        for (storage, &size) in program.steps.storages.iter().zip(&program.steps.sizes) {
             let start = match storage {
                 Storage::Arena { offset } => arena.wrapping_add(*offset),
                 Storage::Const(values) => values.as_ptr().cast_mut(),
@@ -103,16 +104,21 @@ impl Workspace {
             threads: team,
             moment,
             starts: &self.starts,
-            storages: &program.storages,
+            storages: &program.steps.storages,
             store: match &weights {
                 Weights::Fixed(store) => store,
                 Weights::Training(store) => store,
             },
-            scratch: arena.wrapping_add(program.arena_size),
+            scratch: arena.wrapping_add(program.steps.arena_size),
             thread_scratch: run.thread_scratch,
         };
         let _flush = FlushSubnormals::new();
-        unsafe { program.run(&context, run.swap_file, run.profiling) }
+        let surroundings = Surroundings {
+            layers: &program.layers,
+            swap_file: run.swap_file,
+            profiling: run.profiling,
+        };
+        unsafe { program.steps.run(&context, surroundings) }
     }
 
     /// An output of the last run.

@@ -88,6 +88,12 @@ pub enum Op {
         window: Window,
         groups: usize,
     },
+    /// `(x, y, gradient)` gives the filter's gradient, where `y` is a `Conv` of `x` and `gradient`
+    /// is that of its max `Pool`.
+    PooledFilterGrad {
+        window: Window,
+        pool: Window,
+    },
     /// `(x, output gradient)` of a `Pool` gives the gradient of `x`.
     PoolGrad {
         kind: Pooling,

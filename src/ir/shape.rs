@@ -146,6 +146,14 @@ pub fn infer(op: &Op, operands: &[&[usize]], given: &[usize]) -> Result<Vec<usiz
             );
             given.to_vec()
         }
+        (Op::PooledFilterGrad { window, pool }, [x, y, gradient]) => {
+            let fits = convolved(x, given, window, 1)? == *y && pooled(y, pool)? == *gradient;
+            ensure!(
+                fits,
+                "a filter of {given:?} and pooling do not turn {x:?} into {gradient:?}"
+            );
+            given.to_vec()
+        }
         (Op::Pool { window, .. }, [x]) => pooled(x, window)?,
         (Op::PoolGrad { window, .. }, [x, gradient]) => {
             ensure!(

@@ -26,8 +26,8 @@ pub fn options(model: &Model, threads: usize) -> Options {
         reuse_buffers: settings.memory_optimization,
         swap_folder: settings.swap_folder.clone(),
         half_activations: settings.half_activations,
-
         threads,
+        ..Options::default()
     }
 }
 

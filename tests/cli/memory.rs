@@ -4,9 +4,9 @@ use crate::{Project, assert_close, random_floats};
 
 const MEGABYTE: u64 = 1 << 20;
 
-/// Eight convolutions on 32 images, with or without the batch norms that couple the samples.
+/// Eight convolutions on 128 images, with or without the batch norms that couple the samples.
 fn project(normalized: bool) -> Project {
-    let mut ini = "[Model]\nloss = mse\nbatch_size = 32\nsave_path = out.bin\n\
+    let mut ini = "[Model]\nloss = mse\nbatch_size = 128\nsave_path = out.bin\n\
                    [Optimizer]\ntype = sgd\nlearning_rate = 0.1\n\
                    [train_set]\ntype = file\npath = train.dat\n\
                    [x]\ntype = input\ninput_shape = 2:32:32\n"
@@ -23,7 +23,7 @@ fn project(normalized: bool) -> Project {
     }
     ini += "[pool]\ntype = pooling2d\npooling = global_average\n";
     let project = Project::with_model(&ini);
-    project.write_floats("train.dat", &random_floats(0, 64 * (2 * 32 * 32 + 8)));
+    project.write_floats("train.dat", &random_floats(0, 256 * (2 * 32 * 32 + 8)));
     project
 }
 
@@ -76,10 +76,7 @@ fn the_smallest_limit_that_a_refusal_names_is_met_with_the_same_result() {
 fn swapping_saves_memory_and_changes_no_bit() {
     let (project, swap) = (project(true), ["--set", "model.fsu=true"]);
     assert!(planned(&project, &swap) + 8 * MEGABYTE < planned(&project, &[]));
-    assert_eq!(
-        trained_weights(&project, &swap),
-        trained_weights(&project, &[])
-    );
+    assert!(trained_weights(&project, &swap) == trained_weights(&project, &[]));
 }
 
 #[test]

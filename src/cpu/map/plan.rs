@@ -22,11 +22,7 @@ const NEARBY: usize = 1 << 16;
 
 /// The contiguous buffer in which a reduction to `out` adds up.
 fn partial_view(out: &View) -> View {
-    let kept: Vec<_> = out
-        .axes()
-        .map(|(size, stride)| if stride == 0 { 1 } else { size })
-        .collect();
-    View::whole(0, &kept).broadcast(&out.shape)
+    View::whole(0, &out.without_repeats().shape).broadcast(&out.shape)
 }
 
 /// What a step reads and writes, numbered in the order of first use.

@@ -27,18 +27,16 @@ impl Number<'_> {
         let biased = x * x.of(LOG2_E) + x.of(ROUNDER + 127.0);
         let n = biased - x.of(ROUNDER + 127.0);
         let r = x - n * x.of(LN_2_HIGH) - n * x.of(LN_2_LOW);
-        let taylor = r.polynomial(&[
-            1.0 / 5040.0,
-            1.0 / 720.0,
-            1.0 / 120.0,
-            1.0 / 24.0,
-            1.0 / 6.0,
-            0.5,
+        // A minimax fit, with a relative error below 2e-8.
+        let slope = r.polynomial(&[
+            0.001_388_251,
+            0.008_366_58,
+            0.041_667_2,
+            0.166_665_43,
+            0.499_999_97,
+            1.0,
         ]);
-        (
-            biased.apply(Primitive::IntoExponent, &[]),
-            r + r * r * taylor,
-        )
+        (biased.apply(Primitive::IntoExponent, &[]), r * slope)
     }
 
     /// Relative error below 2e-7 from −87 to 88.

@@ -16,6 +16,9 @@ use super::tiling::Tiling;
 use crate::compile::View;
 use plan::{MAX_DEPTH, MOST_GROUP_BLOCKS};
 
+/// Columns are cut finer than the threads need only while each task keeps so many panels.
+const FEWEST_TASK_PANELS: usize = 4;
+
 pub struct Product {
     a: Operand,
     /// Where each block of depth starts in `a`.
@@ -165,7 +168,7 @@ impl Product {
         let row_parts = wanted.min(1 << (self.rows.total() / fewest_rows).clamp(1, blocks).ilog2());
         let column_parts = needed
             .div_ceil(row_parts)
-            .max((wanted / row_parts).min(panels / 4))
+            .max((wanted / row_parts).min(panels / FEWEST_TASK_PANELS))
             .min(panels);
         let row_parts = row_parts.max(needed.div_ceil(column_parts).min(blocks));
         let each = row_parts * column_parts;

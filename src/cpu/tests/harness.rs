@@ -3,7 +3,7 @@
 use anyhow::Result;
 use fastrand::Rng;
 
-use crate::compile::{Learner, Options, Strategy};
+use crate::compile::{Kernel, Learner, Options, Strategy, compile_training};
 use crate::config::Section;
 use crate::cpu::simd::Isa;
 use crate::cpu::{Engine, Inference, LossScale, StepState, Training};
@@ -198,6 +198,26 @@ impl<'a> Case<'a> {
             setup.isa,
             setup.strategy,
         )
+    }
+
+    /// The kernels of a step over the whole batch, each sweep before those inside it.
+    pub fn kernels(&self, options: &Options) -> Vec<Kernel> {
+        let learner = Learner {
+            optimizer: &optimizer(&[("type", "sgd")]),
+            weights: &self.specs,
+            loss_scaling: false,
+        };
+        let graph = learner.step(self.lower(self.batch).unwrap().0).unwrap();
+        let whole = Strategy::splits(self.batch).next().unwrap();
+        let program = compile_training(graph, &self.specs, options, whole).unwrap();
+        let mut kernels = Vec::new();
+        for step in program.steps {
+            kernels.push(step.kernel.clone());
+            if let Kernel::Sweep(sweep) = step.kernel {
+                kernels.extend(sweep.body.steps.into_iter().map(|step| step.kernel));
+            }
+        }
+        kernels
     }
 
     /// The loss and the weights after one step.

@@ -3,15 +3,19 @@
 use anyhow::Result;
 
 use super::harness::{Case, Net, Setup, instruction_sets, window};
+use crate::compile::Kernel;
 use crate::ir::{Binary, Id, Pooling, Reduction, Resize, Scalar, Unary, Window};
 use crate::weights::TensorType;
 
-fn check(name: &str, batch: usize, build: impl Fn(&mut Net) -> Result<Id>) {
+/// Returns the kernels of its training step.
+pub fn check(name: &str, batch: usize, build: impl Fn(&mut Net) -> Result<Id>) -> Vec<Kernel> {
     let setups: Vec<_> = instruction_sets()
         .into_iter()
         .map(|isa| Setup::new(isa, 3))
         .collect();
-    Case::new(name, 1, batch, &build).check(&setups);
+    let case = Case::new(name, 1, batch, &build);
+    case.check(&setups);
+    case.kernels(&setups[0].options)
 }
 
 fn positive(net: &mut Net, shape: &[usize]) -> Result<Id> {
@@ -304,7 +308,7 @@ fn matrix_products() {
     }
 }
 
-fn convolution(
+pub fn convolution(
     net: &mut Net,
     image: [usize; 3],
     filters: usize,
@@ -434,6 +438,35 @@ fn pooling() {
             window([2, 2], [2, 2], [1, 1], [0; 4]),
         )
     });
+}
+
+#[test]
+fn a_filter_before_a_max_pool_gets_its_gradient_from_the_winning_patches() {
+    let plain = |size, stride| window(size, stride, [1, 1], [0; 4]);
+    for (image, filters, taps, pool) in [
+        ([19, 28, 1], 6, plain([5, 5], [1, 1]), plain([2, 2], [2, 2])),
+        ([9, 10, 7], 11, plain([2, 5], [1, 1]), plain([3, 2], [3, 2])),
+        (
+            [17, 15, 3],
+            3,
+            window([12, 3], [2, 1], [1, 1], [6, 2, 0, 1]),
+            plain([2, 3], [2, 4]),
+        ),
+        (
+            [11, 14, 2],
+            4,
+            window([3, 4], [1, 2], [2, 1], [1, 0, 2, 1]),
+            plain([3, 3], [3, 3]),
+        ),
+    ] {
+        let kernels = check(&format!("{taps} before {pool}"), 4, |net| {
+            let y = convolution(net, image, filters, taps, 1)?;
+            let positive = net.b.unary(Unary::Relu, y)?;
+            net.b.pool(Pooling::Max, positive, pool)
+        });
+        let is_sparse = |kernel: &Kernel| matches!(kernel, Kernel::PatchSums(_));
+        assert!(kernels.iter().any(is_sparse), "{taps} before {pool}");
+    }
 }
 
 #[test]

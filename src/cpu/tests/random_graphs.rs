@@ -3,8 +3,8 @@
 
 use anyhow::Result;
 
-use super::harness::{Case, Net, Setup, instruction_sets, window};
-use crate::compile::Strategy;
+use super::harness::{Case, Net, Setup, first_step, instruction_sets, optimizer, window};
+use crate::compile::{Kernel, Strategy};
 use crate::ir::{Binary, Id, Pooling, Reduction, Unary, Window};
 use crate::weights::TensorType;
 
@@ -150,14 +150,17 @@ fn network(net: &mut Net) -> Result<Id> {
         .concat(&flat.into_iter().collect::<Result<Vec<_>>>()?, 1)
 }
 
+fn graph_count() -> usize {
+    std::env::var("TRAINER_TEST_GRAPHS").map_or(150, |count| count.parse().unwrap())
+}
+
 #[test]
 fn random_networks_match_the_reference() {
-    let count = std::env::var("TRAINER_TEST_GRAPHS").map_or(150, |count| count.parse().unwrap());
     let (sets, recomputations) = (
         instruction_sets(),
         Strategy::recomputations(BATCH).collect::<Vec<_>>(),
     );
-    for seed in 0..count {
+    for seed in 0..graph_count() {
         let plain = Setup::new(sets[seed % sets.len()], 1);
         let mut setups = [plain.clone(), plain.clone(), plain.clone(), plain];
         setups[1].options.reuse_buffers = false;
@@ -169,4 +172,26 @@ fn random_networks_match_the_reference() {
         setups[3].strategy = Some(recomputations[seed % recomputations.len()]);
         Case::new(&format!("network {seed}"), seed as u64, BATCH, &network).check(&setups);
     }
+}
+
+#[test]
+fn random_networks_match_the_reference_in_sweeps() {
+    let (sets, count, mut swept) = (instruction_sets(), graph_count() / 3, 0);
+    let (folder, adam) = (tempfile::tempdir().unwrap(), optimizer(&[("type", "adam")]));
+    for seed in 0..count {
+        let mut setup = Setup::new(sets[seed % sets.len()], 1 + seed % 3);
+        setup.options.smallest_swept = [8, 256, 1024][seed / 3 % 3];
+        let batch = [8, 16, 9][seed / 9 % 3];
+        setup.strategy = Strategy::splits(batch).next();
+        let case = Case::new(&format!("network {seed}"), seed as u64, batch, &network);
+        let is_sweep = |kernel: &Kernel| matches!(kernel, Kernel::Sweep(_));
+        swept += usize::from(case.kernels(&setup.options).iter().any(is_sweep));
+        let mut swapping = setup.clone();
+        swapping.options.swap_folder = Some(folder.path().to_owned());
+        swapping.options.threads = 7;
+        let step = |setup| case.step(&adam, setup, &mut first_step()).unwrap();
+        assert!(step(&setup) == step(&swapping), "{}", case.name);
+        case.check(&[setup]);
+    }
+    assert!(2 * swept > count, "{swept} of {count} had a sweep");
 }

@@ -40,6 +40,8 @@ pub struct Winograd {
     by_tile: Planes,
     by_channel: Planes,
     packed_size: usize,
+    /// Whether all the filters are transformed first, into the shared scratch memory.
+    shares_filters: bool,
     input_transform: TileTransform,
     /// Of the result, or of its gradient.
     output_transform: TileTransform,
@@ -112,11 +114,40 @@ impl Winograd {
         18 * self.images()[1].size() * self.channels
     }
 
+    fn filter_blocks(&self) -> usize {
+        self.filters.div_ceil(self.panel) * self.channels.div_ceil(CHANNEL_BLOCK)
+    }
+
+    /// Where the transformed filters of these channels and this panel are.
+    fn transformed(
+        &self,
+        context: &Context,
+        scratch: *mut f32,
+        [channel, filter]: [usize; 2],
+    ) -> *mut f32 {
+        if !self.shares_filters {
+            return scratch.wrapping_add(self.by_channel.start);
+        }
+        let block =
+            filter / self.panel * self.channels.div_ceil(CHANNEL_BLOCK) + channel / CHANNEL_BLOCK;
+        context.scratch.wrapping_add(block * self.by_channel.size)
+    }
+
+    fn filter_corner(&self, [channel, filter]: [usize; 2]) -> Place {
+        let strides = &self.step.other.strides;
+        Place::from(&self.step.other)
+            .plus(channel as isize * strides[2] + filter as isize * strides[3])
+    }
+
     pub fn scratch(&self) -> Scratch {
         // Quantized filters are expanded before they are packed.
         Scratch {
             per_thread: self.by_channel.end() + 2 * self.packed_size,
-            shared: 0,
+            shared: if self.shares_filters {
+                self.filter_blocks() * self.by_channel.size
+            } else {
+                0
+            },
         }
     }
 
@@ -144,6 +175,18 @@ impl Winograd {
                     )
                 };
             });
+        }
+        if self.shares_filters {
+            let down = self.channels.div_ceil(CHANNEL_BLOCK);
+            context
+                .threads
+                .run(self.filter_blocks(), &|block, thread| unsafe {
+                    self.transform_filters(
+                        context,
+                        context.thread_scratch(thread),
+                        [block % down * CHANNEL_BLOCK, block / down * self.panel],
+                    )
+                });
         }
         let threads = context.threads.count();
         let blocks = self.tiles.div_ceil(self.tile_block);
@@ -204,11 +247,6 @@ impl Winograd {
                 )
             };
         }
-        let filter = &self.step.other;
-        let corner = |channel: usize, column: usize| {
-            Place::from(filter)
-                .plus(channel as isize * filter.strides[2] + column as isize * filter.strides[3])
-        };
         let mut ahead = Ahead {
             tiles: [tiles.end, tiles.start],
             turn: 0,
@@ -221,26 +259,29 @@ impl Winograd {
                 } else {
                     [0, panel.end]
                 };
-                ahead.filter = (column < filters.end)
-                    .then(|| context.at(corner(channel, column)).cast_const());
+                ahead.filter = (column < filters.end).then(|| {
+                    context
+                        .at(self.filter_corner([channel, column]))
+                        .cast_const()
+                });
                 let shape = (
                     [tiles.len(), channels.len(), panel.len()],
                     channels.start > 0,
                 );
                 unsafe {
-                    self.transform_filters(
-                        context,
-                        scratch,
-                        corner(channels.start, panel.start),
-                        [channels.len(), panel.len()],
-                    );
-                    self.multiply(
-                        context,
-                        scratch,
-                        shape,
-                        [inputs(&channels), self.by_channel, self.by_tile],
-                        ahead,
-                    );
+                    let first = [channels.start, panel.start];
+                    if !self.shares_filters {
+                        self.transform_filters(context, scratch, first);
+                    }
+                    let operands = [
+                        inputs(&channels).within(scratch),
+                        (
+                            self.transformed(context, scratch, first),
+                            self.by_channel.plane_stride,
+                        ),
+                        self.by_tile.within(scratch),
+                    ];
+                    self.multiply(context, scratch, shape, operands, ahead);
                 }
                 ahead.turn += 1;
             }
@@ -258,13 +299,12 @@ impl Winograd {
         }
     }
 
-    unsafe fn transform_filters(
-        &self,
-        context: &Context,
-        scratch: *mut f32,
-        corner: Place,
-        [channels, columns]: [usize; 2],
-    ) {
+    unsafe fn transform_filters(&self, context: &Context, scratch: *mut f32, first: [usize; 2]) {
+        let (corner, channels, columns) = (
+            self.filter_corner(first),
+            CHANNEL_BLOCK.min(self.channels - first[0]),
+            self.panel.min(self.filters - first[1]),
+        );
         let mut source = context.at(corner);
         if self.packed_size > 0 {
             source = scratch.wrapping_add(self.by_channel.end());
@@ -293,7 +333,7 @@ impl Winograd {
         }
         let pointers = [
             source.cast_const(),
-            scratch.wrapping_add(self.by_channel.start),
+            self.transformed(context, scratch, first),
             null(),
             null(),
         ];
@@ -348,7 +388,8 @@ impl Winograd {
                     self.inputs,
                     self.by_tile.plus(panel.start),
                     self.by_channel.plus(panel.start),
-                ];
+                ]
+                .map(|planes| planes.within(scratch));
                 let ahead = Ahead {
                     tiles: [tiles.end; 2],
                     turn,
@@ -378,7 +419,7 @@ impl Winograd {
         context: &Context,
         scratch: *mut f32,
         shape: ProductShape,
-        operands: [Planes; 3],
+        operands: [(*mut f32, usize); 3],
         ahead: Ahead,
     ) {
         let [down, across, _] = outer_strides(if self.step.filter_gradient {
@@ -401,17 +442,23 @@ impl Winograd {
         });
         let product = self.products.get(shape);
         for tap in 0..9 {
-            let [a, b, sums] = operands.map(|planes| {
-                scratch
-                    .wrapping_add(planes.start + tap * PLANES_PER_TAP * planes.plane_stride)
+            let [a, b, sums] = operands.map(|(start, stride)| {
+                start
+                    .wrapping_add(tap * PLANES_PER_TAP * stride)
                     .cast_const()
             });
             let [first, second] = [0, 1].map(|index| {
                 pixels[index].wrapping_add((9 * ahead.turn + tap) * self.fetched[index])
             });
-            let taps = ahead.filter.map_or(a, |corner| {
-                corner.wrapping_offset(tap as isize / 3 * down + tap as isize % 3 * across)
-            });
+            let taps = match ahead.filter {
+                _ if self.shares_filters => {
+                    b.wrapping_add(PLANES_PER_TAP * self.by_channel.plane_stride)
+                }
+                Some(corner) => {
+                    corner.wrapping_offset(tap as isize / 3 * down + tap as isize % 3 * across)
+                }
+                None => a,
+            };
             unsafe {
                 product.run(
                     context,

@@ -11,6 +11,10 @@ use crate::cpu::tile::{Ending, Fetching, Shape, Tile, axis};
 
 /// Enough tiles to repay transforming the filters once more for them.
 const TILE_BLOCK: usize = 48;
+const LONGEST_SINGLE_BLOCK: usize = 64;
+/// With so many tiles, the filters are transformed once for all blocks, if they then take no more floats.
+const FEWEST_SHARING_TILES: usize = 4 * TILE_BLOCK;
+const MOST_SHARED_FLOATS: usize = 1 << 20;
 
 /// The different lengths among these pieces.
 fn lengths(pieces: impl Iterator<Item = std::ops::Range<usize>>) -> Vec<usize> {
@@ -42,10 +46,15 @@ impl Winograd {
             routines.isa.lanes(),
         );
         let each = tiles.div_ceil(parts);
-        let tile_block = each
-            .div_ceil(each.div_ceil(TILE_BLOCK))
-            .next_multiple_of(4)
-            .min(each);
+        let shares_filters = !is_gradient
+            && tiles >= FEWEST_SHARING_TILES
+            && 36 * channels * filters <= MOST_SHARED_FLOATS;
+        let blocks = if each <= LONGEST_SINGLE_BLOCK {
+            1
+        } else {
+            each.div_ceil(TILE_BLOCK)
+        };
+        let tile_block = each.div_ceil(blocks).next_multiple_of(4).min(each);
         let target = Target::for_products(routines.isa);
         let panel = panel_width(
             if is_gradient {
@@ -153,10 +162,14 @@ impl Winograd {
         let regions = [
             Region::contiguous(fetched[0]),
             Region::contiguous(fetched[1]),
-            Region {
-                runs,
-                length: sides[0].0,
-                stride: sides[1].1,
+            if shares_filters {
+                Region::contiguous(PLANES_PER_TAP * by_channel.plane_stride)
+            } else {
+                Region {
+                    runs,
+                    length: sides[0].0,
+                    stride: sides[1].1,
+                }
             },
         ];
 
@@ -237,6 +250,7 @@ impl Winograd {
             } else {
                 0
             },
+            shares_filters,
             step,
             grid,
             tiles,

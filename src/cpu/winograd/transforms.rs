@@ -40,6 +40,11 @@ impl Planes {
         }
     }
 
+    /// The first plane in that scratch memory, and the distance to the next.
+    pub fn within(self, scratch: *mut f32) -> (*mut f32, usize) {
+        (scratch.wrapping_add(self.start), self.plane_stride)
+    }
+
     pub fn end(self) -> usize {
         self.start + self.size
     }
