@@ -61,11 +61,7 @@ impl Routines {
 
     pub fn entry(&mut self, nest: Nest) -> Entry {
         let entry = self.known.entry(nest).or_insert_with_key(|nest| {
-            let target = match nest.depth[..] {
-                _ if !nest.can_be_native() => Target::INTERPRETER,
-                [] => Target::for_points(self.isa),
-                _ => Target::for_products(self.isa),
-            };
+            let target = nest.target(self.isa);
             let writing = Writing {
                 nest,
                 target,
@@ -144,6 +140,21 @@ impl Nest {
             own == pointer && self.streams.contains(&(pointer, offset + down))
         };
         down != 0 && self.streams.iter().any(is_followed)
+    }
+
+    fn target(&self, isa: Isa) -> Target {
+        let (columns, narrow) = (self.block_axes()[2], Target::narrow(isa));
+        let is_scattered = columns
+            .strides
+            .iter()
+            .any(|stride| !matches!(stride, 0 | 1));
+        if !self.can_be_native() {
+            Target::INTERPRETER
+        } else if is_scattered || columns.size <= narrow.lanes {
+            narrow
+        } else {
+            Target::widest(isa)
+        }
     }
 
     fn can_be_native(&self) -> bool {

@@ -349,7 +349,7 @@ impl Product {
 /// Packs all of a `[depth, columns]` matrix for the products that share it.
 pub unsafe fn prepack(context: &Context, matrix: &View, out: &View) {
     let [(depth, depth_stride), (columns, column_stride)] = [0, 1].map(|axis| matrix.axis(axis));
-    let width = panel_width(columns, Target::for_products(context.isa));
+    let width = panel_width(columns, Target::widest(context.isa));
     let offsets: [isize; MAX_DEPTH] = std::array::from_fn(|row| row as isize * depth_stride);
     let tasks = context.tasks_for(16 * depth * columns);
     context.threads.run(tasks, &|task, _| {

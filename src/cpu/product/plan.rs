@@ -61,7 +61,7 @@ impl Blocks {
         let depth_axes = b.shape.len() - batch_axes - 1;
         let column_view = part(b, batch_axes + depth_axes, 1);
         let columns = column_view.size();
-        let width = panel_width(columns, Target::for_products(routines.isa));
+        let width = panel_width(columns, Target::widest(routines.isa));
 
         let mut depth_views = [
             part(a, batch_axes + row_axes, depth_axes),

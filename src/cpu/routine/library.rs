@@ -27,7 +27,7 @@ impl Target {
         translate: None,
     };
 
-    pub fn for_products(isa: Isa) -> Self {
+    pub fn widest(isa: Isa) -> Self {
         // A sandbox may forbid a process to make code.
         static MAY_MAKE_CODE: LazyLock<bool> = LazyLock::new(|| executable(&[]).is_ok());
         match isa {
@@ -45,12 +45,12 @@ impl Target {
         }
     }
 
-    /// Routines with no product mostly wait for memory, and would gain little from AVX-512.
-    pub fn for_points(isa: Isa) -> Self {
+    /// For rows of a few columns, and for lanes that lie apart in memory, which AVX-512 is not given.
+    pub fn narrow(isa: Isa) -> Self {
         match isa {
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx512(simd) => Self::for_products(Isa::Avx2(*simd)),
-            _ => Self::for_products(isa),
+            Isa::Avx512(simd) => Self::widest(Isa::Avx2(*simd)),
+            _ => Self::widest(isa),
         }
     }
 

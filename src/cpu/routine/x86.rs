@@ -1,5 +1,7 @@
 //! Encodes routines for x86-64, in the System V calling convention.
 
+use std::mem::{replace, take};
+
 use super::translate::{Assembler, Memory, Register, Source};
 use super::{Cache, MANTISSA_BITS, Primitive};
 
@@ -10,18 +12,18 @@ const ALL_BUT_SPARE: &[Register] = &[
     0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14,
     16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31,
 ];
-/// A mask of lanes gets into the mask register through r15.
-const MASK: Register = 1;
-const MASK_BITS: Register = 15;
+/// The mask register that takes a comparison. Those after it select the first lanes of a vector.
+const COMPARED: Register = 1;
 /// rbx, rbp and r12 to r15.
 const CALLEE_SAVED: [Register; 6] = [3, 5, 12, 13, 14, 15];
 
 /// A VEX instruction: its opcode map, its implied prefix, and its opcode.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 struct Vex(u8, u8, u8);
 
 const LOAD: Vex = Vex(1, 0, 0x10);
 const STORE: Vex = Vex(1, 0, 0x11);
+const STORE_ONE: Vex = Vex(1, 2, 0x11);
 const LOAD_PAIR: Vex = Vex(1, 3, 0x12);
 const STORE_PAIR: Vex = Vex(1, 0, 0x13);
 const SQRT: Vex = Vex(1, 0, 0x51);
@@ -39,46 +41,61 @@ const SET_MASK: Vex = Vex(1, 0, 0x92);
 const COMPARE: Vex = Vex(1, 0, 0xc2);
 const SHUFFLE: Vex = Vex(1, 0, 0xc6);
 const BROADCAST: Vex = Vex(2, 1, 0x18);
+const EXPAND_MASK: Vex = Vex(2, 2, 0x38);
 const PICK_HALVES: Vex = Vex(3, 1, 0x06);
 const EXTRACT_LANE: Vex = Vex(3, 1, 0x17);
 const INSERT_HALF: Vex = Vex(3, 1, 0x18);
 const EXTRACT_HALF: Vex = Vex(3, 1, 0x19);
 const INSERT_LANE: Vex = Vex(3, 1, 0x21);
+const PICK_QUARTERS: Vex = Vex(3, 1, 0x23);
+const TRUTH_TABLE: Vex = Vex(3, 1, 0x25);
 const BLEND: Vex = Vex(3, 1, 0x4a);
 /// The 132 forms. The 213 forms are 0x10 further, and the 231 forms 0x20.
 const MUL_ADD: u8 = 0x98;
 const MUL_SUB_FROM: u8 = 0x9c;
 
-/// AVX2 with 8 lanes. With 16 it is AVX-512, and has only what a product needs: arithmetic, and
-/// lanes that are neighbours in memory.
+/// The bits of an EVEX prefix that give the width, repeat one float from memory, and clear masked lanes.
+const ALL_LANES: u8 = 0x40;
+const REPEATED: u8 = 0x10;
+const CLEARING: u8 = 0x80;
+
+/// AVX2 with 8 lanes. With 16 it is AVX-512, and lanes in memory are neighbours or all the same.
 #[derive(Default)]
-pub struct X86<const LANES: usize>(Vec<u8>);
+pub struct X86<const LANES: usize> {
+    code: Vec<u8>,
+    /// The lanes that each mask register after `COMPARED` selects.
+    masks: Vec<usize>,
+}
 
 impl<const LANES: usize> X86<LANES> {
-    fn operands(&mut self, register: Register, other: Source) {
+    /// A one-byte displacement counts in `unit` bytes.
+    fn operands(&mut self, register: Register, other: Source, unit: isize) {
         let register = (register & 7) << 3;
         match other {
-            Source::Register(other) => self.0.push(0xc0 | register | other & 7),
+            Source::Register(other) => self.code.push(0xc0 | register | other & 7),
             Source::Memory(Memory(base, displacement)) => {
-                // AVX-512 would scale a short displacement.
-                let is_short = LANES == 8 && i8::try_from(displacement).is_ok();
-                self.0
-                    .push(if is_short { 0x40 } else { 0x80 } | register | base & 7);
+                let short = i8::try_from(displacement / unit)
+                    .ok()
+                    .filter(|_| displacement % unit == 0);
+                self.code
+                    .push(if short.is_some() { 0x40 } else { 0x80 } | register | base & 7);
                 // The number of rsp and r12 announces an index byte.
                 if base & 7 == 4 {
-                    self.0.push(0x24);
+                    self.code.push(0x24);
                 }
-                self.0
-                    .extend(&(displacement as i32).to_le_bytes()[..if is_short { 1 } else { 4 }]);
+                match short {
+                    Some(units) => self.code.push(units as u8),
+                    None => self.code.extend((displacement as i32).to_le_bytes()),
+                }
             }
         }
     }
 
     /// A 64-bit integer instruction.
     fn general(&mut self, opcode: u8, register: Register, other: Source) {
-        self.0
+        self.code
             .extend([0x48 | (register >> 3) << 2 | high_bit(other), opcode]);
-        self.operands(register, other);
+        self.operands(register, other, 1);
     }
 
     fn vex(
@@ -90,53 +107,54 @@ impl<const LANES: usize> X86<LANES> {
         second: Source,
     ) {
         let extensions = (register >> 3) << 7 | high_bit(second) << 5;
-        self.0.extend([
+        self.code.extend([
             0xc4,
             !extensions & 0xe0 | map,
             (!first & 15) << 3 | u8::from(wide) << 2 | prefix,
             opcode,
         ]);
-        self.operands(register, second);
+        self.operands(register, second, 1);
     }
 
-    /// `masking` has the bits that name a mask register and that clear the other lanes.
+    /// `options` are the last byte of the prefix: a mask register, and the bits above.
     fn evex(
         &mut self,
-        Vex(map, prefix, opcode): Vex,
-        masking: u8,
+        vex @ Vex(map, prefix, opcode): Vex,
+        options: u8,
         register: Register,
         first: Register,
         second: Source,
     ) {
         let (Source::Register(other) | Source::Memory(Memory(other, _))) = second;
         let extensions = (register & 8) << 4 | (other & 16) << 2 | (other & 8) << 2 | register & 16;
-        self.0.extend([
+        self.code.extend([
             0x62,
             !extensions & 0xf0 | map,
             (!first & 15) << 3 | 4 | prefix,
-            0x40 | (!first & 16) >> 1 | masking,
+            (!first & 16) >> 1 | options,
             opcode,
         ]);
-        self.operands(register, second);
+        let takes_one_float = options & REPEATED != 0 || [BROADCAST, STORE_ONE].contains(&vex);
+        self.operands(register, second, if takes_one_float { 4 } else { 64 });
     }
 
     /// Loads or stores the first `count` of 16 lanes.
-    fn masked(&mut self, vex: Vex, clearing: bool, vector: Register, memory: Memory, count: usize) {
-        self.set(MASK_BITS, (1 << count) - 1);
-        self.narrow(SET_MASK, MASK, 0, Source::Register(MASK_BITS));
-        self.evex(
-            vex,
-            u8::from(clearing) << 7 | MASK,
-            vector,
-            0,
-            Source::Memory(memory),
-        );
+    fn masked(&mut self, vex: Vex, vector: Register, memory: Memory, count: usize) {
+        let known = self.masks.iter().position(|&known| known == count);
+        let index = known.unwrap_or_else(|| {
+            self.masks.push(count);
+            self.masks.len() - 1
+        });
+        let mask = COMPARED + 1 + index as u8;
+        assert!(mask < 8, "only the last vector of a row is short");
+        let options = ALL_LANES | mask | if vex == LOAD { CLEARING } else { 0 };
+        self.evex(vex, options, vector, 0, Source::Memory(memory));
     }
 
     /// On all lanes. An instruction with no `first` operand takes 0 there.
     fn wide(&mut self, vex: Vex, register: Register, first: Register, second: Source) -> &mut Self {
         if LANES == 16 {
-            self.evex(vex, 0, register, first, second)
+            self.evex(vex, ALL_LANES, register, first, second)
         } else {
             self.vex(vex, true, register, first, second)
         }
@@ -156,7 +174,7 @@ impl<const LANES: usize> X86<LANES> {
     }
 
     fn immediate(&mut self, byte: u8) {
-        self.0.push(byte);
+        self.code.push(byte);
     }
 
     fn in_register(&mut self, source: Source) -> Register {
@@ -198,11 +216,48 @@ impl<const LANES: usize> X86<LANES> {
         };
     }
 
+    fn compare(&mut self, relation: u8, result: Register, a: Source, b: Source) {
+        if LANES == 16 {
+            self.binary(COMPARE, COMPARED, a, b).immediate(relation);
+            self.wide(EXPAND_MASK, result, 0, Source::Register(COMPARED));
+        } else {
+            self.binary(COMPARE, result, a, b).immediate(relation);
+        }
+    }
+
+    fn blend(&mut self, result: Register, operands @ [a, b, c]: [Source; 3]) {
+        if LANES == 8 {
+            let mask = self.in_register(a);
+            return self.binary(BLEND, result, c, b).immediate(mask << 4);
+        }
+        // The instruction overwrites its first operand, and only its last can be in memory.
+        let mut order = [0, 1, 2];
+        order.sort_by_key(|&index| match operands[index] {
+            Source::Register(register) => u8::from(register != result),
+            Source::Memory(_) => 2,
+        });
+        let [first, second, third] = order.map(|index| operands[index]);
+        if first != Source::Register(result) {
+            self.wide(LOAD, result, 0, first);
+        }
+        let mut columns = [0u8; 3];
+        for (index, column) in order.into_iter().zip([0xf0, 0xcc, 0xaa]) {
+            columns[index] = column;
+        }
+        let [mask, then, otherwise] = columns;
+        self.binary(TRUTH_TABLE, result, second, third)
+            .immediate(mask & then | !mask & otherwise);
+    }
+
     fn fold_lanes(&mut self, vex: Vex, result: Register, source: Source) {
         if source != Source::Register(result) {
             self.wide(LOAD, result, 0, source);
         }
-        for (exchange, pattern) in [(PICK_HALVES, 0x01), (SHUFFLE, 0x4e), (SHUFFLE, 0xb1)] {
+        let across: &[_] = match LANES {
+            16 => &[(PICK_QUARTERS, 0x4e), (PICK_QUARTERS, 0xb1)],
+            _ => &[(PICK_HALVES, 0x01)],
+        };
+        for &(exchange, pattern) in across.iter().chain(&[(SHUFFLE, 0x4e), (SHUFFLE, 0xb1)]) {
             self.wide(exchange, SPARE, result, Source::Register(result))
                 .immediate(pattern);
             self.wide(vex, result, result, Source::Register(SPARE));
@@ -242,7 +297,8 @@ impl<const LANES: usize> X86<LANES> {
     }
 
     fn push_or_pop(&mut self, opcode: u8, register: Register) {
-        self.0.extend([0x40 | register >> 3, opcode | register & 7]);
+        self.code
+            .extend([0x40 | register >> 3, opcode | register & 7]);
     }
 }
 
@@ -254,14 +310,12 @@ fn high_bit(source: Source) -> u8 {
 impl<const LANES: usize> Assembler for X86<LANES> {
     const LANES: usize = LANES;
     const VECTORS: &[Register] = ALL_BUT_SPARE.split_at(2 * LANES - 1).0;
-    const GENERAL: &[Register] = &[1, 2, 3, 5, 8, 9, 10, 11, 12, 13, 14];
+    const GENERAL: &[Register] = &[1, 2, 3, 5, 8, 9, 10, 11, 12, 13, 14, 15];
     const TEMPORARY: Register = 0;
     const FRAME: Register = 7;
     const CONSTANTS: Register = 6;
 
     fn enter(&mut self) {
-        const BRANCH_TARGET: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
-        self.0.extend(BRANCH_TARGET);
         for register in CALLEE_SAVED {
             self.push_or_pop(0x50, register);
         }
@@ -272,29 +326,38 @@ impl<const LANES: usize> Assembler for X86<LANES> {
         for register in CALLEE_SAVED.into_iter().rev() {
             self.push_or_pop(0x58, register);
         }
-        self.0.extend(CLEAR_UPPER_HALVES_AND_RETURN);
-        self.0
+        self.code.extend(CLEAR_UPPER_HALVES_AND_RETURN);
+
+        // The masks are known only now. Jumps are relative, so code can still be put in front.
+        const BRANCH_TARGET: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
+        let body = replace(&mut self.code, BRANCH_TARGET.into());
+        for (mask, count) in (COMPARED + 1..).zip(take(&mut self.masks)) {
+            self.set(Self::TEMPORARY, (1 << count) - 1);
+            self.narrow(SET_MASK, mask, 0, Source::Register(Self::TEMPORARY));
+        }
+        self.code.extend(body);
+        self.code
     }
 
     fn position(&self) -> usize {
-        self.0.len()
+        self.code.len()
     }
 
     /// The flags are still those of the `add` that changed the register.
     fn jump_back_unless_zero(&mut self, _: Register, position: usize) {
-        let distance = position as i32 - (self.0.len() + 6) as i32;
-        self.0.extend([0x0f, 0x85]);
-        self.0.extend(distance.to_le_bytes());
+        let distance = position as i32 - (self.code.len() + 6) as i32;
+        self.code.extend([0x0f, 0x85]);
+        self.code.extend(distance.to_le_bytes());
     }
 
     fn set(&mut self, register: Register, value: isize) {
         self.general(0xc7, 0, Source::Register(register));
-        self.0.extend((value as i32).to_le_bytes());
+        self.code.extend((value as i32).to_le_bytes());
     }
 
     fn add(&mut self, register: Register, value: isize) {
         self.general(0x81, 0, Source::Register(register));
-        self.0.extend((value as i32).to_le_bytes());
+        self.code.extend((value as i32).to_le_bytes());
     }
 
     fn load_general(&mut self, register: Register, from: Memory) {
@@ -306,11 +369,12 @@ impl<const LANES: usize> Assembler for X86<LANES> {
     }
 
     fn prefetch(&mut self, line: Memory, cache: Cache) {
-        self.0
+        self.code
             .extend([0x40 | high_bit(Source::Memory(line)), 0x0f, 0x18]);
         self.operands(
             if cache == Cache::First { 1 } else { 2 },
             Source::Memory(line),
+            1,
         );
     }
 
@@ -318,7 +382,7 @@ impl<const LANES: usize> Assembler for X86<LANES> {
         match (stride, count) {
             (0, _) => _ = self.wide(BROADCAST, vector, 0, Source::Memory(from)),
             (1, _) if count == LANES => _ = self.wide(LOAD, vector, 0, Source::Memory(from)),
-            (1, _) if LANES == 16 => self.masked(LOAD, true, vector, from, count),
+            _ if LANES == 16 => self.masked(LOAD, vector, from, count),
             (_, ..=4) => self.load_half(vector, from, stride, count),
             _ => {
                 self.load_half(vector, from, stride, 4);
@@ -332,7 +396,8 @@ impl<const LANES: usize> Assembler for X86<LANES> {
     fn store(&mut self, vector: Register, to: Memory, stride: isize, count: usize) {
         match (stride, count) {
             (1, _) if count == LANES => _ = self.wide(STORE, vector, 0, Source::Memory(to)),
-            (1, _) if LANES == 16 => self.masked(STORE, false, vector, to, count),
+            (_, 1) if LANES == 16 => self.evex(STORE_ONE, 0, vector, 0, Source::Memory(to)),
+            _ if LANES == 16 => self.masked(STORE, vector, to, count),
             (_, ..=4) => self.store_half(vector, to, stride, count),
             _ => {
                 self.store_half(vector, to, stride, 4);
@@ -344,6 +409,10 @@ impl<const LANES: usize> Assembler for X86<LANES> {
     }
 
     fn multiply(&mut self, sums: &[Register], vectors: &[Register], scalar: Memory) {
+        if let (16, &[sum], &[vector]) = (LANES, sums, vectors) {
+            let (form, options) = (Vex(2, 1, MUL_ADD + 0x20), ALL_LANES | REPEATED);
+            return self.evex(form, options, sum, vector, Source::Memory(scalar));
+        }
         self.load(SPARE, scalar, 0, LANES);
         for (&sum, &vector) in sums.iter().zip(vectors) {
             self.fused(MUL_ADD, sum, [SPARE, vector, sum].map(Source::Register));
@@ -365,12 +434,9 @@ impl<const LANES: usize> Assembler for X86<LANES> {
             Primitive::Sqrt => _ = self.wide(SQRT, result, 0, a),
             Primitive::MulAdd => self.fused(MUL_ADD, result, [a, b, c]),
             Primitive::MulSubFrom => self.fused(MUL_SUB_FROM, result, [a, b, c]),
-            Primitive::Less => self.binary(COMPARE, result, a, b).immediate(0x11),
-            Primitive::Equal => self.binary(COMPARE, result, a, b).immediate(0x00),
-            Primitive::Blend => {
-                let mask = self.in_register(a);
-                self.binary(BLEND, result, c, b).immediate(mask << 4);
-            }
+            Primitive::Less => self.compare(0x11, result, a, b),
+            Primitive::Equal => self.compare(0x00, result, a, b),
+            Primitive::Blend => self.blend(result, [a, b, c]),
             Primitive::IntoExponent | Primitive::FromExponent => {
                 let direction = if primitive == Primitive::IntoExponent {
                     6

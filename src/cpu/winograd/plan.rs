@@ -55,7 +55,7 @@ impl Winograd {
             each.div_ceil(TILE_BLOCK)
         };
         let tile_block = each.div_ceil(blocks).next_multiple_of(4).min(each);
-        let target = Target::for_products(routines.isa);
+        let target = Target::widest(routines.isa);
         let panel = panel_width(
             if is_gradient {
                 filters.min(CHANNEL_BLOCK)
