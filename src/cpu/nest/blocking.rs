@@ -4,9 +4,10 @@ use super::unroll::most_alive;
 use super::{Nest, Term};
 use crate::cpu::routine::{INTERPRETED_ROWS, Target};
 
-/// The most rows of sums in a block, and the steps in depth for which it pays for one turn of a loop.
+/// The most rows of sums in a block.
 const MOST_ROWS: usize = 12;
-const DEPTH_STEPS: usize = 8;
+/// A shorter depth is unrolled whole.
+const SHORTEST_LOOPED_DEPTH: usize = 16;
 
 /// An extent for each axis of the nest, and then for each in depth.
 pub fn block(nest: &Nest, target: Target) -> Vec<usize> {
@@ -18,14 +19,14 @@ pub fn block(nest: &Nest, target: Target) -> Vec<usize> {
         block.extend([1, down, across * target.lanes]);
         return block;
     };
-    block.extend(of_sums([layers, rows], vectors, target));
-    block.push(columns);
+    let [deep, down] = of_sums([layers, rows], vectors, target);
+    block.extend([deep, down, columns]);
     block.resize(block.len() + nest.depth.len() - 1, 1);
-    let is_whole = !target.is_native() || innermost.size < 2 * DEPTH_STEPS;
-    block.push(if is_whole {
-        innermost.size
-    } else {
-        DEPTH_STEPS
+    // About a hundred multiply-adds pay for a turn of the loop; more only crowd the decoder's cache.
+    block.push(match deep * down * vectors {
+        _ if !target.is_native() || innermost.size < SHORTEST_LOOPED_DEPTH => innermost.size,
+        ..=12 => 8,
+        _ => 4,
     });
     block
 }

@@ -9,7 +9,7 @@ use crate::cpu::routine::Target;
 use crate::cpu::tile::{Ending, Fetching, REGIONS, Shape, Tile, axis};
 use crate::cpu::tiling::{Tiling, join_axes};
 
-/// A panel of this depth stays in the L1 cache.
+/// A panel of this depth stays in the L1 cache, or next to it under AVX-512.
 pub const MAX_DEPTH: usize = 256;
 /// Floats of `b` that are packed at a time; they stay in the L2 cache.
 const PACKED_BLOCK: usize = 36 << 10;
