@@ -1,7 +1,7 @@
 //! 3×3 convolutions by Winograd's method: 36 products per 4×4 tile in place of 144.
 //!
 //! A task transforms a block of tiles, multiplies and transforms back within its own scratch
-//! memory, so neither a transformed image nor a transformed filter ever exists whole.
+//! memory, so a transformed image never exists whole, and a transformed filter only if it is small.
 #![allow(unsafe_code)]
 
 mod formulas;
