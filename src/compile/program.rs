@@ -126,7 +126,7 @@ pub struct Winograd {
 #[derive(Clone)]
 pub struct PatchSums {
     pub image: View,
-    /// The image's first: `[rows, floats in a row]`.
+    /// The image's first patch: `[rows, floats in a row]`.
     pub patch: View,
     /// Both are contiguous.
     pub starts: View,

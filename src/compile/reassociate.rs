@@ -6,7 +6,7 @@ use anyhow::Result;
 use super::derivatives::as_matrix;
 use crate::ir::{Binary, Builder, Graph, Id, Op};
 
-/// `x·A` plus any terms that are smaller than it, with any reshapes between that keep the last axis.
+/// `x·A` plus any terms, with any reshapes between that keep the last axis.
 struct Affine {
     x: Id,
     matrix: Id,

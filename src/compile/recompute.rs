@@ -11,15 +11,15 @@ pub struct Segments {
     pub keep_products: bool,
 }
 
-/// The forward pass is the nodes up to the first output. With no segments, only what costs no
-/// time is computed again: cheap values of `large` floats or more.
+/// The forward pass is the nodes up to the first output. With no segments, only cheap values of
+/// `large` floats or more are computed again.
 pub fn recompute(graph: &Graph, segments: Option<Segments>, large: usize) -> Graph {
     let Some(&loss) = graph.outputs.first() else {
         return graph.clone();
     };
     let mut available = match segments {
         Some(segments) => kept(graph, loss, segments),
-        None => kept_without_twins(graph, loss, large),
+        None => kept_unless_derived(graph, loss, large),
     };
     let mut result = Graph {
         nodes: graph.nodes[..=loss.0].to_vec(),
@@ -116,7 +116,7 @@ fn kept(graph: &Graph, loss: Id, segments: Segments) -> Vec<bool> {
 
 /// Keeps all but the large values that follow cheaply from one that is kept anyway, as a normalized
 /// and activated tensor does. A sweep computes those sooner than it reads them from memory.
-fn kept_without_twins(graph: &Graph, loss: Id, large: usize) -> Vec<bool> {
+fn kept_unless_derived(graph: &Graph, loss: Id, large: usize) -> Vec<bool> {
     let mut origins: Vec<Id> = Vec::new();
     for (id, node) in graph.iter().take(loss.0 + 1) {
         let mut sources = (node.inputs.iter())

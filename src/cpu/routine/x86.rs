@@ -139,7 +139,8 @@ impl<const LANES: usize> X86<LANES> {
     }
 
     /// Loads or stores the first `count` of 16 lanes.
-    fn masked(&mut self, vex: Vex, vector: Register, memory: Memory, count: usize) {
+    fn masked(&mut self, vex: Vex, vector: Register, memory: Memory, stride: isize, count: usize) {
+        assert!(stride == 1, "lanes that lie apart are left to AVX2");
         let known = self.masks.iter().position(|&known| known == count);
         let index = known.unwrap_or_else(|| {
             self.masks.push(count);
@@ -382,7 +383,7 @@ impl<const LANES: usize> Assembler for X86<LANES> {
         match (stride, count) {
             (0, _) => _ = self.wide(BROADCAST, vector, 0, Source::Memory(from)),
             (1, _) if count == LANES => _ = self.wide(LOAD, vector, 0, Source::Memory(from)),
-            _ if LANES == 16 => self.masked(LOAD, vector, from, count),
+            _ if LANES == 16 => self.masked(LOAD, vector, from, stride, count),
             (_, ..=4) => self.load_half(vector, from, stride, count),
             _ => {
                 self.load_half(vector, from, stride, 4);
@@ -397,7 +398,7 @@ impl<const LANES: usize> Assembler for X86<LANES> {
         match (stride, count) {
             (1, _) if count == LANES => _ = self.wide(STORE, vector, 0, Source::Memory(to)),
             (_, 1) if LANES == 16 => self.evex(STORE_ONE, 0, vector, 0, Source::Memory(to)),
-            _ if LANES == 16 => self.masked(STORE, vector, to, count),
+            _ if LANES == 16 => self.masked(STORE, vector, to, stride, count),
             (_, ..=4) => self.store_half(vector, to, stride, count),
             _ => {
                 self.store_half(vector, to, stride, 4);

@@ -3,7 +3,8 @@
 use super::harness::{Net, window};
 use super::ops::{check, convolution};
 use crate::compile::Kernel;
-use crate::ir::Unary;
+use crate::ir::{Resize, Unary};
+use crate::weights::TensorType;
 
 fn swept(kernels: &[Kernel]) -> impl Iterator<Item = &Kernel> {
     let bodies = kernels.iter().filter_map(|kernel| match kernel {
@@ -58,4 +59,32 @@ fn a_narrow_linear_layer_is_folded_into_the_next() {
     });
     let second_alone = 3 * 8 * steps * wide * next;
     assert!(multiplications.sum::<usize>() < second_alone / 2);
+}
+
+#[test]
+fn each_piece_reads_its_own_part_of_a_constant() {
+    // With one sample, a piece can be one row, which has one weight of the interpolation.
+    check("a resize", 1, |net| {
+        let resize = Resize {
+            bilinear: true,
+            align_corners: false,
+            half_pixel: true,
+        };
+        let (x, mixer) = (net.probe(&[16, 128, 128])?, net.weight(&[128, 2])?);
+        let tall = net.b.resize(x, resize, [32, 128])?;
+        net.b.matmul(tall, mixer)
+    });
+}
+
+#[test]
+fn each_piece_reads_its_own_part_of_a_packed_weight() {
+    check("two long sums", 2, |net| {
+        let x = net.probe(&[16384])?;
+        let mut sums = Vec::new();
+        for _ in 0..2 {
+            let weight = net.frozen(&[16384, 8], TensorType::Fp16)?;
+            sums.push(net.b.matmul(x, weight)?);
+        }
+        net.b.mul(sums[0], sums[1])
+    });
 }

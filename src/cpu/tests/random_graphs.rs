@@ -5,7 +5,7 @@ use anyhow::Result;
 
 use super::harness::{Case, Net, Setup, first_step, instruction_sets, optimizer, window};
 use crate::compile::{Kernel, Strategy};
-use crate::ir::{Binary, Id, Pooling, Reduction, Unary, Window};
+use crate::ir::{Binary, Id, Pooling, Reduction, Resize, Unary, Window};
 use crate::weights::TensorType;
 
 const BATCH: usize = 3;
@@ -49,7 +49,7 @@ fn grow(net: &mut Net, images: &[Id]) -> Result<Id> {
         .filter(|&other| net.b.shape(other) == shape)
         .collect();
     let (other, axis) = (alike[net.rng.usize(..alike.len())], net.rng.usize(1..4));
-    match net.rng.u8(..14) {
+    match net.rng.u8(..15) {
         0..=2 => {
             let window = random_window(net, &shape, true);
             let groups = [1, 1, shape[3]][net.rng.usize(..3)];
@@ -121,6 +121,14 @@ fn grow(net: &mut Net, images: &[Id]) -> Result<Id> {
             let soft = net.b.softmax(other)?;
             net.b.mul(soft, summary)
         }
+        13 => {
+            let resize = Resize {
+                bilinear: net.rng.bool(),
+                align_corners: false,
+                half_pixel: net.rng.bool(),
+            };
+            net.b.resize(x, resize, [8, shape[2]])
+        }
         _ => {
             let noise = net.b.random(&shape)?;
             net.b.mul(x, noise)
@@ -181,7 +189,7 @@ fn random_networks_match_the_reference_in_sweeps() {
     for seed in 0..count {
         let mut setup = Setup::new(sets[seed % sets.len()], 1 + seed % 3);
         setup.options.smallest_swept = [8, 256, 1024][seed / 3 % 3];
-        let batch = [8, 16, 9][seed / 9 % 3];
+        let batch = [8, 16, 9, 1][seed / 9 % 4];
         setup.strategy = Strategy::splits(batch).next();
         let case = Case::new(&format!("network {seed}"), seed as u64, batch, &network);
         let is_sweep = |kernel: &Kernel| matches!(kernel, Kernel::Sweep(_));

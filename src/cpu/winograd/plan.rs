@@ -12,7 +12,7 @@ use crate::cpu::tile::{Ending, Fetching, Shape, Tile, axis};
 /// Enough tiles to repay transforming the filters once more for them.
 const TILE_BLOCK: usize = 48;
 const LONGEST_SINGLE_BLOCK: usize = 64;
-/// With so many tiles, the filters are transformed once for all blocks, if they then take no more floats.
+/// With so many tiles, the filters are transformed once for all blocks, unless they are too large.
 const FEWEST_SHARING_TILES: usize = 4 * TILE_BLOCK;
 const MOST_SHARED_FLOATS: usize = 1 << 20;
 
