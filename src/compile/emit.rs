@@ -57,6 +57,7 @@ pub fn emit(graph: &Graph, weights: &[WeightSpec], checked: bool) -> Result<Prog
         .map(|&(param, id)| (param, emitter.result_view(id)))
         .collect();
     let mut program = emitter.program;
+    program.nodes = graph.nodes.len();
     program.outputs = outputs.into_iter().map(|(_, view)| view).collect();
     in_place::apply_updates(&mut program, updates);
     Ok(program)

@@ -15,6 +15,8 @@ pub struct Program {
     pub layers: Vec<String>,
     /// In floats, as are all sizes and offsets here.
     pub arena_size: usize,
+    /// Of the graph that it was made from.
+    pub nodes: usize,
 }
 
 #[derive(Clone)]

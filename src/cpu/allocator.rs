@@ -11,6 +11,22 @@ struct LineAligned;
 #[global_allocator]
 static ALLOCATOR: LineAligned = LineAligned;
 
+/// From now on, large blocks go back to the system when they are freed; so does what is free already.
+/// Otherwise glibc keeps what compiling one plan has left, and the next plan adds to it.
+pub fn return_free_memory() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    {
+        use std::ffi::c_int;
+        const M_MMAP_THRESHOLD: c_int = -3;
+        unsafe extern "C" {
+            safe fn mallopt(parameter: c_int, value: c_int) -> c_int;
+            safe fn malloc_trim(spare: usize) -> c_int;
+        }
+        mallopt(M_MMAP_THRESHOLD, 128 << 10);
+        malloc_trim(0);
+    }
+}
+
 fn widened(layout: Layout) -> Layout {
     let holds_floats = layout.align() == align_of::<f32>() && layout.size() >= 4 * LINE;
     layout

@@ -18,6 +18,8 @@ pub struct Executable {
     pub outputs: Vec<View>,
     pub layers: Vec<String>,
     pub steps: Steps,
+    /// Of the graph that it was made from.
+    pub nodes: usize,
 }
 
 impl Executable {
@@ -28,6 +30,7 @@ impl Executable {
             inputs: program.inputs.clone(),
             outputs: program.outputs.clone(),
             layers: take(&mut program.layers),
+            nodes: program.nodes,
             steps: Steps::new(program, 0, cold, &mut routines),
             library: routines.writer.finish()?,
         })

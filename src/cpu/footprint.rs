@@ -3,6 +3,7 @@
 use anyhow::{Result, ensure};
 use serde::Serialize;
 
+use super::allocator::return_free_memory;
 use super::executable::Executable;
 use crate::compile::{Options, Storage};
 use crate::weights::WeightSpec;
@@ -11,6 +12,10 @@ use crate::weights::WeightSpec;
 const PROCESS_BYTES: u64 = 10 << 20;
 /// A prepared step, and what is left on the heap from compiling it.
 const STEP_BYTES: u64 = 4 << 10;
+/// A long recurrence has its peak while it is compiled: so much for each op of its graph, and for each
+/// step of the like program that a shorter part or batch may have beside it.
+const NODE_BYTES: u64 = 1 << 10;
+const FINISHED_STEP_BYTES: u64 = 3 << 9;
 const THREAD_BYTES: u64 = 64 << 10;
 /// Plans are chosen for this many threads whatever the real number, so that results do not depend on it.
 const PLANNED_THREADS: usize = 2;
@@ -73,6 +78,7 @@ impl MemoryUse {
 pub struct Footprint {
     without_threads: MemoryUse,
     per_thread: u64,
+    while_compiling: u64,
     /// So many teams of threads can each have an arena.
     lanes: usize,
 }
@@ -113,8 +119,12 @@ impl Footprint {
                     })
                     .sum::<u64>(),
         };
+        let compiling = programs.iter().map(|program| {
+            program.nodes as u64 * NODE_BYTES + program.steps.count() as u64 * FINISHED_STEP_BYTES
+        });
         Self {
             without_threads,
+            while_compiling: PROCESS_BYTES + compiling.max().unwrap_or(0),
             lanes,
             per_thread: largest(|program| program.steps.scratch.per_thread) + THREAD_BYTES,
         }
@@ -122,10 +132,14 @@ impl Footprint {
 
     pub fn with_threads(&self, threads: usize) -> MemoryUse {
         let (one, arenas) = (self.without_threads, self.lanes.min(threads) as u64);
-        MemoryUse {
+        let running = MemoryUse {
             activations: one.activations * arenas,
             scratch: one.scratch * arenas + self.per_thread * threads as u64,
             ..one
+        };
+        MemoryUse {
+            process: one.process + self.while_compiling.saturating_sub(running.total()),
+            ..running
         }
     }
 
@@ -149,6 +163,13 @@ pub fn budget(options: &Options) -> u64 {
         .memory_limit
         .unwrap_or(u64::MAX)
         .min(machine_memory())
+}
+
+/// Under a limit, what one plan has left on the heap must not add to the next, or to the run.
+pub fn tidy_heap(options: &Options) {
+    if options.memory_limit.is_some() {
+        return_free_memory();
+    }
 }
 
 fn machine_memory() -> u64 {

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use super::context::Moment;
 use super::engine::{Engine, unshared};
 use super::executable::Executable;
-use super::footprint::{Footprint, MemoryUse, budget};
+use super::footprint::{Footprint, MemoryUse, budget, tidy_heap};
 use super::simd::Isa;
 use super::workspace::{Run, Weights};
 use crate::compile::{Options, Strategy, compile};
@@ -61,8 +61,10 @@ impl Inference {
             .first()
             .and_then(|&input| graph[input].shape.first().copied())
             .unwrap_or(1);
+        tidy_heap(options);
         let program = Executable::new(compile(graph, weights, options)?, isa)?;
         let footprint = Footprint::new(&[&program], weights, 0, 1, options);
+        tidy_heap(options);
         let most_threads = footprint.threads_within(budget(options));
         Ok(Self {
             program,

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use super::executable::Executable;
-use super::footprint::{Footprint, MemoryUse, budget};
+use super::footprint::{Footprint, MemoryUse, budget, tidy_heap};
 use super::simd::Isa;
 use crate::compile::{Learner, Options, Strategy, compile_training};
 use crate::ir::{Graph, Node, Op};
@@ -78,6 +78,7 @@ impl Planner<'_> {
                 isa,
             )
         };
+        tidy_heap(options);
         let rows = strategy.rows;
         let plan = if rows == batch {
             Plan {
@@ -228,11 +229,13 @@ impl Training {
         );
         let (plan, footprint) =
             strategy.map_or_else(|| planner.choose(budget), |strategy| planner.plan(strategy))?;
+        tidy_heap(options);
         let most_threads = footprint.threads_within(budget);
         tracing::debug!(
-            "{} of {batch} samples at a time, in {} steps, with {isa:?}",
+            "{} of {batch} samples at a time, in {} steps from {} ops, with {isa:?}",
             plan.rows,
-            plan.main.steps.count()
+            plan.main.steps.count(),
+            plan.main.nodes
         );
         Ok(Self {
             plan,
