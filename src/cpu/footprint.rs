@@ -78,7 +78,8 @@ impl MemoryUse {
 pub struct Footprint {
     without_threads: MemoryUse,
     per_thread: u64,
-    while_compiling: u64,
+    /// The peak before the first step.
+    pub while_compiling: u64,
     /// So many teams of threads can each have an arena.
     lanes: usize,
 }

@@ -1,5 +1,6 @@
 //! The programs of a training step, chosen for speed and to fit the memory.
 
+use std::cell::Cell;
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -54,6 +55,8 @@ struct Planner<'a> {
     learner: Learner<'a>,
     options: &'a Options,
     isa: Isa,
+    /// The most memory that compiling has taken so far. A plan that is dropped has had its peak too.
+    peak: Cell<u64>,
 }
 
 /// Whether the activations are large, and not just because a long recurrence has many small steps.
@@ -71,6 +74,7 @@ impl Planner<'_> {
             ref learner,
             options,
             isa,
+            ref peak,
         } = *self;
         let build = |graph: Graph| {
             Executable::new(
@@ -113,13 +117,15 @@ impl Planner<'_> {
             .map(|spec| 4 * spec.size() as u64)
             .sum();
         let copies = learner.optimizer.state_names().len() + plan.lanes;
-        let footprint = Footprint::new(
+        let mut footprint = Footprint::new(
             &plan.programs().collect::<Vec<_>>(),
             learner.weights,
             trained * copies as u64,
             strategy.lanes,
             options,
         );
+        peak.set(peak.get().max(footprint.while_compiling));
+        footprint.while_compiling = peak.get();
         Ok((plan, footprint))
     }
 
@@ -148,20 +154,14 @@ impl Planner<'_> {
             .chain(Strategy::recomputations(self.batch))
             .chain(both)
             .peekable();
-        let mut smallest = (
-            u64::MAX,
-            Strategy {
-                rows: self.batch,
-                lanes: 1,
-                recompute: None,
-            },
-        );
+        let mut smallest: Option<(Strategy, MemoryUse)> = None;
         while let Some(strategy) = strategies.next() {
             let mut best = self.plan(strategy)?;
             let total = |(_, footprint): &(Plan, Footprint)| footprint.planned().total();
             if total(&best) > budget {
-                smallest =
-                    std::cmp::min_by_key(smallest, (total(&best), strategy), |&(total, _)| total);
+                if smallest.is_none_or(|(_, memory)| total(&best) < memory.total()) {
+                    smallest = Some((strategy, best.1.planned()));
+                }
                 continue;
             }
             while is_worth_splitting(&best)
@@ -176,9 +176,9 @@ impl Planner<'_> {
             }
             return Ok(best);
         }
-        let (plan, footprint) = self.plan(smallest.1)?;
-        footprint.planned().check_limit(self.options)?;
-        Ok((plan, footprint))
+        let (strategy, memory) = smallest.expect("the whole batch is always tried");
+        memory.check_limit(self.options)?;
+        self.plan(strategy)
     }
 }
 
@@ -224,6 +224,7 @@ impl Training {
                 learner,
                 options,
                 isa,
+                peak: Cell::new(0),
             },
             budget(options),
         );
