@@ -135,6 +135,11 @@ impl Steps {
         }
     }
 
+    /// A sweep counts as one.
+    pub fn outer_count(&self) -> usize {
+        self.list.len()
+    }
+
     pub fn count(&self) -> usize {
         let each = |step: &Step| match &step.kernel {
             Prepared::Sweep(sweep) => sweep.steps.count(),

@@ -63,7 +63,7 @@ struct Planner<'a> {
 fn is_worth_splitting((plan, footprint): &(Plan, Footprint)) -> bool {
     const SMALLEST_AVERAGE_STEP: u64 = 128 << 10;
     footprint.planned().activations
-        > COMFORTABLE_ACTIVATIONS.max(SMALLEST_AVERAGE_STEP * plan.main.steps.count() as u64)
+        > COMFORTABLE_ACTIVATIONS.max(SMALLEST_AVERAGE_STEP * plan.main.steps.outer_count() as u64)
 }
 
 impl Planner<'_> {
