@@ -6,9 +6,7 @@ use std::collections::{BTreeMap, BinaryHeap};
 use anyhow::{Result, ensure};
 
 use super::program::Step;
-use super::{
-    Buffer, Kernel, Medium, Options, Program, Storage, in_place, partial_sums, stash, sweep,
-};
+use super::{Buffer, Kernel, Program, Storage};
 
 /// Floats per cache line.
 pub const LINE: usize = 16;
@@ -21,22 +19,6 @@ struct Slot {
     first: usize,
     last: usize,
     offset: usize,
-}
-
-/// With a `medium`, what waits for the backward pass is put there.
-pub fn plan(program: &mut Program, options: &Options, medium: Option<Medium>) -> Result<()> {
-    if options.reuse_buffers {
-        in_place::overwrite_dead_operands(program);
-    }
-    sweep::form_sweeps(program, options.smallest_swept);
-    partial_sums::split_long_sums(program);
-    // The order of every sum is settled by now, so swapping changes no bit.
-    if let Some(medium) = medium {
-        stash::stash(program, medium);
-    }
-    verify_bounds(&mut program.steps, &program.buffers, &program.layers)?;
-    place(program, 0, options.reuse_buffers);
-    Ok(())
 }
 
 /// Places the buffers from `first_buffer` on.
@@ -77,7 +59,7 @@ pub fn place(program: &mut Program, first_buffer: usize, reuse: bool) {
 }
 
 /// The kernels check no index, so their safety rests on this.
-fn verify_bounds(steps: &mut [Step], buffers: &[Buffer], layers: &[String]) -> Result<()> {
+pub fn verify_bounds(steps: &mut [Step], buffers: &[Buffer], layers: &[String]) -> Result<()> {
     for step in steps {
         if let Kernel::Sweep(sweep) = &mut step.kernel {
             verify_bounds(&mut sweep.body.steps, &sweep.body.buffers, layers)?;

@@ -47,7 +47,7 @@ pub use view::View;
 pub fn compile(graph: &Graph, weights: &[WeightSpec], options: &Options) -> Result<Program> {
     let graph = decompose::to_kernel_ops(decompose::to_differentiable_ops(graph)?)?;
     let mut program = emit::emit(&graph, weights, false)?;
-    memory::plan(&mut program, options, None)?;
+    plan(&mut program, options, None)?;
     Ok(program)
 }
 
@@ -59,12 +59,28 @@ pub fn compile_training(
     strategy: Strategy,
 ) -> Result<Program> {
     let mut graph = decompose::to_kernel_ops(graph)?;
-    graph = recompute::recompute(&graph, strategy.recompute, options.smallest_swept);
+    graph = recompute::recompute(graph, strategy.recompute, options.smallest_swept);
     let mut program = emit::emit(&graph, weights, true)?;
     let medium = match options.swap_folder {
         Some(_) => Some(Medium::Disk),
         None => options.half_activations.then_some(Medium::Half),
     };
-    memory::plan(&mut program, options, medium)?;
+    plan(&mut program, options, medium)?;
     Ok(program)
+}
+
+/// The passes over steps. With a `medium`, what waits for the backward pass is put there.
+fn plan(program: &mut Program, options: &Options, medium: Option<Medium>) -> Result<()> {
+    if options.reuse_buffers {
+        in_place::overwrite_dead_operands(program);
+    }
+    sweep::form_sweeps(program, options.smallest_swept);
+    partial_sums::split_long_sums(program);
+    // The order of every sum is settled by now, so swapping changes no bit.
+    if let Some(medium) = medium {
+        stash::stash(program, medium);
+    }
+    memory::verify_bounds(&mut program.steps, &program.buffers, &program.layers)?;
+    memory::place(program, 0, options.reuse_buffers);
+    Ok(())
 }

@@ -46,8 +46,8 @@ pub fn cut(program: &mut Program, kernel: &Kernel, count: usize) -> Option<Piece
     }
     // Pieces differ only in their pointers, and neither of these is reached through one.
     let is_fixed = |view: &View| {
-        let buffer = &cutter.program.buffers[view.buffer];
-        matches!(buffer.storage, Storage::Packed(_)) || buffer.literal(&view.first()).is_some()
+        let literal = cutter.program.buffers[view.buffer].literal(&view.first());
+        cutter.is_quantized(view) || literal.is_some()
     };
     let moves_fixed = |(view, _): &(&mut View, _)| view.strides[0] != 0 && is_fixed(view);
     if kernel.views().iter().any(moves_fixed) {

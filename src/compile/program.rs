@@ -236,7 +236,7 @@ impl Program {
         self.add_buffer(Storage::Const([value].into()), &[])
     }
 
-    /// A buffer whose place `memory::plan` will choose.
+    /// A buffer whose place `memory::place` will choose.
     pub fn allocate(&mut self, shape: &[usize]) -> View {
         self.add_buffer(Storage::Arena { offset: 0 }, shape)
     }

@@ -13,28 +13,24 @@ pub struct Segments {
 
 /// The forward pass is the nodes up to the first output. With no segments, only cheap values of
 /// `large` floats or more are computed again.
-pub fn recompute(graph: &Graph, segments: Option<Segments>, large: usize) -> Graph {
+pub fn recompute(mut graph: Graph, segments: Option<Segments>, large: usize) -> Graph {
     let Some(&loss) = graph.outputs.first() else {
-        return graph.clone();
+        return graph;
     };
     let mut available = match segments {
-        Some(segments) => kept(graph, loss, segments),
-        None => kept_unless_derived(graph, loss, large),
-    };
-    let mut result = Graph {
-        nodes: graph.nodes[..=loss.0].to_vec(),
-        ..graph.clone()
+        Some(segments) => kept(&graph, loss, segments),
+        None => kept_unless_derived(&graph, loss, large),
     };
     let mut new: Vec<_> = (0..graph.nodes.len()).map(Id).collect();
-    let mut append = |new: &mut Vec<Id>, id: Id| {
-        let node = &graph[id];
-        result.nodes.push(Node {
-            inputs: node.inputs.iter().map(|input| new[input.0]).collect(),
-            ..node.clone()
-        });
-        new[id.0] = Id(result.nodes.len() - 1);
+    let backward = graph.nodes.split_off(loss.0 + 1);
+    let mut append = |graph: &mut Graph, id: Id, mut node: Node| {
+        for input in &mut node.inputs {
+            *input = new[input.0];
+        }
+        new[id.0] = Id(graph.nodes.len());
+        graph.nodes.push(node);
     };
-    for (id, node) in graph.iter().skip(loss.0 + 1) {
+    for (id, node) in (loss.0 + 1..).map(Id).zip(backward) {
         let (mut missing, mut stack) = (Vec::new(), node.inputs.clone());
         while let Some(input) = stack.pop() {
             if input <= loss && !std::mem::replace(&mut available[input.0], true) {
@@ -43,20 +39,21 @@ pub fn recompute(graph: &Graph, segments: Option<Segments>, large: usize) -> Gra
             }
         }
         missing.sort();
-        missing
-            .into_iter()
-            .chain([id])
-            .for_each(|id| append(&mut new, id));
+        for id in missing {
+            let again = graph[id].clone();
+            append(&mut graph, id, again);
+        }
+        append(&mut graph, id, node);
     }
-    for id in result
+    for id in graph
         .outputs
         .iter_mut()
-        .chain(result.updates.iter_mut().map(|(_, id)| id))
+        .chain(graph.updates.iter_mut().map(|(_, id)| id))
         .filter(|id| **id > loss)
     {
         *id = new[id.0];
     }
-    result
+    graph
 }
 
 /// Which forward nodes the backward pass reads as they are.

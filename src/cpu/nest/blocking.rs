@@ -22,7 +22,7 @@ pub fn block(nest: &Nest, target: Target) -> Vec<usize> {
     let [deep, down] = of_sums([layers, rows], vectors, target);
     block.extend([deep, down, columns]);
     block.resize(block.len() + nest.depth.len() - 1, 1);
-    // About a hundred multiply-adds pay for a turn of the loop; more only crowd the decoder's cache.
+    // About a hundred multiply-adds pay for a turn of the loop, and longer turns measure slower.
     block.push(match deep * down * vectors {
         _ if !target.is_native() || innermost.size < SHORTEST_LOOPED_DEPTH => innermost.size,
         ..=12 => 8,
