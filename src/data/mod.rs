@@ -7,6 +7,7 @@
 mod arrays;
 mod augment;
 mod csv;
+mod exported;
 mod fitted;
 mod guess;
 mod keys;

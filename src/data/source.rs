@@ -16,6 +16,12 @@ pub trait Source: Send + Sync {
     fn is_padded(&self) -> bool {
         false
     }
+
+    /// A hash of the sample's inputs as the user's file has them, which no size, scaling or order of
+    /// categories changes. `None` if the values that `read` gives serve as well.
+    fn identity(&self, _index: usize) -> Result<Option<u64>> {
+        Ok(None)
+    }
 }
 
 /// Several sources, one after the other.

@@ -4,6 +4,7 @@
 //! that, and `encode` writes the rows as floats to the spool that a `Table` reads.
 
 mod cell;
+mod describe;
 mod dialect;
 mod encode;
 mod fit;

@@ -115,15 +115,6 @@ impl Column {
             Encoding::OneHot | Encoding::Ids { .. } => self.values.iter().map(named).collect(),
         }
     }
-
-    fn describe(&self) -> String {
-        let (name, values) = (&self.name, self.values.join(", "));
-        match self.encoding {
-            Encoding::Number => name.clone(),
-            Encoding::OneHot | Encoding::Flag => format!("{name} one-hot ({values})"),
-            Encoding::Ids { first } => format!("{name} as an id from {first} (unknown, {values})"),
-        }
-    }
 }
 
 pub fn total_width(columns: &[Column]) -> usize {
@@ -196,7 +187,7 @@ impl Schema {
     }
 
     /// For each value of a row, its column.
-    fn columns_by_value(&self) -> Vec<&Column> {
+    pub(super) fn columns_by_value(&self) -> Vec<&Column> {
         self.features
             .iter()
             .flat_map(|column| std::iter::repeat_n(column, column.width()))
@@ -257,29 +248,5 @@ impl Schema {
                 .extend((0..layout.width).map(|value| values[layout.place(0, value, self.steps)]));
         }
         self.padding = Some(padding);
-    }
-
-    pub fn describe_input(&self, input: usize) -> Option<String> {
-        let Layout {
-            first,
-            width,
-            time_last,
-        } = *self.inputs.get(input)?;
-        let mut columns = self.columns_by_value().get(first..first + width)?.to_vec();
-        columns.dedup_by_key(|column| &column.name);
-        let columns = Vec::from_iter(columns.into_iter().map(Column::describe)).join(", ");
-        let (steps, axis) = (self.steps, if time_last { "last" } else { "first" });
-        let rows = format!(
-            "{steps} rows in time order, with time as the {axis} axis, each of: {columns}."
-        );
-        Some(match (self.samples, &self.padding) {
-            (Samples::Rows, _) => format!("{columns}."),
-            (Samples::Recordings { pad_after }, Some(padding)) => {
-                let side = if pad_after { "after" } else { "before" };
-                let padding = &padding[first..first + width];
-                format!("{rows} A shorter recording has rows of {padding:?} {side} it.")
-            }
-            _ => rows,
-        })
     }
 }

@@ -4,12 +4,13 @@
 //! files early, and an epoch then costs no more than one over a `.dat`.
 
 mod clip;
+mod describe;
 mod listing;
 mod picture;
 
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
-use std::{fmt, thread};
+use std::thread;
 
 use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
@@ -32,29 +33,6 @@ pub const USUAL_SAMPLE_RATE: u32 = 16_000;
 pub enum Media {
     Images { crop: bool },
     Clips { sample_rate: u32 },
-}
-
-impl fmt::Display for Media {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Media::Images { crop } => {
-                let fit = if *crop {
-                    "resized and cropped at the centre"
-                } else {
-                    "stretched"
-                };
-                write!(
-                    formatter,
-                    "An image {fit} to this size, grey or RGB, with values from 0 to 255."
-                )
-            }
-            Media::Clips { sample_rate } => write!(
-                formatter,
-                "Mono sound at {sample_rate} Hz with values from -1 to 1, cut or padded \
-                 with zeros at its end."
-            ),
-        }
-    }
 }
 
 impl Media {
