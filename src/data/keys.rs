@@ -140,6 +140,16 @@ const CSV: Table = &[
         "A column whose values are never on both sides of the split.",
     ),
     Property::new(
+        "time",
+        NAMES,
+        "The column that orders a log, or its date and its time of day.",
+    ),
+    Property::new(
+        "ordered",
+        Kind::Bool,
+        "Whether the rows are a log, in the order of time.",
+    ),
+    Property::new(
         "validation_groups",
         NAMES,
         "The values of `group` to hold out.",

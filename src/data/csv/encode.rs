@@ -3,10 +3,13 @@
 use std::collections::{HashMap, HashSet};
 
 use anyhow::{Result, bail, ensure};
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::cell::{Decimal, category_key, is_missing};
+use super::header::fold_name;
 use super::schema::{Column, Encoding, Missing, Samples, Schema, UNKNOWN};
 use super::sheet::Sheet;
+use super::time::Clock;
 use crate::data::storage::{Spool, Storage};
 use crate::data::{listed, quoted};
 
@@ -18,10 +21,40 @@ pub struct Positions {
     pub cells: Vec<usize>,
     pub recording: Vec<usize>,
     pub group: Option<usize>,
+    pub time: Vec<usize>,
 }
 
-/// The words that end each spooled row, after its cells: its line and its group, as `u32`.
-pub const TRAILER: usize = 2;
+/// What ends each spooled row, after its cells.
+#[derive(Clone, Copy)]
+pub struct Trailer {
+    pub line: u32,
+    pub group: u32,
+    /// A hash of the input cells.
+    pub identity: u64,
+    /// A hash of the `recording` cells.
+    pub recording: u64,
+    pub time: f64,
+}
+
+impl Trailer {
+    /// In floats.
+    pub const SIZE: usize = 8;
+
+    fn packed(self) -> [u64; Self::SIZE / 2] {
+        let place = u64::from(self.line) << 32 | u64::from(self.group);
+        [place, self.identity, self.recording, self.time.to_bits()]
+    }
+
+    pub fn unpacked([place, identity, recording, time]: [u64; Self::SIZE / 2]) -> Self {
+        Self {
+            line: (place >> 32) as u32,
+            group: place as u32,
+            identity,
+            recording,
+            time: f64::from_bits(time),
+        }
+    }
+}
 
 pub struct Encoded {
     pub rows: Storage,
@@ -44,6 +77,7 @@ pub fn encode(mut sheet: Sheet, schema: &Schema, positions: &Positions) -> Resul
     let (mut rows, mut cutter, mut groups) = (Spool::new(), Cutter::new(schema), Groups::default());
     let mut recordings = Recordings::new(positions.recording.iter().chain(&positions.group));
     let (mut dropped, mut filled) = (0_u64, 0_u64);
+    let mut clock = Clock::new(&sheet, &positions.time)?;
     while sheet.advance()? {
         let gaps = code_row(&sheet, &mut coders, schema.missing, &mut row)?;
         let starts_recording = schema.samples != Samples::Rows && recordings.changed(&sheet)?;
@@ -60,7 +94,20 @@ pub fn encode(mut sheet: Sheet, schema: &Schema, positions: &Positions) -> Resul
             .group
             .map_or(Ok(0), |column| groups.index(&sheet, column))?;
         rows.push(&row)?;
-        rows.push(&[u32::try_from(sheet.line()).unwrap_or(u32::MAX), group])?;
+        let hashes = coders.iter().zip(&row).take(schema.features.len());
+        let hashes = hashes.map(|(coder, &value)| coder.hash(&sheet, value));
+        let recording = positions.recording.iter().fold(0, |seed, &column| {
+            let key = category_key(sheet.cell(column), sheet.decimal());
+            xxh3_64_with_seed(key.as_bytes(), seed)
+        });
+        let trailer = Trailer {
+            line: u32::try_from(sheet.line()).unwrap_or(u32::MAX),
+            group,
+            identity: hashes.fold(0, u64::wrapping_add),
+            recording,
+            time: clock.read(&sheet)?,
+        };
+        rows.push(&trailer.packed())?;
         cutter.add_row()?;
     }
     cutter.end_recording()?;
@@ -152,6 +199,8 @@ struct Coder<'a> {
     is_label: bool,
     indices: HashMap<String, f32>,
     has_warned: bool,
+    /// A hash of the column's name.
+    seed: u64,
 }
 
 impl<'a> Coder<'a> {
@@ -169,6 +218,18 @@ impl<'a> Coder<'a> {
             is_label,
             indices,
             has_warned: false,
+            seed: xxh3_64(fold_name(&column.name).as_bytes()),
+        }
+    }
+
+    /// Of the current cell, which was coded as `value`. Stored runs' splits depend on it.
+    fn hash(&self, sheet: &Sheet, value: f32) -> u64 {
+        let cell = sheet.cell(self.position);
+        let hash = |bytes: &[u8]| xxh3_64_with_seed(bytes, self.seed);
+        match self.column.encoding {
+            _ if is_missing(cell) => hash(&[]),
+            Encoding::Number => hash(&(value + 0.0).to_le_bytes()),
+            _ => hash(category_key(cell, sheet.decimal()).as_bytes()),
         }
     }
 

@@ -201,6 +201,7 @@ impl Fitter<'_> {
         if columns.is_empty() {
             left_out.extend(select(sheet, keys, "recording")?);
             left_out.extend(select(sheet, keys, "group")?);
+            left_out.extend(select(sheet, keys, "time")?);
             columns.extend(sheet.header().named_columns());
         }
         columns.retain(|column| !left_out.contains(column));

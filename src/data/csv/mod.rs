@@ -15,6 +15,7 @@ mod schema;
 mod sheet;
 mod survey;
 mod table;
+mod time;
 
 pub use dialect::Hints;
 pub use schema::Schema;

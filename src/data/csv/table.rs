@@ -3,15 +3,17 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, bail, ensure};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::cell::{Decimal, category_key};
 use super::dialect::{Hints, names_a_total};
-use super::encode::{Encoded, Positions, TRAILER, encode};
+use super::encode::{Encoded, Positions, Trailer, encode};
 use super::fit::{fit, plain_numbers, select};
 use super::schema::{Missing, Samples, Schema, expand, total_width};
 use super::sheet::Sheet;
 use crate::config::Properties;
 use crate::data::fitted::Fitted;
+use crate::data::keys::is_on;
 use crate::data::ports::Ports;
 use crate::data::source::Source;
 
@@ -22,6 +24,9 @@ pub struct Table {
     feature_width: usize,
     label_width: usize,
     encoded: Encoded,
+    has_time: bool,
+    /// The `ordered` key.
+    is_ordered: bool,
 }
 
 impl Table {
@@ -58,7 +63,11 @@ impl Table {
             }
         }
         let group = select(&sheet, keys, "group")?.first().copied();
-        Self::new(sheet, schema, group, ports)
+        let time = select(&sheet, keys, "time")?;
+        Ok(Self {
+            is_ordered: is_on(keys, "ordered"),
+            ..Self::new(sheet, schema, group, time, ports)?
+        })
     }
 
     pub fn for_prediction(path: &Path, ports: &Ports, fitted: &Fitted) -> Result<Self> {
@@ -74,10 +83,16 @@ impl Table {
         schema
             .recording
             .retain(|name| sheet.header().find(name).is_ok());
-        Self::new(sheet, schema, None, ports)
+        Self::new(sheet, schema, None, Vec::new(), ports)
     }
 
-    fn new(mut sheet: Sheet, schema: Schema, group: Option<usize>, ports: &Ports) -> Result<Self> {
+    fn new(
+        mut sheet: Sheet,
+        schema: Schema,
+        group: Option<usize>,
+        time: Vec<usize>,
+        ports: &Ports,
+    ) -> Result<Self> {
         ensure!(
             schema.is_sound(),
             "the model's record of its columns is damaged"
@@ -98,7 +113,7 @@ impl Table {
             ports.input_size(),
             ports.label_size()
         );
-        let positions = locate(&sheet, &schema, group)?;
+        let positions = locate(&sheet, &schema, group, time)?;
         let columns = schema.features.iter().chain(&schema.labels);
         let first = columns.zip(&positions.cells).find(|(_, cell)| **cell == 0);
         if first.is_some_and(|(column, _)| column.values.iter().any(|it| names_a_total(it))) {
@@ -112,30 +127,56 @@ impl Table {
             feature_width,
             label_width,
             encoded,
+            has_time: !positions.time.is_empty(),
+            is_ordered: false,
         })
     }
 
     /// The words of a spooled row.
     fn row_size(&self) -> usize {
-        self.schema.features.len() + self.schema.labels.len() + TRAILER
+        self.schema.features.len() + self.schema.labels.len() + Trailer::SIZE
     }
 
     /// A sample's first row and number of rows.
-    fn span(&self, index: usize) -> Result<[u64; 2]> {
+    pub fn span(&self, index: usize) -> Result<[u64; 2]> {
         match &self.encoded.spans {
             Some(spans) => spans.get(index),
             None => Ok([index as u64, 1]),
         }
     }
 
-    /// A row's line and group.
-    fn trailer(&self, row: u64) -> Result<[u32; TRAILER]> {
-        let mut trailer = [0; TRAILER];
-        let end = (row + 1) * self.row_size() as u64;
-        self.encoded
-            .rows
-            .read(4 * (end - TRAILER as u64), &mut trailer)?;
-        Ok(trailer)
+    fn trailer(&self, row: u64) -> Result<Trailer> {
+        let mut words = [0; Trailer::SIZE / 2];
+        let start = (row + 1) * self.row_size() as u64 - Trailer::SIZE as u64;
+        self.encoded.rows.read(4 * start, &mut words)?;
+        Ok(Trailer::unpacked(words))
+    }
+
+    /// The rows that were kept.
+    pub fn rows(&self) -> u64 {
+        self.encoded.rows.len() / (4 * self.row_size() as u64)
+    }
+
+    /// A hash of the row's input cells, by their columns' names.
+    pub fn row_identity(&self, row: u64) -> Result<u64> {
+        Ok(self.trailer(row)?.identity)
+    }
+
+    /// Whether neighbouring samples are near copies, as `time`, `ordered` or `window` says.
+    pub fn is_log(&self) -> bool {
+        self.has_time || self.is_ordered || self.has_windows()
+    }
+
+    /// Of the sample's first row, if there is a `time` column. Dates and clock times are in seconds.
+    pub fn time_of(&self, index: usize) -> Result<Option<f64>> {
+        let time = self.trailer(self.span(index)?[0])?.time;
+        Ok(self.has_time.then_some(time))
+    }
+
+    /// A hash of the sample's `recording` cells, if there are any.
+    pub fn recording_of(&self, index: usize) -> Result<Option<u64>> {
+        let recording = self.trailer(self.span(index)?[0])?.recording;
+        Ok((!self.schema.recording.is_empty()).then_some(recording))
     }
 
     /// The values of the `group` column; none if there is none.
@@ -149,8 +190,7 @@ impl Table {
     }
 
     pub fn group_of(&self, index: usize) -> Result<usize> {
-        let [_, group] = self.trailer(self.span(index)?[0])?;
-        Ok(group as usize)
+        Ok(self.trailer(self.span(index)?[0])?.group as usize)
     }
 
     pub fn has_windows(&self) -> bool {
@@ -199,7 +239,12 @@ fn has_only_features(sheet: &Sheet, schema: &Schema) -> bool {
     !header.is_written && schema.labels.is_empty() && header.len() == schema.features.len()
 }
 
-fn locate(sheet: &Sheet, schema: &Schema, group: Option<usize>) -> Result<Positions> {
+fn locate(
+    sheet: &Sheet,
+    schema: &Schema,
+    group: Option<usize>,
+    time: Vec<usize>,
+) -> Result<Positions> {
     let (header, path) = (sheet.header(), sheet.path().display());
     let find = |name: &String| {
         header.find(name).map_err(|cause| {
@@ -233,6 +278,7 @@ fn locate(sheet: &Sheet, schema: &Schema, group: Option<usize>) -> Result<Positi
         cells,
         recording,
         group,
+        time,
     })
 }
 
@@ -290,13 +336,27 @@ impl Source for Table {
 
     fn name(&self, index: usize) -> Result<String> {
         let [first, count] = self.span(index)?;
-        let ([from, _], [to, _]) = (self.trailer(first)?, self.trailer(first + count - 1)?);
+        let (from, to) = (
+            self.trailer(first)?.line,
+            self.trailer(first + count - 1)?.line,
+        );
         let range = if count > 1 {
             format!("-{to}")
         } else {
             String::new()
         };
         Ok(format!("{}:{from}{range}", self.path.display()))
+    }
+
+    fn identity(&self, index: usize) -> Result<Option<u64>> {
+        let [first, count] = self.span(index)?;
+        let add = |hash, row| {
+            Ok(xxh3_64_with_seed(
+                &self.row_identity(row)?.to_le_bytes(),
+                hash,
+            ))
+        };
+        (first..first + count).try_fold(0, add).map(Some)
     }
 
     fn is_padded(&self) -> bool {

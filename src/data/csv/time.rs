@@ -1,0 +1,225 @@
+//! Dates and clock times as seconds, which put the rows of a log in order.
+
+use anyhow::Result;
+
+use super::sheet::Sheet;
+use crate::data::quoted;
+
+const DAY: f64 = 86_400.0;
+const MONTHS: [&str; 12] = [
+    "january",
+    "february",
+    "march",
+    "april",
+    "may",
+    "june",
+    "july",
+    "august",
+    "september",
+    "october",
+    "november",
+    "december",
+];
+
+/// A date, a time of day, or both.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Stamp {
+    /// Days since 1970, if the day comes before the month and if it comes after. At least one is
+    /// known if there is a date.
+    days: [Option<i64>; 2],
+    seconds: f64,
+}
+
+impl Stamp {
+    pub fn parse(cell: &str) -> Option<Self> {
+        let cell = cell.trim_matches(['[', ']']);
+        let is_in_clock = |letter: char| letter.is_ascii_digit() || ":.,".contains(letter);
+        let (date, seconds) = match cell.find(':') {
+            Some(colon) => {
+                let date = cell[..colon].trim_end_matches(|letter: char| letter.is_ascii_digit());
+                let after = cell[colon..].trim_start_matches(is_in_clock);
+                let clock = &cell[date.len()..cell.len() - after.len()];
+                (date.trim_end_matches('T'), seconds_of(clock, after)?)
+            }
+            None => (cell, 0.0),
+        };
+        let days = match date.is_empty() && !cell.is_empty() {
+            true => [None; 2],
+            false => Some(days_of(date)?).filter(|days| *days != [None; 2])?,
+        };
+        Some(Self { days, seconds })
+    }
+
+    pub fn has_date(self) -> bool {
+        self.days != [None; 2]
+    }
+}
+
+/// `after` may hold AM or PM, and a time zone.
+fn seconds_of(clock: &str, after: &str) -> Option<f64> {
+    let mut parts = clock.split(':').map(|part| {
+        let is_short = part.split(['.', ',']).next()?.len() <= 3;
+        part.replace(',', ".").parse().ok().filter(|_| is_short)
+    });
+    let (mut hours, minutes): (f64, f64) = (parts.next()??, parts.next()??);
+    let seconds = parts.next().unwrap_or(Some(0.0))?;
+    let milliseconds = parts.next().unwrap_or(Some(0.0))?;
+    let mut after = after.trim().to_lowercase();
+    if after.starts_with("am") || after.starts_with("pm") {
+        hours = hours % 12.0 + if after.starts_with('p') { 12.0 } else { 0.0 };
+        after.drain(..2);
+    }
+    let zone = after.trim_start_matches(|letter: char| letter.is_alphabetic() || letter == ' ');
+    let ahead = match zone.replace(':', "").parse::<i32>() {
+        _ if zone.is_empty() && after.len() <= 5 => 0,
+        Ok(hours) if zone.len() <= 3 => 60 * hours,
+        Ok(offset) => offset / 100 * 60 + offset % 100,
+        Err(_) => return None,
+    };
+    let minutes = (minutes < 60.0).then_some(60.0 * hours + minutes - f64::from(ahead))?;
+    Some(60.0 * minutes + seconds + milliseconds / 1000.0)
+}
+
+/// With the day before the month, and after it.
+fn days_of(date: &str) -> Option<[Option<i64>; 2]> {
+    const WEEKDAYS: [&str; 7] = ["mon", "tue", "wed", "thu", "fri", "sat", "sun"];
+    let (mut numbers, mut month) = (Vec::new(), None);
+    let parts = date.split([' ', '-', '/', '.', ',', '_']);
+    for part in parts.filter(|part| !part.is_empty()).map(str::to_lowercase) {
+        let is_named = |name: &&str| part.len() >= 3 && name.starts_with(&part);
+        if let Ok(number) = part.parse::<u16>() {
+            numbers.push((i64::from(number), part.len()));
+        } else if let Some(index) = MONTHS.iter().position(is_named) {
+            month = Some(index as i64 + 1);
+        } else if !WEEKDAYS.iter().any(|day| part.starts_with(day)) {
+            return None;
+        }
+    }
+    Some(match (&numbers[..], month) {
+        (&[(year, 4), (month, _), (day, _)], None)
+        | (&[(year, 4), (day, _)] | &[(day, _), (year, 2 | 4)], Some(month)) => {
+            [days_since_1970(year, month, day); 2]
+        }
+        (&[(first, 1 | 2), (second, 1 | 2), (year, 2 | 4)], None) => [
+            days_since_1970(year, second, first),
+            days_since_1970(year, first, second),
+        ],
+        _ => return None,
+    })
+}
+
+fn days_since_1970(year: i64, month: i64, day: i64) -> Option<i64> {
+    let year = match year {
+        0..70 => year + 2000,
+        70..100 => year + 1900,
+        _ => year,
+    };
+    // With years that start in March, the leap day is the last of its year.
+    let (year, since_march) = (year - i64::from(month < 3), (month + 9) % 12);
+    let before_year = 365 * year + year / 4 - year / 100 + year / 400;
+    let days = before_year + (153 * since_march + 2) / 5 + day - 719_469;
+    ((1..=12).contains(&month) && (1..=31).contains(&day)).then_some(days)
+}
+
+/// Reads the time of each row of a sheet in turn.
+pub struct Clock {
+    /// A date and a time of day may have a column each.
+    columns: Vec<usize>,
+    month_first: bool,
+    /// The midnights that a clock with no date has passed, in seconds.
+    passed: f64,
+    latest: f64,
+}
+
+impl Clock {
+    pub fn new(sheet: &Sheet, columns: &[usize]) -> Result<Self> {
+        Ok(Self {
+            columns: columns.to_vec(),
+            month_first: !columns.is_empty() && puts_month_first(sheet, columns[0])?,
+            passed: 0.0,
+            latest: 0.0,
+        })
+    }
+
+    /// A row that has no time takes that of the row before it.
+    pub fn read(&mut self, sheet: &Sheet) -> Result<f64> {
+        let (mut time, mut wraps) = (0.0, true);
+        for &column in &self.columns {
+            let cell = sheet.cell(column);
+            if super::cell::is_missing(cell) {
+                return Ok(self.latest);
+            }
+            if let Some(number) = sheet.decimal().parse(cell).filter(|it| it.is_finite()) {
+                (time, wraps) = (time + number, false);
+                continue;
+            }
+            // Beside a date, `18.00.00` is a time of day.
+            let dotted = (column != self.columns[0]).then(|| cell.replace('.', ":"));
+            let stamp = Stamp::parse(cell).filter(|stamp| dotted.is_none() || !stamp.has_date());
+            let Some(stamp) = stamp.or_else(|| Stamp::parse(&dotted?)) else {
+                let message = format!("{} is not a number, a date or a time", quoted(cell));
+                return Err(sheet.error(column, message));
+            };
+            let [usual, other] = [self.month_first, !self.month_first].map(usize::from);
+            let days = stamp.days[usual].or(stamp.days[other]);
+            time += days.unwrap_or(0) as f64 * DAY + stamp.seconds;
+            wraps &= days.is_none();
+        }
+        if wraps && self.latest - (time + self.passed) > 0.9 * DAY {
+            self.passed += DAY;
+        }
+        self.latest = time + self.passed;
+        Ok(self.latest)
+    }
+}
+
+/// As the first date that reads only one way has it.
+fn puts_month_first(sheet: &Sheet, column: usize) -> Result<bool> {
+    let mut sheet = sheet.reopen()?;
+    while sheet.advance()? {
+        let cell = sheet.cell(column);
+        match Stamp::parse(cell).map(|stamp| stamp.days) {
+            Some([None, Some(_)]) => return Ok(true),
+            Some([Some(first), Some(second)]) if first != second || cell.find('/') < Some(3) => {}
+            _ => break,
+        }
+    }
+    Ok(false)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{DAY, Stamp};
+
+    #[test]
+    fn spellings_of_one_moment_agree() {
+        let seconds = |cell| {
+            let Stamp { days, seconds } = Stamp::parse(cell)?;
+            Some(days[0].or(days[1]).unwrap_or(0) as f64 * DAY + seconds)
+        };
+        for cell in [
+            "2024-02-29T13:05:30Z",
+            "2024-02-29 15:05:30.000+02:00",
+            "2024/2/29 08:05:30 -0500",
+            "29.02.2024 13:05:30,0",
+            "2/29/24 1:05:30 PM",
+            "29-Feb-2024 13:05:30",
+            "Thu, February 29, 2024 13:05:30 GMT",
+        ] {
+            assert_eq!(seconds(cell), Some(1_709_211_930.0), "{cell}");
+        }
+        assert_eq!(seconds("[00:01:02.5]"), Some(62.5));
+        for cell in [
+            "",
+            "north",
+            "12",
+            "1.5",
+            "1.2.3",
+            "a:b",
+            "3:75",
+            "2024-13-01",
+        ] {
+            assert_eq!(seconds(cell), None, "{cell}");
+        }
+    }
+}
