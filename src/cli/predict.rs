@@ -55,7 +55,8 @@ pub fn run(args: Args, globals: &Globals) -> Result<()> {
     }
     let model = load::frozen_model(&args.model, globals)?;
     args.check_output(&args.weights.sources(&model))?;
-    let chosen = args.weights.choose(&model)?;
+    let mut chosen = args.weights.choose(&model)?;
+    chosen.metadata.fitted.assume_sound(&model);
     let fitted = &chosen.metadata.fitted;
     let limit = model.settings.memory_limit;
     let set = Set::for_prediction(limit, &model.inputs, &args.inputs, fitted);

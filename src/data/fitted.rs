@@ -19,6 +19,10 @@ pub struct Fitted {
     pub(super) outputs: BTreeMap<String, Output>,
     pub(super) table: Option<Schema>,
     pub(super) media: Option<Media>,
+    /// Whether a class folder with files such as WebP is an error. A run that was stored without
+    /// this skipped them, and must find the same samples again.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(super) refuses_unread: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -150,6 +150,7 @@ impl Set {
 fn open_input(path: &Path, ports: &Ports, fitted: &Fitted) -> Result<Box<dyn Source>> {
     path.metadata()
         .with_context(|| format!("cannot open {}", path.display()))?;
+    media::check_extension(path)?;
     let name = path
         .file_name()
         .unwrap_or_default()

@@ -19,6 +19,8 @@ pub struct Ports {
     pub labels: Vec<(Port, Target)>,
     /// Of the whole process, which decoding must keep to as well.
     pub memory_limit: Option<u64>,
+    /// The layers that hear the input as sound, and the rate that each takes it to have.
+    pub sample_rates: Vec<(String, u32)>,
 }
 
 /// The port as a message names it.
@@ -41,6 +43,7 @@ impl Ports {
             inputs: model.inputs.clone(),
             labels: model.labels.iter().map(label).collect(),
             memory_limit: model.settings.memory_limit,
+            sample_rates: model.sample_rates(),
         }
     }
 
@@ -49,6 +52,7 @@ impl Ports {
             inputs: inputs.to_vec(),
             labels: Vec::new(),
             memory_limit,
+            sample_rates: Vec::new(),
         }
     }
 

@@ -1,6 +1,7 @@
 //! A model file as a graph of layers: reading it, the passes over it, and lowering it to ops.
 
 mod backbone;
+mod inputs;
 mod load;
 mod lower;
 mod net;

@@ -128,18 +128,9 @@ fn folders_of_clips_train() {
                 format!("tones/{class}/{index}.wav"),
                 [8000, 6000][index % 2],
             );
-            project.write(&name, "");
-            let sample_format = hound::SampleFormat::Float;
-            let spec = hound::WavSpec {
-                channels: 1,
-                sample_rate,
-                bits_per_sample: 32,
-                sample_format,
-            };
-            let mut writer = hound::WavWriter::create(project.path(name), spec).unwrap();
             let step = TAU * hertz * (1.0 + 0.2 * detuning) / sample_rate as f32;
-            (0..sample_rate / 5)
-                .for_each(|time| writer.write_sample((step * time as f32).sin()).unwrap());
+            let tone = (0..sample_rate / 5).map(|time| (step * time as f32).sin());
+            project.write(&name, crate::media::wav(sample_rate, tone));
         }
     }
     assert!(

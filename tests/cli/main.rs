@@ -8,6 +8,7 @@ mod folders;
 mod init;
 mod inspect;
 mod language;
+mod media;
 mod memory;
 mod metrics;
 mod passes;

@@ -206,21 +206,10 @@ fn kills_with_augmented_images() {
 #[test]
 fn kills_with_clips() {
     let project = Project::new();
-    let sample_format = hound::SampleFormat::Int;
-    let format = hound::WavSpec {
-        channels: 1,
-        sample_rate: 8000,
-        bits_per_sample: 16,
-        sample_format,
-    };
     for (index, (bytes, class)) in byte_samples().enumerate() {
         let name = format!("clips/{class}/{index}.wav");
-        project.write(&name, []);
-        let mut clip = hound::WavWriter::create(project.path(name), format).unwrap();
-        bytes
-            .iter()
-            .for_each(|&byte| clip.write_sample(100 * i16::from(byte)).unwrap());
-        clip.finalize().unwrap();
+        let samples = bytes.iter().map(|&byte| f32::from(byte) / 320.0);
+        project.write(&name, crate::media::wav(8000, samples));
     }
     survives_kills(&project, "4", "type = dir\npath = clips");
 }

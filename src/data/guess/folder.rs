@@ -1,11 +1,11 @@
 //! Guesses for a folder per class.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 use super::{Guess, Input, Task, describe_classes};
-use crate::data::media::{Listing, USUAL_SAMPLE_RATE, clip_length, is_clip, picture_shape};
+use crate::data::media::{Listing, USUAL_SAMPLE_RATE, clip_length, picture_shape};
 use crate::data::quoted;
 
 /// Larger images cost more than they give a model that is trained from scratch on a CPU.
@@ -13,11 +13,8 @@ const LONGEST_SIDE: usize = 64;
 const LONGEST_SECONDS: f64 = 10.0;
 
 pub fn guess(root: &Path) -> Result<Guess> {
-    let Listing { files, classes, .. } = Listing::of_classes(root)?;
-    let mut start = 0;
-    let count =
-        |(name, end): (String, usize)| (name, (end - std::mem::replace(&mut start, end)) as u64);
-    let classes: Vec<_> = classes.into_iter().map(count).collect();
+    let files = Listing::of_classes(root, true)?;
+    let classes = files.classes();
     let name = root.display();
     if let Some((train, _)) = classes
         .iter()
@@ -51,7 +48,7 @@ pub fn guess(root: &Path) -> Result<Guess> {
             describe_classes(&classes)
         )],
     };
-    guess.input = match is_clip(&files[0]) {
+    guess.input = match files.are_clips {
         true => guess_sound(&files, &mut guess)?,
         false => guess_image(&files, &mut guess)?,
     };
@@ -60,18 +57,20 @@ pub fn guess(root: &Path) -> Result<Guess> {
 
 /// Measures up to `most` files, spread over all classes. Damaged ones are named when the data is
 /// checked, unless all are.
-fn measure<T>(files: &[PathBuf], most: usize, read: fn(&Path) -> Result<T>) -> Result<Vec<T>> {
-    let some = files.iter().step_by(files.len().div_ceil(most));
-    let found: Vec<_> = some.filter_map(|file| read(file).ok()).collect();
+fn measure<T>(files: &Listing, most: usize, read: fn(&Path) -> Result<T>) -> Result<Vec<T>> {
+    let some = (0..files.len()).step_by(files.len().div_ceil(most));
+    let found: Vec<_> = some
+        .filter_map(|index| read(&files.path(index).ok()?).ok())
+        .collect();
     if !found.is_empty() {
         return Ok(found);
     }
-    let first = read(&files[0])
-        .map_err(|error| error.context(format!("cannot read {}", files[0].display())));
+    let path = files.path(0)?;
+    let first = read(&path).with_context(|| format!("cannot read {}", path.display()));
     Ok(vec![first?])
 }
 
-fn guess_image(files: &[PathBuf], guess: &mut Guess) -> Result<Input> {
+fn guess_image(files: &Listing, guess: &mut Guess) -> Result<Input> {
     let shapes = measure(files, 40, picture_shape)?;
     let median = |axis: usize| {
         let mut sides: Vec<_> = shapes.iter().map(|shape| shape[axis]).collect();
@@ -100,7 +99,7 @@ fn guess_image(files: &[PathBuf], guess: &mut Guess) -> Result<Input> {
     Ok(Input::Image([if coloured { 3 } else { 1 }, rows, columns]))
 }
 
-fn guess_sound(files: &[PathBuf], guess: &mut Guess) -> Result<Input> {
+fn guess_sound(files: &Listing, guess: &mut Guess) -> Result<Input> {
     let mut clips = measure(files, 1000, clip_length)?;
     let highest_rate = clips
         .iter()

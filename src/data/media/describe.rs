@@ -7,7 +7,7 @@ use super::Media;
 impl fmt::Display for Media {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Media::Images { crop } => {
+            Media::Images { crop, .. } => {
                 let fit = if *crop {
                     "resized and cropped at the centre"
                 } else {

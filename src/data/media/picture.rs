@@ -1,21 +1,39 @@
-//! One PNG, JPEG or BMP file as planes of bytes at the model's size.
+//! One PNG, JPEG or BMP file as planes of 8 or 16 bits at the model's size.
 
-use std::fs;
-use std::io::Cursor;
+use std::fs::{self, File};
+use std::io::{Cursor, Read};
 use std::path::Path;
 
 use anyhow::{Result, ensure};
 use image::imageops::FilterType;
 use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader};
+use xxhash_rust::xxh3::Xxh3;
 
+use super::unread;
 use crate::data::arrays::to_planes;
 
 const MOST_PIXELS: u64 = 128_000_000;
+/// From 8 bits to 16: 255 times this is 65535.
+pub const WIDENING: u16 = 257;
 
-/// The image as a viewer shows it: upright, and on white where it is transparent.
-fn open(path: &Path) -> Result<DynamicImage> {
+/// Whether it has 16 bits a value, as only a PNG can.
+pub fn is_deep(path: &Path) -> bool {
+    // The signature, the first chunk's length and name, the width, the height and the bits.
+    let mut head = [0; 25];
+    let read = File::open(path).and_then(|mut file| file.read_exact(&mut head));
+    read.is_ok() && head.starts_with(b"\x89PNG") && head[24] == 16
+}
+
+fn has_16_bits(image: &DynamicImage) -> bool {
+    image.color().bytes_per_pixel() > image.color().channel_count()
+}
+
+/// The image as a viewer shows it: upright, and on white where it is transparent. That leaves 8
+/// bits, unless it is `deep`.
+fn open(path: &Path, deep: bool) -> Result<DynamicImage> {
     let bytes = fs::read(path)?;
     ensure!(!bytes.is_empty(), "it is empty");
+    unread::check_content(&bytes)?;
     let format = image::guess_format(&bytes)?;
     // The JPEG decoder would fill in the missing part with grey.
     ensure!(
@@ -33,6 +51,15 @@ fn open(path: &Path) -> Result<DynamicImage> {
     image.apply_orientation(orientation);
     if !image.has_alpha() {
         return Ok(image);
+    }
+    if deep && has_16_bits(&image) {
+        let mut image = image.into_rgba16();
+        for [colours @ .., alpha] in image.pixels_mut().map(|pixel| &mut pixel.0) {
+            for colour in colours {
+                *colour = 65535 - (u32::from(65535 - *colour) * u32::from(*alpha) / 65535) as u16;
+            }
+        }
+        return Ok(image.into());
     }
     let mut image = image.into_rgba8();
     for [colours @ .., alpha] in image.pixels_mut().map(|pixel| &mut pixel.0) {
@@ -75,7 +102,9 @@ pub fn decoding_bytes(path: &Path, height: usize, limit: u64) -> Result<u64> {
     let is_progressive =
         format == ImageFormat::Jpeg && bytes.windows(2).any(|pair| pair == [0xff, 0xc2]);
     let copies = if is_progressive { 4 } else { 2 };
-    let pixel_bytes = u64::from(decoder.color_type().bytes_per_pixel().max(3));
+    let colour = decoder.color_type();
+    let value_bytes = colour.bytes_per_pixel() / colour.channel_count();
+    let pixel_bytes = u64::from(value_bytes * (3 + u8::from(colour.has_alpha())));
     // Resizing goes through rows of four floats a pixel.
     let resizing = 16 * u64::from(own_width.max(own_height)) * height as u64;
     Ok(file_bytes + copies * pixel_bytes * pixels + resizing)
@@ -83,10 +112,13 @@ pub fn decoding_bytes(path: &Path, height: usize, limit: u64) -> Result<u64> {
 
 /// `[C, H, W]` of the image as it is, with one channel if all its pixels are grey.
 pub fn picture_shape(path: &Path) -> Result<[usize; 3]> {
-    let image = open(path)?.into_rgb8();
-    let grey = image
-        .pixels()
-        .all(|&image::Rgb([red, green, blue])| red == green && green == blue);
+    let image = open(path, true)?;
+    let mut grey = true;
+    for_each_row(&image, |row| {
+        grey &= row
+            .iter()
+            .all(|&[red, green, blue]| [red, green] == [green, blue])
+    });
     Ok([
         if grey { 1 } else { 3 },
         image.height() as usize,
@@ -94,11 +126,43 @@ pub fn picture_shape(path: &Path) -> Result<[usize; 3]> {
     ])
 }
 
-pub fn decode(path: &Path, [channels, height, width]: [usize; 3], crop: bool) -> Result<Vec<u8>> {
-    let image = open(path)?;
-    let mut image: DynamicImage = match channels {
-        1 => image.into_luma8().into(),
-        _ => image.into_rgb8().into(),
+/// Visits the pixels as RGB of 16 bits, a form that does not show how the file holds them.
+fn for_each_row(image: &DynamicImage, mut visit: impl FnMut(&[[u16; 3]])) {
+    let channels = usize::from(image.color().channel_count());
+    let (bytes, wide) = (image.as_bytes(), has_16_bits(image));
+    let (mut values, mut pixels) = (Vec::new(), Vec::new());
+    for row in bytes.chunks(bytes.len() / image.height() as usize) {
+        values.clear();
+        match wide {
+            true => values.extend_from_slice(bytemuck::cast_slice(row)),
+            false => values.extend(row.iter().map(|&byte| WIDENING * u16::from(byte))),
+        }
+        pixels.clear();
+        pixels.extend(values.chunks_exact(channels).map(|pixel| match *pixel {
+            [red, green, blue, ..] => [red, green, blue],
+            _ => [pixel[0]; 3],
+        }));
+        visit(&pixels);
+    }
+}
+
+pub struct Picture {
+    /// The bytes of `u16` values if it was decoded as `deep`, else of `u8` values.
+    pub planes: Vec<u8>,
+    /// A hash of its pixels at its own size.
+    pub identity: u64,
+}
+
+pub fn decode(path: &Path, shape: [usize; 3], crop: bool, deep: bool) -> Result<Picture> {
+    let [channels, height, width] = shape;
+    let image = open(path, deep)?;
+    let mut hash = Xxh3::with_seed(image.width().into());
+    for_each_row(&image, |row| hash.update(bytemuck::cast_slice(row)));
+    let mut image: DynamicImage = match (channels, deep && has_16_bits(&image)) {
+        (1, false) => image.into_luma8().into(),
+        (1, true) => image.into_luma16().into(),
+        (_, false) => image.into_rgb8().into(),
+        (_, true) => image.into_rgb16().into(),
     };
     let (own_width, own_height) = (image.width() as usize, image.height() as usize);
     if height == 1 && own_height > 1 {
@@ -121,7 +185,19 @@ pub fn decode(path: &Path, [channels, height, width]: [usize; 3], crop: bool) ->
         }
         image = image.resize_exact(width as u32, height as u32, FilterType::Triangle);
     }
-    let mut planes = vec![0; channels * height * width];
-    to_planes(image.as_bytes(), channels, &mut planes);
-    Ok(planes)
+    let planes = match (deep, channels) {
+        (false, _) => planes_of(image.as_bytes(), channels),
+        (true, 1) => planes_of(&image.into_luma16(), channels),
+        (true, _) => planes_of(&image.into_rgb16(), channels),
+    };
+    Ok(Picture {
+        planes,
+        identity: hash.digest(),
+    })
+}
+
+fn planes_of<T: bytemuck::Pod>(pixels: &[T], channels: usize) -> Vec<u8> {
+    let mut planes = pixels.to_vec();
+    to_planes(pixels, channels, &mut planes);
+    bytemuck::cast_slice(&planes).to_vec()
 }

@@ -1,5 +1,5 @@
-use image::ImageEncoder;
 use image::codecs::jpeg::JpegEncoder;
+use image::{ImageBuffer, ImageEncoder, ImageFormat};
 
 use super::*;
 
@@ -118,4 +118,89 @@ fn clips_become_mono_at_the_model_s_length() {
     assert_eq!(project.samples(&keys)[1][0], [-1., 0., 0.]);
     project.write("classes/yes/long.wav", &long[..long.len() - 7]);
     assert_refused(project.open(&keys), &["long.wav: it is truncated"]);
+}
+
+fn encoded(image: impl Into<image::DynamicImage>, format: ImageFormat) -> Vec<u8> {
+    let mut bytes = std::io::Cursor::new(Vec::new());
+    image.into().write_to(&mut bytes, format).unwrap();
+    bytes.into_inner()
+}
+
+#[test]
+fn sixteen_bits_are_kept_unless_the_weights_were_fitted_to_eight() {
+    let project = Project::new("1:1:2", 2);
+    let dim = ImageBuffer::from_fn(2, 1, |x, _| image::Luma([3 + 900 * x as u16]));
+    let veiled = ImageBuffer::from_fn(2, 1, |x, _| image::LumaA([5_u16, [65535, 0][x as usize]]));
+    let path = project.write("classes/a/dim.png", encoded(dim, ImageFormat::Png));
+    project.write("classes/a/veiled.png", encoded(veiled, ImageFormat::Png));
+    project.write("classes/b/plain.png", png(2, 1, |_, _| [7, 7, 7, 255]));
+    assert_eq!(
+        port(&project.samples(DIR), 0),
+        [[3. / 257., 903. / 257.], [5. / 257., 255.], [7., 7.]]
+    );
+    let stored = serde_json::from_str(r#"{"media": {"images": {"crop": false}}}"#).unwrap();
+    assert_eq!(
+        samples(&project.predict(path, &stored).unwrap())[0][0],
+        [0., 4.]
+    );
+}
+
+#[test]
+fn a_picture_s_identity_follows_its_pixels_alone() {
+    let identities = |input_shape| {
+        let project = Project::new(input_shape, 2);
+        let shade = |x, y| (10 * x + y) as u8;
+        let grey = image::GrayImage::from_fn(4, 2, |x, y| [shade(x, y)].into());
+        let wide = image::DynamicImage::from(grey.clone()).into_rgb16();
+        let folded = image::GrayImage::from_raw(2, 4, grey.to_vec()).unwrap();
+        let opaque = png(4, 2, |x, y| [shade(x, y), shade(x, y), shade(x, y), 255]);
+        project.write("classes/a/1.bmp", encoded(grey, ImageFormat::Bmp));
+        project.write("classes/a/2.png", encoded(wide, ImageFormat::Png));
+        project.write("classes/b/3.png", opaque);
+        project.write("classes/b/4.png", encoded(folded, ImageFormat::Png));
+        let source = project.open(DIR).unwrap().train.source;
+        [0, 1, 2, 3].map(|index| source.identity(index).unwrap().unwrap())
+    };
+    let [first, second, third, other] = identities("1:2:2");
+    assert!(first == second && first == third && first != other);
+    assert_eq!(identities("3:5:5"), [first, first, first, other]);
+}
+
+#[test]
+fn classes_that_differ_in_unicode_form_are_one() {
+    let project = Project::new("1:1:1", 2);
+    for folder in [
+        "classes/the\u{301}",
+        "classes/thé",
+        "classes/eau",
+        "others/THE\u{301}",
+    ] {
+        project.write(&format!("{folder}/1.png"), png(1, 1, |_, _| [0; 4]));
+    }
+    let keys = format!("{DIR} / [test_set] / type = dir / path = others");
+    let sets = project.open(&keys).unwrap();
+    assert_eq!(sets.fitted.classes("out").unwrap(), ["eau", "thé"]);
+    assert_eq!(
+        port(&samples(&sets.train), 1),
+        [[1., 0.], [0., 1.], [0., 1.]]
+    );
+    assert_eq!(port(&samples(&sets.test.unwrap()), 1), [[0., 1.]]);
+}
+
+#[test]
+fn formats_that_are_not_read_are_refused_by_name() {
+    let project = Project::new("1:1:1", 2);
+    let (webp, dot) = (b"RIFF\x04\0\0\0WEBP", png(1, 1, |_, _| [0; 4]));
+    let path = project.write("classes/a/1.webp", webp);
+    project.write("classes/b/2.WEBP", webp);
+    assert_refused(project.open(DIR), &["2 WebP file", "1.webp", "PNG"]);
+    assert_refused(project.predict(path, &Fitted::default()), &["is WebP"]);
+    project.write("classes/a/1.png", &dot);
+    project.write("classes/b/3.png", &dot);
+    project.write("classes/b/jingle.mp3", "no sample of an image model");
+    assert_refused(project.open(DIR), &["1 WebP file", "2.WEBP"]);
+    project.write("classes/b/2.png", webp);
+    assert_refused(project.open(DIR), &["2.png: despite its name it is WebP"]);
+    project.write("classes/b/2.png", &dot);
+    assert_eq!(project.samples(DIR).len(), 3);
 }

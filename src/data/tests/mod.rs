@@ -1,6 +1,7 @@
 //! Files in, the model's values out.
 
 mod arrays;
+mod clips;
 mod damaged;
 mod loading;
 mod media;
@@ -153,18 +154,10 @@ fn png(width: u32, height: u32, pixel: impl Fn(u32, u32) -> [u8; 4]) -> Vec<u8> 
 }
 
 fn wav(sample_rate: u32, channels: u16, samples: &[i16]) -> Vec<u8> {
-    let sample_format = hound::SampleFormat::Int;
-    let spec = hound::WavSpec {
-        channels,
+    let format = clips::Format {
         sample_rate,
-        bits_per_sample: 16,
-        sample_format,
+        channels,
+        ..clips::PCM
     };
-    let mut bytes = std::io::Cursor::new(Vec::new());
-    let mut writer = hound::WavWriter::new(&mut bytes, spec).unwrap();
-    samples
-        .iter()
-        .for_each(|&sample| writer.write_sample(sample).unwrap());
-    writer.finalize().unwrap();
-    bytes.into_inner()
+    format.file(bytemuck::cast_slice(samples))
 }
