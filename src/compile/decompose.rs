@@ -1,6 +1,6 @@
 //! Rewrites ops as others, so that few of them need a derivative or a kernel.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use anyhow::Result;
 
@@ -80,6 +80,7 @@ pub fn to_kernel_ops(graph: Graph) -> Result<Graph> {
             _ => None,
         })
         .collect();
+    let mut logits_of = HashMap::new();
     graph.rewrite(|b, id, inputs| {
         let node = &graph[id];
         match (&node.op, inputs) {
@@ -123,14 +124,20 @@ pub fn to_kernel_ops(graph: Graph) -> Result<Graph> {
             (Op::Norm { axes, epsilon }, &[x, gamma, beta]) => {
                 norm(b, [x, gamma, beta], axes, epsilon.0)
             }
-            (Op::Softmax, &[x]) => softmax(b, x),
+            (Op::Softmax, &[x]) => {
+                logits_of.insert(id, x);
+                let one = b.scalar(1.0);
+                Softmax::of(b, x)?.times(b, one)
+            }
+            // A factor for each row joins the division, at no cost for each element.
+            (Op::Binary(Binary::Mul), &[_, factor])
+                if graph[node.inputs[0]].op == Op::Softmax && b.shape(factor).ends_with(&[1]) =>
+            {
+                let logits = logits_of[&node.inputs[0]];
+                Softmax::of(b, logits)?.times(b, factor)
+            }
             (Op::SoftmaxCrossEntropy, &[logits, labels]) => {
-                let probabilities = softmax(b, logits)?;
-                let positive = b.offset(probabilities, 1e-20)?;
-                let log = b.unary(Unary::Log, positive)?;
-                let terms = b.mul(log, labels)?;
-                let sum = b.reduce(Reduction::Sum, terms, &[node.shape.len() - 1])?;
-                b.unary(Unary::Neg, sum)
+                Softmax::of(b, logits)?.cross_entropy(b, labels)
             }
             (
                 Op::Conv { .. } | Op::ConvTranspose { .. } | Op::ConvFilterGrad { .. },
@@ -267,12 +274,45 @@ fn norm(b: &mut Builder, [x, gamma, beta]: [Id; 3], axes: &[usize], epsilon: f32
     b.add(scaled, beta)
 }
 
-fn softmax(b: &mut Builder, x: Id) -> Result<Id> {
-    let last = [b.shape(x).len() - 1];
-    let largest = b.reduce(Reduction::Max, x, &last)?;
-    let lowered = b.sub(x, largest)?;
-    let powers = b.unary(Unary::Exp, lowered)?;
-    let (one, total) = (b.scalar(1.0), b.reduce(Reduction::Sum, powers, &last)?);
-    let share = b.div(one, total)?;
-    b.mul(powers, share)
+/// The parts of a softmax over the last axis.
+struct Softmax {
+    last: [usize; 1],
+    /// The logits less their largest.
+    lowered: Id,
+    powers: Id,
+    total: Id,
+}
+
+impl Softmax {
+    fn of(b: &mut Builder, x: Id) -> Result<Self> {
+        let last = [b.shape(x).len() - 1];
+        let largest = b.reduce(Reduction::Max, x, &last)?;
+        let lowered = b.sub(x, largest)?;
+        let powers = b.unary(Unary::Exp, lowered)?;
+        Ok(Self {
+            last,
+            lowered,
+            powers,
+            total: b.reduce(Reduction::Sum, powers, &last)?,
+        })
+    }
+
+    /// `factor` is the same along a row.
+    fn times(&self, b: &mut Builder, factor: Id) -> Result<Id> {
+        let share = b.div(factor, self.total)?;
+        b.mul(self.powers, share)
+    }
+
+    /// `Σy · ln total − Σ y · lowered`, which holds no probability that could underflow. Its sums
+    /// share a loop with that of the total.
+    fn cross_entropy(&self, b: &mut Builder, labels: Id) -> Result<Id> {
+        let lowest = b.scalar(f32::MIN);
+        let finite = b.binary(Binary::Max, self.lowered, lowest)?;
+        let terms = b.mul(finite, labels)?;
+        let matched = b.reduce(Reduction::Sum, terms, &self.last)?;
+        let mass = b.reduce(Reduction::Sum, labels, &self.last)?;
+        let log = b.unary(Unary::Log, self.total)?;
+        let spread = b.mul(mass, log)?;
+        b.sub(spread, matched)
+    }
 }

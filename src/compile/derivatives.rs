@@ -50,7 +50,9 @@ pub fn pull_back(b: &mut Builder, y: Id, node: &Node, operand: usize, g: Id) -> 
         }
         (Op::SoftmaxCrossEntropy, 0) => {
             let probabilities = b.softmax(x)?;
-            let error = b.sub(probabilities, inputs[1])?;
+            let mass = b.reduce(Reduction::Sum, inputs[1], &[shape.len() - 1])?;
+            let expected = b.mul(probabilities, mass)?;
+            let error = b.sub(expected, inputs[1])?;
             b.mul(error, g)?
         }
         (Op::MatMul, 0) => {

@@ -3,7 +3,7 @@
 
 use std::mem::take;
 
-use super::program::Step;
+use super::program::{Access, Step};
 use super::{Kernel, Medium, Program, Stash, View};
 
 /// Smaller buffers, such as a normalization's statistics, are not worth a step or the lost precision.
@@ -14,21 +14,17 @@ const SHORTEST_WAIT: usize = 6;
 pub fn stash(program: &mut Program, medium: Medium) {
     let count = program.buffers.len();
     let mut exact = vec![false; count];
-    program
-        .outputs
-        .iter()
-        .for_each(|view| exact[view.buffer] = true);
     if medium == Medium::Half {
+        find_index_sources(&mut program.steps, &mut exact);
         program
             .inputs
             .iter()
             .for_each(|view| exact[view.buffer] = true);
-        for step in &program.steps {
-            if let Kernel::Gather(gather) = &step.kernel {
-                exact[gather.indices.buffer] = true;
-            }
-        }
     }
+    program
+        .outputs
+        .iter()
+        .for_each(|view| exact[view.buffer] = true);
 
     let steps = take(&mut program.steps);
     // Each step with those that restore its operands and those that stash them.
@@ -73,4 +69,30 @@ pub fn stash(program: &mut Program, medium: Medium) {
         bundles.push(bundle);
     }
     program.steps = bundles.into_iter().flatten().collect();
+}
+
+/// Marks every buffer that an index is computed from, since the backward pass may compute it again
+/// from any of them.
+fn find_index_sources(steps: &mut [Step], sources: &mut [bool]) {
+    for step in steps.iter_mut().rev() {
+        if let Kernel::Sweep(sweep) = &mut step.kernel {
+            let outer = || sweep.ports.iter().map(|port| port.pieces.buffer);
+            let mut inner = Vec::from_iter(outer().map(|buffer| sources[buffer]));
+            inner.resize(sweep.body.buffers.len(), false);
+            find_index_sources(&mut sweep.body.steps, &mut inner);
+            for (buffer, source) in outer().zip(inner) {
+                sources[buffer] |= source;
+            }
+            continue;
+        }
+        let views = step.kernel.views();
+        let feeds = |(view, access): &(&mut View, Access)| access.writes && sources[view.buffer];
+        if views.iter().any(feeds) {
+            let read = views.iter().filter(|(_, access)| !access.writes);
+            read.for_each(|(view, _)| sources[view.buffer] = true);
+        }
+        if let Kernel::Gather(gather) = &step.kernel {
+            sources[gather.indices.buffer] = true;
+        }
+    }
 }

@@ -115,8 +115,11 @@ fn apply(node: &Node, operands: &[&Tensor]) -> Result<Tensor> {
         (Op::Reduce { kind, axes }, [x]) => result = reduce(*kind, x, axes),
         (Op::Softmax, [x]) => result = softmax(x),
         (Op::SoftmaxCrossEntropy, [logits, labels]) => {
-            let terms = softmax(logits).mapv(|p| -(p + 1e-20).ln()) * *labels;
-            result = reduce(Reduction::Sum, &terms, &[terms.ndim() - 1]);
+            let last = [logits.ndim() - 1];
+            let lowered = *logits - &reduce(Reduction::Max, logits, &last);
+            let total = reduce(Reduction::Sum, &lowered.mapv(f64::exp), &last);
+            let surprise = total.mapv(f64::ln) - lowered.mapv(|z| z.max(f64::MIN));
+            result = reduce(Reduction::Sum, &(surprise * *labels), &last);
         }
         (Op::MatMul, [a, b]) => result = matmul(a, b)?.into_shape_with_order(shape)?,
         (

@@ -146,6 +146,20 @@ impl Graph {
         }
     }
 
+    /// For each node, the most rows of any `Gather` whose indices are computed from it, else 0.
+    pub fn index_ranges(&self) -> Vec<usize> {
+        let mut ranges = vec![0; self.nodes.len()];
+        for (id, node) in self.iter().rev() {
+            for input in &node.inputs {
+                ranges[input.0] = ranges[input.0].max(ranges[id.0]);
+            }
+            if let (Op::Gather { axis, .. }, &[data, indices]) = (&node.op, &node.inputs[..]) {
+                ranges[indices.0] = ranges[indices.0].max(self[data].shape[*axis]);
+            }
+        }
+        ranges
+    }
+
     /// A constant node's values.
     pub fn constant(&self, id: Id) -> Option<&[f32]> {
         match &self[id].op {

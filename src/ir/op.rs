@@ -80,8 +80,8 @@ pub enum Op {
         epsilon: Scalar,
     },
 
-    /// `(logits, labels)` gives `−Σ y · ln(softmax(z) + 1e-20)` over the last axis, which stays with
-    /// size 1. Its derivative is `softmax(z) − y`, which takes each label row to sum to 1.
+    /// `(logits, labels)` gives `−Σ y · ln softmax(z)` over the last axis, which stays with size 1.
+    /// A label of 0 adds nothing, even where its logit is −∞.
     SoftmaxCrossEntropy,
     /// `(x, output gradient)` of a `Conv` gives its filter's gradient.
     ConvFilterGrad {

@@ -4,6 +4,7 @@ use std::f32::consts::FRAC_2_PI;
 
 use anyhow::{Result, bail};
 
+use super::attention::with_safe_mask;
 use super::{Context, LayerType, Order, Tensor};
 use crate::config::{Kind, Property};
 use crate::ir::{Binary, Builder, Id, Scalar, Unary};
@@ -38,7 +39,10 @@ pub const TYPES: &[LayerType] = &[LayerType::new(
 fn activation(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     let (x, name) = (inputs[0], cx.keys.get("activation"));
     let (id, order) = match name {
-        "softmax" => (cx.planar(&x)?, Order::PLANAR),
+        "softmax" => {
+            let scores = cx.planar(&x)?;
+            (with_safe_mask(cx, scores)?, Order::PLANAR)
+        }
         _ => (x.id, x.order),
     };
     let y = apply(cx.ops, name, id)?;

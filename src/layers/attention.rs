@@ -6,7 +6,7 @@ use super::dense::{LORA, project};
 use super::keys::{DROPOUT, WEIGHT_KEYS};
 use super::{Context, LayerType, Order, Tensor, mol_attention, spell};
 use crate::config::{Kind, Property, Table};
-use crate::ir::{Id, Reduction};
+use crate::ir::{Binary, Graph, Id, Op, Reduction};
 
 const CAUSAL: Property =
     Property::new("causal_mask", Kind::Bool, "Hide each query's later keys.").default("false");
@@ -96,8 +96,54 @@ pub const TYPES: &[LayerType] = &[
     ),
 ];
 
-/// `q·kᵀ`, with the future hidden under `causal_mask`.
-fn scores(cx: &mut Context, query: Id, key: Id, scaled: bool) -> Result<Id> {
+/// A mask counts as no lower than this, which is low enough for any score to be lost in it. So a
+/// query whose keys are all hidden, by −∞ too, weighs them alike.
+const HIDDEN: f32 = -1e9;
+/// Lower still, so that such a query cannot see the future either.
+const FUTURE: f32 = -1e10;
+
+/// `scores + mask`.
+fn masked(cx: &mut Context, scores: Id, mask: Id) -> Result<Id> {
+    let hidden = cx.ops.scalar(HIDDEN);
+    let mask = cx.ops.binary(Binary::Max, mask, hidden)?;
+    let sum = cx.ops.add(scores, mask)?;
+    match cx.is_training() {
+        // A score that is lost has no effect, and must get no gradient.
+        true => cx.ops.binary(Binary::Max, hidden, sum),
+        false => Ok(sum),
+    }
+}
+
+/// For a softmax that is written as a layer of its own: if `x` is scores plus a mask, which is a
+/// value that no weight bears on, makes that sum as `multi_head_attention` does.
+pub fn with_safe_mask(cx: &mut Context, x: Id) -> Result<Id> {
+    let graph = cx.ops.graph();
+    let (Op::Binary(Binary::Add), &[left, right]) = (&graph[x].op, &graph[x].inputs[..]) else {
+        return Ok(x);
+    };
+    match [left, right].map(|operand| is_from_data_alone(graph, operand)) {
+        [_, true] => masked(cx, left, right),
+        [true, false] => masked(cx, right, left),
+        [false, false] => Ok(x),
+    }
+}
+
+fn is_from_data_alone(graph: &Graph, id: Id) -> bool {
+    /// A longer computation makes no mask, and the search must stay short.
+    const MOST_OPS: usize = 32;
+    let mut pending = vec![id];
+    for _ in 0..MOST_OPS {
+        match pending.pop().map(|id| &graph[id]) {
+            None => return true,
+            Some(node) if matches!(node.op, Op::Param(_) | Op::MatMul) => return false,
+            Some(node) => pending.extend(&node.inputs),
+        }
+    }
+    false
+}
+
+/// `q·kᵀ + mask`, with the future hidden under `causal_mask`.
+fn scores(cx: &mut Context, query: Id, key: Id, scaled: bool, mask: Option<Id>) -> Result<Id> {
     let key = cx.ops.transpose_matrix(key)?;
     let mut scores = cx.ops.matmul(query, key)?;
     let last = cx.ops.shape(scores).len() - 1;
@@ -105,6 +151,9 @@ fn scores(cx: &mut Context, query: Id, key: Id, scaled: bool) -> Result<Id> {
         scores = cx
             .ops
             .scale(scores, 1.0 / (cx.ops.shape(query)[last] as f32).sqrt())?;
+    }
+    if let Some(mask) = mask {
+        scores = masked(cx, scores, mask)?;
     }
     if !cx.keys.get::<bool>("causal_mask") {
         return Ok(scores);
@@ -118,7 +167,7 @@ fn scores(cx: &mut Context, query: Id, key: Id, scaled: bool) -> Result<Id> {
     }
     let mask = cx.table(
         [queries, keys],
-        |query, key| if key > query { -1e10 } else { 0.0 },
+        |query, key| if key > query { FUTURE } else { 0.0 },
     )?;
     cx.ops.add(scores, mask)
 }
@@ -135,7 +184,7 @@ fn attention(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         cx.sequence(key, "key")?,
         cx.sequence(value, "value")?,
     );
-    let scores = scores(cx, query, key, cx.keys.get("scaled_dot_product"))?;
+    let scores = scores(cx, query, key, cx.keys.get("scaled_dot_product"), None)?;
     let weights = cx.ops.softmax(scores)?;
     let y = cx.ops.matmul(weights, value)?;
     cx.output(y, Order::PLANAR)
@@ -191,8 +240,7 @@ fn multi_head(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     let key = split_heads(cx, &inputs[1], "key", key_width)?;
     let value = split_heads(cx, &inputs[2], "value", value_width)?;
 
-    let mut scores = scores(cx, query, key, true)?;
-    if let Some(mask) = inputs.get(3) {
+    let mask = inputs.get(3).map(|mask| {
         let full = [heads, queries, keys];
         ensure!(
             mask.broadcasts_to(full),
@@ -200,9 +248,10 @@ fn multi_head(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
             spell(full),
             spell(mask.shape)
         );
-        let mask = mask.view(cx.ops, Order::PLANAR, 3)?;
-        scores = cx.ops.add(scores, mask)?;
-    }
+        mask.view(cx.ops, Order::PLANAR, 3)
+    });
+    let mask = mask.transpose()?;
+    let scores = scores(cx, query, key, true, mask)?;
     let before = cx.ops.softmax(scores)?;
     let after = cx.dropout(before)?;
     let by_head = cx.ops.matmul(after, value)?;

@@ -51,6 +51,7 @@ pub struct ModelOptions<'a> {
     pub weight_type: TensorType,
     pub activation_type: TensorType,
     pub class_weights: &'a ClassWeights,
+    pub shares_by_name: bool,
 }
 
 /// What formulas leave behind, beside their outputs.

@@ -1,12 +1,16 @@
 //! Matrices applied along the width, with or without LoRA, and embeddings.
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
 use super::keys::WEIGHT_KEYS;
 use super::{Context, LayerType, Order, Tensor};
 use crate::config::{Kind, Property, Table};
 use crate::ir::Id;
 use crate::weights::{Initializer, Role, WeightSpec};
+
+/// The name of an embedding's weight.
+const TABLE: &str = "Embedding";
+const MOST_IDS: usize = 1 << f32::MANTISSA_DIGITS;
 
 pub const UNIT: Table = &[Property::new("unit", Kind::Positive, "The output's width.").required()];
 
@@ -53,6 +57,12 @@ fn fully_connected(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     cx.output(y, Order::PLANAR)
 }
 
+fn is_tied_to_an_embedding(cx: &Context) -> bool {
+    cx.layer.kind.name == "fully_connected"
+        && !cx.model.shares_by_name
+        && (cx.effects.weights).has(&format!("{}/{TABLE}", cx.layer.owner()))
+}
+
 /// `x·weight + bias` on the last axis, with weights whose names start with `stem`. Under `lora_rank`
 /// those are frozen, and an `adapted` projection gains the pair of matrices.
 pub fn project(cx: &mut Context, x: Id, stem: &str, units: usize, adapted: bool) -> Result<Id> {
@@ -62,11 +72,13 @@ pub fn project(cx: &mut Context, x: Id, stem: &str, units: usize, adapted: bool)
         trainable: rank.is_none(),
         ..spec
     };
-    let weight = cx.declare(base(cx.weight_spec(
-        &format!("{stem}weight"),
-        &[width, units],
-        Role::Kernel,
-    )))?;
+    let weight = if is_tied_to_an_embedding(cx) {
+        let table = cx.declare(base(cx.weight_spec(TABLE, &[units, width], Role::Table)))?;
+        cx.ops.transpose_matrix(table)?
+    } else {
+        let name = format!("{stem}weight");
+        cx.declare(base(cx.weight_spec(&name, &[width, units], Role::Kernel)))?
+    };
     let mut y = cx.ops.matmul(x, weight)?;
     if !cx.keys.get::<bool>("disable_bias") {
         let bias = cx.declare(base(cx.bias_spec(&format!("{stem}bias"), units)))?;
@@ -99,7 +111,15 @@ pub fn project(cx: &mut Context, x: Id, stem: &str, units: usize, adapted: bool)
 fn embedding(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     let ids = cx.vector(&inputs[0], "input")?;
     let shape = [cx.keys.get("in_dim"), cx.keys.get("out_dim")];
-    let table = cx.declare(cx.weight_spec("Embedding", &shape, Role::Table))?;
+    if shape[0] > MOST_IDS {
+        let message = format!(
+            "ids are float32, which cannot hold whole numbers above {MOST_IDS} exactly, \
+             so neighbouring ids would share a row"
+        );
+        let error = cx.keys.error("in_dim", message);
+        bail!(error.help("number the ids that occur from 0, without gaps"));
+    }
+    let table = cx.declare(cx.weight_spec(TABLE, &shape, Role::Table))?;
     let rows = cx.ops.gather(table, ids, 0, 0)?;
     cx.output(rows, Order::PLANAR)
 }

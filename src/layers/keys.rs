@@ -89,7 +89,7 @@ pub const COMMON_KEYS: Table = &[
     Property::new(
         "shared_from",
         Kind::Text,
-        "Use the weights filed under this name.",
+        "Use the weights of this layer. A fully_connected can take an embedding's, transposed.",
     ),
     Property::new(
         "clip_grad_by_norm",

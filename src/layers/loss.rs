@@ -3,9 +3,10 @@
 use anyhow::Result;
 
 use super::activation::{self, softplus};
+use super::attention::with_safe_mask;
 use super::{Context, LayerType, Order, Tensor};
 use crate::config::{Kind, Property, Table};
-use crate::ir::{Binary, Id, Reduction, Unary};
+use crate::ir::{Binary, Id, Op, Reduction, Unary};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Loss {
@@ -144,10 +145,15 @@ fn huber(cx: &mut Context, error: Id) -> Result<Id> {
     cx.ops.mul(capped, rest)
 }
 
-fn smoothed(cx: &mut Context, label: Id, classes: usize) -> Result<Id> {
+/// Spreads a share of each label's `mass` evenly over the classes.
+fn smoothed(cx: &mut Context, label: Id, mass: Id, classes: usize) -> Result<Id> {
     let share: f32 = cx.keys.get("label_smoothing");
+    if share == 0.0 {
+        return Ok(label);
+    }
     let kept = cx.ops.scale(label, 1.0 - share)?;
-    cx.ops.offset(kept, share / classes as f32)
+    let spread = cx.ops.scale(mass, share / classes as f32)?;
+    cx.ops.add(kept, spread)
 }
 
 /// The class weights, if they bear on this loss in this mode. Their number is checked in any mode.
@@ -166,26 +172,27 @@ fn class_weights<'a>(cx: &Context<'a>, classes: usize) -> Result<Option<&'a [f32
     Ok(cx.is_training().then_some(weights))
 }
 
-/// Scales each row of `terms` by the weight of its label's class.
-fn weigh_rows(cx: &mut Context, terms: Id, label: Id, weights: Option<&[f32]>) -> Result<Id> {
+/// Scales each class's share of a label by its weight.
+fn weighted(cx: &mut Context, label: Id, weights: Option<&[f32]>) -> Result<Id> {
     let Some(weights) = weights else {
-        return Ok(terms);
+        return Ok(label);
     };
     let weights = cx.ops.constant(weights, &[weights.len()])?;
-    let weighted = cx.ops.mul(label, weights)?;
-    let last_axis = cx.ops.shape(label).len() - 1;
-    let factors = cx.ops.reduce(Reduction::Sum, weighted, &[last_axis])?;
-    cx.ops.mul(terms, factors)
+    cx.ops.mul(label, weights)
 }
 
 fn cross_softmax(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     let classes = inputs[0].shape[2];
     let weights = class_weights(cx, classes)?;
     let (logits, label) = with_label(cx, &inputs[0])?;
+    let logits = with_safe_mask(cx, logits)?;
     if let Some(label) = label {
-        let target = smoothed(cx, label, classes)?;
+        let label = weighted(cx, label, weights)?;
+        // Padding, a row of zeros, has nothing to spread.
+        let last_axis = cx.ops.shape(label).len() - 1;
+        let mass = cx.ops.reduce(Reduction::Sum, label, &[last_axis])?;
+        let target = smoothed(cx, label, mass, classes)?;
         let terms = cx.ops.softmax_cross_entropy(logits, target)?;
-        let terms = weigh_rows(cx, terms, label, weights)?;
         add_loss(cx, terms, 1)?;
     }
     let probabilities = cx.ops.softmax(logits)?;
@@ -206,7 +213,8 @@ fn cross_sigmoid(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     }
     let weights = class_weights(cx, width.max(2))?;
     if let (logits, Some(label)) = with_label(cx, &x)? {
-        let target = smoothed(cx, label, 2)?;
+        let whole = cx.ops.scalar(1.0);
+        let target = smoothed(cx, label, whole, 2)?;
         let (soft, matched) = (softplus(cx.ops, logits)?, cx.ops.mul(logits, target)?);
         let mut terms = cx.ops.sub(soft, matched)?;
         if let Some(weights) = weights {
@@ -232,17 +240,46 @@ fn kld(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     let x = inputs[0];
     let weights = class_weights(cx, x.shape[2])?;
     if let (prediction, Some(label)) = with_label(cx, &x)? {
-        // The offset keeps the logarithm finite, so that a label of 0 gives a term of 0.
-        let [expected, predicted] = [label, prediction].map(|probabilities| {
-            let above_zero = cx.ops.offset(probabilities, 1e-20)?;
-            cx.ops.unary(Unary::Log, above_zero)
-        });
-        let surprise = cx.ops.sub(expected?, predicted?)?;
-        let terms = cx.ops.mul(label, surprise)?;
-        let terms = weigh_rows(cx, terms, label, weights)?;
-        add_loss(cx, terms, 1)?;
+        let target = weighted(cx, label, weights)?;
+        let unavoidable = entropy_terms(cx, label, target)?;
+        let unavoidable = cx.ops.sum_all(unavoidable)?;
+        let actual = cross_entropy_terms(cx, prediction, target)?;
+        let actual = cx.ops.sum_all(actual)?;
+        let divergence = cx.ops.sub(actual, unavoidable)?;
+        add_loss(cx, divergence, 1)?;
     }
     Ok(vec![x])
+}
+
+/// `−target · ln p`. A `p` of 0 counts as the smallest float, so that a target of 0 gives 0.
+fn entropy_terms(cx: &mut Context, probabilities: Id, target: Id) -> Result<Id> {
+    let is_zero = cx.with_scalar(Binary::Equal, probabilities, 0.0)?;
+    let smallest = cx.ops.scalar(f32::MIN_POSITIVE);
+    let positive = cx.ops.select(is_zero, smallest, probabilities)?;
+    let log = cx.ops.unary(Unary::Log, positive)?;
+    let surprise = cx.ops.unary(Unary::Neg, log)?;
+    cx.ops.mul(target, surprise)
+}
+
+/// Terms with the same sum, from the logits if there are any: a probability that has underflowed
+/// would cap the loss and stop the gradient.
+fn cross_entropy_terms(cx: &mut Context, prediction: Id, target: Id) -> Result<Id> {
+    let graph = cx.ops.graph();
+    let source = match graph[prediction].op {
+        Op::Reshape => &graph[graph[prediction].inputs[0]],
+        _ => &graph[prediction],
+    }
+    .clone();
+    let as_source = cx.ops.reshape(target, &source.shape)?;
+    match source.op {
+        Op::Softmax => cx.ops.softmax_cross_entropy(source.inputs[0], as_source),
+        Op::Unary(Unary::Sigmoid) => {
+            let negated = cx.ops.unary(Unary::Neg, source.inputs[0])?;
+            let surprise = softplus(cx.ops, negated)?;
+            cx.ops.mul(as_source, surprise)
+        }
+        _ => entropy_terms(cx, prediction, target),
+    }
 }
 
 fn constant_derivative(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {

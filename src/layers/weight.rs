@@ -31,6 +31,10 @@ impl Declared {
         }
     }
 
+    pub(super) fn has(&self, name: &str) -> bool {
+        self.index_of.contains_key(name)
+    }
+
     fn add(&mut self, spec: WeightSpec, cause: &Span) -> Result<usize, Diagnostic> {
         let Some(&index) = self.index_of.get(&spec.name) else {
             self.index_of.insert(spec.name.clone(), self.specs.len());
@@ -220,13 +224,20 @@ impl Context<'_> {
 
     /// Refuses a `weight_dtype` that none of the weights declared since `first_use` has taken.
     pub fn check_weight_type(&self, first_use: usize) -> Result<()> {
-        let Declared { specs, uses, .. } = &self.effects.weights;
+        let Declared {
+            specs,
+            uses,
+            origins,
+            ..
+        } = &self.effects.weights;
         let used = &uses[first_use..];
         let written = self
             .keys
             .get::<Option<&str>>("weight_dtype")
             .unwrap_or("FP32");
+        // A list that came complete has been checked.
         if written == "FP32"
+            || origins.len() < specs.len()
             || used
                 .iter()
                 .any(|&index| specs[index].dtype.name() == written)

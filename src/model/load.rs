@@ -64,7 +64,7 @@ impl Model {
             .iter()
             .filter_map(|node| node.keys().get::<Option<f32>>("loss_scale"));
         if !settings.keys.is_set("loss_scale") {
-            settings.loss_scale = layer_scales.reduce(f32::max).unwrap_or(1.0);
+            settings.loss_scale = layer_scales.reduce(f32::max).unwrap_or(settings.loss_scale);
         }
         let mut model = Self {
             path: path.to_owned(),

@@ -8,10 +8,12 @@ use super::net::{Link, Net, Node};
 use super::{Model, Port};
 use crate::config::Connection;
 use crate::diagnostic::Diagnostic;
-use crate::ir::{Builder, Graph, Id, ParamRef};
+use crate::ir::{Builder, Graph, Id, Op, ParamRef, Unary};
 use crate::layers::{Context, Declared, Effects, Mode, ModelOptions, Order, Shape, Tensor, spell};
 
 const MOST_OPS: usize = 1_000_000;
+/// FP16 holds every whole number from 0 to 2048.
+pub const IDS_IN_FP16: usize = 2049;
 
 impl Model {
     /// The ops for `rows` samples. Input slots hold the inputs and then the labels, each
@@ -34,7 +36,25 @@ impl Model {
             results.truncate(1);
             results.extend(lowering.outputs()?.into_iter().map(|(_, id)| id));
         }
-        Ok(lowering.finish(results))
+        let graph = lowering.finish(results);
+        if matches!(mode, Mode::Train { .. }) {
+            self.check_casts(&graph)?;
+        }
+        Ok(graph)
+    }
+
+    fn check_casts(&self, graph: &Graph) -> Result<()> {
+        for ((id, node), range) in graph.iter().zip(graph.index_ranges()) {
+            if node.op == Op::Unary(Unary::RoundToHalf) && range > IDS_IN_FP16 {
+                let cast = &self.net.nodes[self.net.positions()[graph.layer_name(id)]];
+                let message = format!(
+                    "this cast would round ids: they pick one of {range} rows, and FP16 is exact only up to 2048"
+                );
+                let error = cast.keys().error("tensor_dtype", message);
+                bail!(error.help("pass the ids on without it"));
+            }
+        }
+        Ok(())
     }
 
     pub(super) fn lower_layers(

@@ -9,6 +9,8 @@ use crate::weights::{TensorType, WeightSpec};
 
 const NAMES: Kind = Kind::List(&Kind::Connection);
 const PATTERNS: Kind = Kind::List(&Kind::Text);
+/// Too high a scale costs a few attempts at the first step; too low a one loses small gradients.
+const FIRST_LOSS_SCALE: f32 = 65536.0;
 
 pub const MODEL_KEYS: Table = &[
     Property::new("type", Kind::Text, "No effect."),
@@ -84,8 +86,14 @@ pub const MODEL_KEYS: Table = &[
     Property::new(
         "loss_scale",
         Kind::AboveZero,
-        "With FP16, the first factor by which gradients are kept from underflowing.",
+        "With FP16, the first factor by which gradients are kept from underflowing. Left out, 65536.",
     ),
+    Property::new(
+        "share_by_name",
+        Kind::Bool,
+        "As in NNTrainer, shared_from shares only weights of the same name, which may be none.",
+    )
+    .added(),
     Property::new(
         "bin_cpu",
         Kind::Choice(&["x86_64", "arm"]),
@@ -159,13 +167,19 @@ impl Settings {
             memory_limit: keys.get("memory_limit"),
             swap_folder: keys.get::<bool>("fsu").then_some(swap_folder),
             half_activations: activation_type == TensorType::Fp16,
-            loss_scale: keys.get::<Option<f32>>("loss_scale").unwrap_or(1.0),
+            loss_scale: keys
+                .get::<Option<f32>>("loss_scale")
+                .unwrap_or(FIRST_LOSS_SCALE),
             class_weights: errors
                 .check(class_weights(&keys))
                 .unwrap_or(ClassWeights::Equal),
             keys,
             weight_type,
         }
+    }
+
+    pub(super) fn shares_by_name(&self) -> bool {
+        self.keys.get::<Option<bool>>("share_by_name") == Some(true)
     }
 
     pub(super) fn for_layers(&self) -> ModelOptions<'_> {
@@ -178,6 +192,7 @@ impl Settings {
                 TensorType::Fp32
             },
             class_weights: &self.class_weights,
+            shares_by_name: self.shares_by_name(),
         }
     }
 

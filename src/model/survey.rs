@@ -1,18 +1,18 @@
 //! A first lowering, for one sample, which finds a model's shapes, weights and remaining mistakes.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
 use anyhow::Result;
 use serde::Serialize;
 
-use super::lower::Lowering;
+use super::lower::{IDS_IN_FP16, Lowering};
 use super::net::{Net, Node};
 use super::{ClassWeights, Label, Model, Port};
 use crate::diagnostic::{Diagnostic, Diagnostics};
-use crate::ir::Id;
+use crate::ir::{Graph, Id, Op};
 use crate::layers::{Declared, Mode, Shape};
-use crate::weights::WeightSpec;
+use crate::weights::{TensorType, WeightSpec};
 
 /// Over a trillion values, far above any machine that we train on.
 const MOST_PARAMETERS: u64 = 1 << 40;
@@ -89,7 +89,11 @@ pub fn complete(model: &mut Model, errors: &mut Diagnostics) -> Result<()> {
             "`class_weights` needs a cross entropy or kld loss",
         ));
     }
+    if errors.is_empty() && !model.settings.shares_by_name() {
+        check_sharing(net, &lowering.effects.weights, &uses, errors);
+    }
     errors.finish()?;
+    keep_ids_exact(lowering.ops.graph(), &mut lowering.effects.weights.specs);
 
     let outputs: Vec<_> = lowering
         .outputs()?
@@ -164,6 +168,58 @@ fn lower_what_is_sound<'a>(
         uses.push(first_use..weights.uses.len());
     }
     (layers, uses)
+}
+
+/// Refuses a `shared_from` that leaves a layer with a first weight that the other does not use.
+fn check_sharing(net: &Net, declared: &Declared, uses: &[Range<usize>], errors: &mut Diagnostics) {
+    let weights_of = |layer: usize| &declared.uses[uses[layer].clone()];
+    let mut users = vec![0; declared.specs.len()];
+    declared.uses.iter().for_each(|&weight| users[weight] += 1);
+    let positions = net.positions();
+    // The steps of an unrolled cell repeat one mistake.
+    let mut reported = HashSet::new();
+    for (layer, node) in net.nodes.iter().enumerate() {
+        let (keys, owner) = (node.keys(), positions.get(node.layer.owner()));
+        let is_shared = |weight: &usize| match owner {
+            Some(&owner) => weights_of(owner).contains(weight),
+            None => users[*weight] > 1,
+        };
+        if weights_of(layer).first().is_none_or(is_shared)
+            || !reported.insert(keys.span_of("shared_from"))
+        {
+            continue;
+        }
+        let (name, kind) = (node.layer.owner(), node.kind());
+        let error = keys.error(
+            "shared_from",
+            format!("`shared_from` shares nothing: `{name}` has no weight for a {kind} layer"),
+        );
+        let advice = match owner.map(|&owner| &net.nodes[owner]) {
+            Some(owner) if owner.layer.owner() != name => {
+                format!(
+                    "[{name}] borrows its own; write `shared_from = {}`",
+                    owner.layer.owner()
+                )
+            }
+            _ => "name a layer of the same type, or for a fully_connected an embedding before it"
+                .to_owned(),
+        };
+        errors.push(error.help(advice).help(
+            "to load weights that were trained with separate copies, write `share_by_name = true` in [Model]",
+        ));
+    }
+}
+
+/// A weight that ids are computed from, such as a table of other ids, is not stored as FP16.
+fn keep_ids_exact(graph: &Graph, specs: &mut [WeightSpec]) {
+    for ((_, node), range) in graph.iter().zip(graph.index_ranges()) {
+        if let Op::Param(param) = node.op
+            && range > IDS_IN_FP16
+            && specs[param.weight].dtype == TensorType::Fp16
+        {
+            specs[param.weight].dtype = TensorType::Fp32;
+        }
+    }
 }
 
 /// A `.bin` holds a shared weight once: with its last user if it is trained, else with its first.

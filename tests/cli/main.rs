@@ -5,6 +5,7 @@ mod data;
 mod export;
 mod finetune;
 mod folders;
+mod gradients;
 mod init;
 mod inspect;
 mod language;

@@ -231,7 +231,7 @@ fn softmax_and_its_loss() {
     });
     check("cross entropy", 3, |net| {
         let (logits, labels) = (net.probe(&[4, 21])?, net.input(&[4, 21])?);
-        let labels = net.b.softmax(labels)?;
+        let labels = net.b.unary(Unary::Relu, labels)?;
         net.b.softmax_cross_entropy(logits, labels)
     });
 }

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 
 use self::element::Element;
-use super::ports::Ports;
+use super::ports::{Ports, Target};
 use super::source::Source;
 use super::storage::{Storage, first_bytes};
 
@@ -115,6 +115,8 @@ pub struct Arrays {
     /// The channels of an image that is stored as `[H, W, C]`.
     channels_last: Option<usize>,
     labels: Option<Array>,
+    /// Each label's size, and what its values mean.
+    targets: Vec<(usize, Target)>,
 }
 
 impl Arrays {
@@ -158,6 +160,7 @@ impl Arrays {
             inputs,
             channels_last: None,
             labels: None,
+            targets: Vec::new(),
         })
     }
 
@@ -205,6 +208,12 @@ impl Arrays {
             inputs,
             channels_last,
             labels,
+            targets: Vec::from_iter(
+                ports
+                    .labels
+                    .iter()
+                    .map(|(port, target)| (port.size(), *target)),
+            ),
         })
     }
 }
@@ -243,6 +252,48 @@ fn open_labels(format: Format, path: &Path, inputs: &Array, ports: &Ports) -> Re
     Ok(labels)
 }
 
+fn class_number(label: f32, classes: usize) -> Result<usize> {
+    ensure!(
+        label.fract() == 0.0,
+        "it is {label}, and a class number is a whole number"
+    );
+    ensure!(
+        label >= 0.0,
+        "it is {label}, and class numbers cannot be negative: they count from 0\n\
+         if it marks padding or a position to ignore, save the labels one-hot, \
+         with a row of zeros there"
+    );
+    ensure!(
+        label < classes as f32,
+        "it is {label}, but the model has {classes} classes, numbered from 0; \
+         the last layer's `unit` must be above the largest label"
+    );
+    Ok(label as usize)
+}
+
+/// With other labels, a cross entropy has no minimum.
+fn check_probabilities(mut labels: &[f32], targets: &[(usize, Target)]) -> Result<()> {
+    for &(size, target) in targets {
+        let (own, rest) = labels.split_at(size);
+        labels = rest;
+        let (most, advice) = match target {
+            Target::Class => (
+                f32::INFINITY,
+                "a negative share of a class; to ignore a position, give it a row of zeros",
+            ),
+            Target::Flags => (
+                1.0,
+                "but a sigmoid's labels run from 0 to 1, and none means to ignore it",
+            ),
+            Target::Values => continue,
+        };
+        if let Some(value) = own.iter().find(|&&value| value < 0.0 || value > most) {
+            bail!("it holds {value}, {advice}");
+        }
+    }
+    Ok(())
+}
+
 impl Source for Arrays {
     fn len(&self) -> usize {
         self.inputs.len
@@ -258,22 +309,17 @@ impl Source for Arrays {
         let Some(array) = &self.labels else {
             return Ok(());
         };
+        let place = || format!("{}: label {}", array.path.display(), index + 1);
         if array.record_size() == labels.len() {
-            return array.read(index, labels);
+            array.read(index, labels)?;
+            return check_probabilities(labels, &self.targets).with_context(place);
         }
         scratch.resize(array.record_size(), 0.0);
         array.read(index, scratch)?;
         let classes = labels.len() / scratch.len();
         labels.fill(0.0);
         for (&class, row) in scratch.iter().zip(labels.chunks_mut(classes)) {
-            ensure!(
-                class.fract() == 0.0 && (0.0..classes as f32).contains(&class),
-                "{}: label {} is {class}, but the model has {classes} classes, numbered from 0; \
-                 the last layer's `unit` must be above the largest label",
-                array.path.display(),
-                index + 1
-            );
-            row[class as usize] = 1.0;
+            row[class_number(class, classes).with_context(place)?] = 1.0;
         }
         Ok(())
     }

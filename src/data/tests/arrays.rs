@@ -66,7 +66,7 @@ fn idx_class_numbers_become_one_hot() {
     );
 
     project.write("y", idx(&[2], &[2, 3]));
-    assert_refused(project.open(IDX), &["label 2 is 3", "3 classes"]);
+    assert_refused(project.open(IDX), &["label 2: it is 3", "3 classes"]);
     project.write("y", idx(&[1], &[2]));
     assert_refused(project.open(IDX), &["2 samples", "1 labels"]);
     project.write("x", &images[..images.len() - 1]);
@@ -167,4 +167,37 @@ fn random_samples_are_in_range_with_one_hot_labels() {
             .iter()
             .all(|count| (70..130).contains(count))
     );
+}
+
+#[test]
+fn labels_that_no_class_has_are_refused_for_what_they_are() {
+    let mut project = Project::new("1", 2);
+    project.write("x", npy("|u1", "False", "(1, 1)", &[0]));
+    let keys = "type = npy / path = x / label_path = y";
+    for (loss, labels, cause) in [
+        (
+            "cross_softmax",
+            &[-100_f32][..],
+            "-100, and class numbers cannot be negative",
+        ),
+        (
+            "cross_softmax",
+            &[0.5],
+            "0.5, and a class number is a whole number",
+        ),
+        ("cross_softmax", &[-100., -100.], "-100, a negative share"),
+        (
+            "cross_sigmoid",
+            &[0., 255.],
+            "255, but a sigmoid's labels run from 0 to 1",
+        ),
+    ] {
+        project.loss = loss;
+        let shape = format!("(1, {})", labels.len());
+        project.write(
+            "y",
+            npy("<f4", "False", &shape, bytemuck::cast_slice(labels)),
+        );
+        assert_refused(project.open(keys), &["label 1", cause]);
+    }
 }

@@ -44,14 +44,7 @@ fn report_unknown_names(net: &Net, names: &HashSet<String>, errors: &mut Diagnos
             && users[owner] == 1
             && owner != node.name()
         {
-            let line = node.keys().span_of("shared_from");
-            if names.contains(owner) {
-                tracing::warn!(
-                    "{line}: [{owner}] has its own `shared_from`, which is not followed, so nothing is \
-         shared"
-                );
-            }
-            named.push((owner, line));
+            named.push((owner, node.keys().span_of("shared_from")));
         }
         for (name, span) in named {
             if !names.contains(name) && !errors.is_full() && reported.insert(span) {
