@@ -220,21 +220,13 @@ impl Reader {
         for (row, position) in positions.enumerate() {
             let index = self.index_at(position);
             source.read(index, &mut room.sample, &mut room.scratch)?;
-            let mut augmentation = augmentation.as_ref().zip(self.augmentation_seed);
+            let moves = (augmentation.as_ref().zip(self.augmentation_seed))
+                .map(|(how, seed)| (how, how.draw(mix(&[seed, index as u64]))));
             let parts = ports.cut(&room.sample).zip(&**scaling);
-            for (slot, (values, affine)) in slots.iter_mut().zip(parts) {
+            for (port, (slot, (values, affine))) in slots.iter_mut().zip(parts).enumerate() {
                 let out = &mut slot.as_mut()[row * values.len()..][..values.len()];
-                match augmentation.take() {
-                    Some((augmentation, seed)) => {
-                        let seed = mix(&[seed, index as u64]);
-                        augmentation.apply(
-                            seed,
-                            ports.inputs[0].shape,
-                            values,
-                            out,
-                            &mut room.taps,
-                        );
-                    }
+                match moves {
+                    Some((how, moves)) => how.apply(moves, port, values, out, &mut room.taps),
                     None => out.copy_from_slice(values),
                 }
                 if let Some(affine) = affine {

@@ -64,7 +64,10 @@ impl Sets {
         fit_scaling(keys, &ports, Some(&*train), &mut fitted)?;
         let set = |source| Set::checked(source, &ports, &fitted).map(|set| set.with_keys(keys));
         Ok(Self {
-            train: set(train)?,
+            train: Set {
+                augmentation: Augmentation::new(keys, model, &fitted)?,
+                ..set(train)?
+            },
             valid: match held_out {
                 Some(source) => Some(set(source)?),
                 None => Set::open(model, Split::Valid, &fitted)?,
@@ -339,9 +342,7 @@ fn fit_scaling(
 
 /// Whether every epoch trains on the same samples, if in another order.
 pub fn repeats_exactly(model: &Model) -> bool {
-    section(model, Split::Train)
-        .and_then(Augmentation::of_keys)
-        .is_none()
+    !section(model, Split::Train).is_some_and(Augmentation::is_asked_for)
 }
 
 /// The memory that loading takes during training, from the sections alone.

@@ -22,7 +22,7 @@ pub struct Set {
     pub(super) shuffle: bool,
     pub(super) drop_last: bool,
     pub(super) buffer_size: usize,
-    checksum: u32,
+    pub(super) checksum: u32,
 }
 
 impl Set {
@@ -62,7 +62,6 @@ impl Set {
 
     pub(super) fn with_keys(self, keys: &Properties) -> Self {
         Self {
-            augmentation: Augmentation::of_keys(keys),
             shuffle: keys.get("shuffle"),
             drop_last: keys.get("drop_last"),
             buffer_size: keys.get("buffer_size"),
@@ -96,6 +95,8 @@ impl Set {
             let values = &sample[start..][..self.ports.labels[label].0.size()];
             values
                 .chunks(classes)
+                // A row of zeros is padding.
+                .filter(|row| classes == 1 || row.iter().any(|&value| value != 0.0))
                 .for_each(|row| counts[class_of(row)] += 1);
             Ok(())
         })?;

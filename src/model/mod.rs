@@ -1,6 +1,7 @@
 //! A model file as a graph of layers: reading it, the passes over it, and lowering it to ops.
 
 mod backbone;
+mod geometry;
 mod inputs;
 mod load;
 mod lower;
@@ -17,6 +18,7 @@ use std::path::PathBuf;
 
 pub use crate::layers::ClassWeights;
 pub use backbone::{BACKBONE_KEYS, UNROLL_KEYS};
+pub use geometry::{Grid, Relation};
 pub use load::Extensions;
 pub use passes::pass_names;
 pub use settings::{MODEL_KEYS, Settings};

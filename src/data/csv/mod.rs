@@ -3,6 +3,7 @@
 //! `sheet` gives rows of cells, `survey` counts what the columns hold, `fit` makes a `Schema` of
 //! that, and `encode` writes the rows as floats to the spool that a `Table` reads.
 
+mod axes;
 mod cell;
 mod describe;
 mod dialect;

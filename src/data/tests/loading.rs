@@ -90,11 +90,9 @@ fn an_epoch_depends_on_its_seed_and_number_and_resumes_anywhere() {
 #[test]
 fn augmentation_changes_each_epoch_and_spares_validation() {
     let project = Project::new("1:1:2", 2);
-    project.write(
-        "t.csv",
-        format!("a,b,kind\n{}", "1,2,x\n1,2,y\n".repeat(50)),
-    );
-    let keys = "type = csv / path = t.csv / label = kind / flip = horizontal / \
+    project.write("x", idx(&[100, 2], &[1, 2].repeat(100)));
+    project.write("y", idx(&[100], &[0, 1].repeat(50)));
+    let keys = "type = idx / path = x / label_path = y / flip = horizontal / \
                 validation_split = 0.2 / shuffle = false";
     let Sets { train, valid, .. } = project.open(keys).unwrap();
     let first = Epoch {

@@ -1,6 +1,7 @@
 //! Files in, the model's values out.
 
 mod arrays;
+mod augmentation;
 mod clips;
 mod damaged;
 mod loading;
@@ -8,7 +9,7 @@ mod media;
 mod tables;
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use tempfile::TempDir;
@@ -59,15 +60,7 @@ impl Project {
              input_shape = {input_shape} / \
              flatten = true / [dense] / type = fully_connected / unit = {units} / [out] / type = {loss}"
         );
-        let extensions = Extensions {
-            model_keys: &[],
-            data_section: parse_section,
-        };
-        Model::load(
-            &self.write("model.ini", ini.replace(" / ", "\n")),
-            &[],
-            &extensions,
-        )
+        load(&self.write("model.ini", ini.replace(" / ", "\n")))
     }
 
     fn open(&self, keys: &str) -> Result<Sets> {
@@ -82,6 +75,14 @@ impl Project {
     fn predict(&self, path: PathBuf, fitted: &Fitted) -> Result<Set> {
         Set::for_prediction(None, &self.model("type = random")?.inputs, &[path], fitted)
     }
+}
+
+fn load(path: &Path) -> Result<Model> {
+    let extensions = Extensions {
+        model_keys: &[],
+        data_section: parse_section,
+    };
+    Model::load(path, &[], &extensions)
 }
 
 fn samples(set: &Set) -> Vec<Sample> {

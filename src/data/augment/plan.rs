@@ -1,0 +1,204 @@
+//! Decides what augmentation moves, and refuses what would spoil the samples.
+
+use anyhow::{Result, bail};
+
+use super::{Augmentation, Part, pitch};
+use crate::config::Properties;
+use crate::data::fitted::Fitted;
+use crate::data::ports::{Ports, Target, describe};
+use crate::model::{Grid, Model, Relation};
+
+/// What a section's keys ask for. Each pair is `[rows, columns]`.
+struct Request {
+    flip: [bool; 2],
+    shift: [usize; 2],
+    least_crop: f32,
+}
+
+impl Request {
+    fn of(keys: &Properties) -> Self {
+        Self {
+            flip: match keys.get("flip") {
+                Some("horizontal") => [false, true],
+                Some("vertical") => [true, false],
+                Some("both") => [true; 2],
+                _ => [false; 2],
+            },
+            shift: match keys.get::<Vec<usize>>("shift")[..] {
+                [both] => [both; 2],
+                [rows, columns] => [rows, columns],
+                _ => [0; 2],
+            },
+            least_crop: keys.get::<Option<f32>>("crop").unwrap_or(1.0),
+        }
+    }
+
+    /// The first key that changes anything.
+    fn key(&self) -> Option<&'static str> {
+        let keys = [
+            ("flip", self.flip != [false; 2]),
+            ("shift", self.shift != [0; 2]),
+            ("crop", self.least_crop < 1.0),
+        ];
+        keys.into_iter().find_map(|(key, acts)| acts.then_some(key))
+    }
+}
+
+impl Augmentation {
+    pub fn is_asked_for(keys: &Properties) -> bool {
+        Request::of(keys).key().is_some()
+    }
+
+    /// For the training set. `None` if its section asks for none.
+    pub fn new(keys: &Properties, model: &Model, fitted: &Fitted) -> Result<Option<Self>> {
+        let ports = Ports::of(model);
+        check_layers(model, &ports, fitted)?;
+        let request = Request::of(keys);
+        let Some(key) = request.key() else {
+            return Ok(None);
+        };
+        let movable = movable_axes(keys, &request, key, model, fitted)?;
+        let [planes, height, width] = ports.inputs[0].shape;
+        let mut relations = relations(model, 0, fitted);
+        relations[0] = Relation::Follows(Grid::whole([planes, height, width, 1]));
+        let (sides, mut grain, mut parts) = ([height, width], [1; 2], Vec::new());
+        for (slot, (port, relation)) in ports.all().zip(relations).enumerate() {
+            let grid = match relation {
+                Relation::Follows(grid) => grid,
+                Relation::Unrelated => {
+                    parts.push(None);
+                    continue;
+                }
+                Relation::Unclear => {
+                    let message = format!(
+                        "`{key}` cannot move the label {} with the input {}: it has a value for \
+                         each place, in a shape that does not tell which",
+                        describe(port),
+                        describe(&ports.inputs[0])
+                    );
+                    let help = "give it the input's proportions, or train without augmentation";
+                    bail!(keys.error(key, message).help(help));
+                }
+            };
+            for (axis, &cells) in grid.axes.into_iter().zip(&grid.shape[1..]) {
+                let Some(axis) = axis else { continue };
+                let pixels = pitch(sides[axis], cells) as usize;
+                grain[axis] = grain[axis].max(pixels);
+                if movable[axis] && (1..pixels).contains(&request.shift[axis]) {
+                    let message = format!(
+                        "{} has a value for every {pixels} places of the input, \
+                         so it cannot follow a smaller `shift`",
+                        describe(port)
+                    );
+                    bail!(
+                        keys.error("shift", message)
+                            .help(format!("write {pixels} or more"))
+                    );
+                }
+            }
+            let has_codes = || {
+                fitted
+                    .table
+                    .as_ref()
+                    .is_some_and(|table| table.has_codes(slot))
+            };
+            let blends = match slot.checked_sub(ports.inputs.len()) {
+                Some(label) => (ports.labels[label].1 != Target::Values).then_some(false),
+                None if model.takes_ids(slot) || has_codes() => Some(false),
+                None => (slot == 0).then_some(true),
+            };
+            parts.push(Some(Part { grid, blends }));
+        }
+        if model.takes_ids(0) && !model.slides_over(0) && parts.iter().flatten().count() == 1 {
+            let message = format!(
+                "`{key}` would move ids into each other's places, and no layer reads {} as a sequence",
+                describe(&ports.inputs[0])
+            );
+            bail!(keys.error(key, message).help("remove it"));
+        }
+        let shift = |axis: usize| usize::from(movable[axis]) * request.shift[axis] / grain[axis];
+        Ok(Some(Self {
+            sides,
+            flip: request.flip,
+            shift: [0, 1].map(shift),
+            grain,
+            least_crop: request.least_crop,
+            crops: movable,
+            parts,
+        }))
+    }
+}
+
+/// As the model sees them, but for labels that the data shows to be one per sample.
+fn relations(model: &Model, picture: usize, fitted: &Fitted) -> Vec<Relation> {
+    let mut relations = model.relations(picture);
+    let is_series = fitted.table.as_ref().is_some_and(|table| table.is_series());
+    for (relation, label) in relations[model.inputs.len()..]
+        .iter_mut()
+        .zip(&model.labels)
+    {
+        if is_series || fitted.classes(&label.port.name).is_some() {
+            *relation = Relation::Unrelated;
+        }
+    }
+    relations
+}
+
+/// Nothing moves across a table's columns, unless they are the samples of a picture or a signal.
+fn movable_axes(
+    keys: &Properties,
+    request: &Request,
+    key: &str,
+    model: &Model,
+    fitted: &Fitted,
+) -> Result<[bool; 2]> {
+    let port = &model.inputs[0];
+    let is_signal = model.slides_over(0) || port.shape[1].min(port.shape[2]) > 1;
+    let [_, rows, columns] = match &fitted.table {
+        Some(table) if table.is_series() || table.has_codes(0) || !is_signal => {
+            table.feature_shape(0, port)
+        }
+        _ => return Ok([true; 2]),
+    };
+    let movable = [rows == 1, columns == 1];
+    let is_pair = keys.get::<Vec<usize>>("shift").len() == 2;
+    let has_time = (0..2).any(|axis| movable[axis] && port.shape[1 + axis] > 1);
+    let across = |axis: usize| match () {
+        _ if movable[axis] => None,
+        _ if request.flip[axis] => Some("flip"),
+        _ if is_pair && request.shift[axis] > 0 => Some("shift"),
+        _ => (!has_time).then_some(key),
+    };
+    if let Some(key) = (0..2).find_map(across) {
+        let message = format!("`{key}` would move values from one column of the table to another");
+        let help = "a table is augmented only along time, with `window` or `recording`";
+        bail!(keys.error(key, message).help(help));
+    }
+    Ok(movable)
+}
+
+/// `preprocess_flip` and `preprocess_translate` move their input alone.
+fn check_layers(model: &Model, ports: &Ports, fitted: &Fitted) -> Result<()> {
+    for mover in model.movers() {
+        let relations = relations(model, mover.input, fitted);
+        for (slot, (port, relation)) in ports.all().zip(relations).enumerate() {
+            let moves = |axis: &usize| mover.axes[*axis];
+            let is_left_behind = match relation {
+                Relation::Unrelated => false,
+                Relation::Follows(grid) => grid.axes.iter().flatten().any(moves),
+                Relation::Unclear => true,
+            };
+            let is_label = slot >= ports.inputs.len();
+            if is_left_behind && (is_label || mover.leaves_behind.contains(&slot)) {
+                let message = format!(
+                    "[{}] moves its input, but not {}, which has a value for each of its places",
+                    mover.keys.name,
+                    describe(port)
+                );
+                let help = "remove it, and write `flip` or `shift` in [train_set], which move both";
+                bail!(mover.keys.error("type", message).help(help));
+            }
+        }
+    }
+    Ok(())
+}
