@@ -6,7 +6,9 @@ use super::{Augmentation, Part, pitch};
 use crate::config::Properties;
 use crate::data::fitted::Fitted;
 use crate::data::ports::{Ports, Target, describe};
-use crate::model::{Grid, Model, Relation};
+use crate::model::{Grid, Model, Port, Relation};
+
+const ACROSS_COLUMNS: &str = "move values from one column of the table to another";
 
 /// What a section's keys ask for. Each pair is `[rows, columns]`.
 struct Request {
@@ -57,7 +59,8 @@ impl Augmentation {
         let Some(key) = request.key() else {
             return Ok(None);
         };
-        let movable = movable_axes(keys, &request, key, model, fitted)?;
+        let movable = movable_axes(model, 0, fitted);
+        check_columns(keys, &request, key, &ports.inputs[0], movable)?;
         let [planes, height, width] = ports.inputs[0].shape;
         let mut relations = relations(model, 0, fitted);
         relations[0] = Relation::Follows(Grid::whole([planes, height, width, 1]));
@@ -145,22 +148,26 @@ fn relations(model: &Model, picture: usize, fitted: &Fitted) -> Vec<Relation> {
 }
 
 /// Nothing moves across a table's columns, unless they are the samples of a picture or a signal.
-fn movable_axes(
+fn movable_axes(model: &Model, input: usize, fitted: &Fitted) -> [bool; 2] {
+    let port = &model.inputs[input];
+    let is_signal = model.slides_over(input) || port.shape[1].min(port.shape[2]) > 1;
+    match &fitted.table {
+        Some(table) if table.is_series() || table.has_codes(input) || !is_signal => {
+            let [_, rows, columns] = table.feature_shape(input, port);
+            [rows == 1, columns == 1]
+        }
+        _ => [true; 2],
+    }
+}
+
+/// A single `shift` and `crop` keep to the axis that can move, if there is one.
+fn check_columns(
     keys: &Properties,
     request: &Request,
     key: &str,
-    model: &Model,
-    fitted: &Fitted,
-) -> Result<[bool; 2]> {
-    let port = &model.inputs[0];
-    let is_signal = model.slides_over(0) || port.shape[1].min(port.shape[2]) > 1;
-    let [_, rows, columns] = match &fitted.table {
-        Some(table) if table.is_series() || table.has_codes(0) || !is_signal => {
-            table.feature_shape(0, port)
-        }
-        _ => return Ok([true; 2]),
-    };
-    let movable = [rows == 1, columns == 1];
+    port: &Port,
+    movable: [bool; 2],
+) -> Result<()> {
     let is_pair = keys.get::<Vec<usize>>("shift").len() == 2;
     let has_time = (0..2).any(|axis| movable[axis] && port.shape[1 + axis] > 1);
     let across = |axis: usize| match () {
@@ -170,16 +177,29 @@ fn movable_axes(
         _ => (!has_time).then_some(key),
     };
     if let Some(key) = (0..2).find_map(across) {
-        let message = format!("`{key}` would move values from one column of the table to another");
+        let message = format!("`{key}` would {ACROSS_COLUMNS}");
         let help = "a table is augmented only along time, with `window` or `recording`";
         bail!(keys.error(key, message).help(help));
     }
-    Ok(movable)
+    Ok(())
 }
 
 /// `preprocess_flip` and `preprocess_translate` move their input alone.
 fn check_layers(model: &Model, ports: &Ports, fitted: &Fitted) -> Result<()> {
     for mover in model.movers() {
+        let refuse = |fault: String| {
+            let error = mover
+                .keys
+                .error("type", format!("[{}] {fault}", mover.keys.name));
+            error.help("remove it; `flip` and `shift` in [train_set] keep a sample whole")
+        };
+        let movable = movable_axes(model, mover.input, fitted);
+        if (0..2).any(|axis| mover.axes[axis] && !movable[axis]) {
+            bail!(refuse(format!("would {ACROSS_COLUMNS}")));
+        }
+        if mover.keys.is_set("random_translate") && model.takes_ids(mover.input) {
+            bail!(refuse("would blend neighbouring ids".to_owned()));
+        }
         let relations = relations(model, mover.input, fitted);
         for (slot, (port, relation)) in ports.all().zip(relations).enumerate() {
             let moves = |axis: &usize| mover.axes[*axis];
@@ -190,13 +210,10 @@ fn check_layers(model: &Model, ports: &Ports, fitted: &Fitted) -> Result<()> {
             };
             let is_label = slot >= ports.inputs.len();
             if is_left_behind && (is_label || mover.leaves_behind.contains(&slot)) {
-                let message = format!(
-                    "[{}] moves its input, but not {}, which has a value for each of its places",
-                    mover.keys.name,
+                bail!(refuse(format!(
+                    "moves its input, but not {}, which has a value for each of its places",
                     describe(port)
-                );
-                let help = "remove it, and write `flip` or `shift` in [train_set], which move both";
-                bail!(mover.keys.error("type", message).help(help));
+                )));
             }
         }
     }

@@ -198,5 +198,15 @@ fn a_layer_that_would_leave_the_mask_behind_is_refused() {
         assert_refused(refused, &["[f] moves its input, but not `y`"]);
         let classes = "flatten=true [d] type=fully_connected unit=6 [y] type=cross_softmax";
         of_ports("", &format!("{moved} {classes}"), &[&places(30)]).unwrap();
+        let table =
+            format!("[x] input_shape=2 type={layer} [d] type=fully_connected unit=1 [y] type=mse");
+        let refused = variants("type=csv label=y", &table, "a,b,y\n1,2,3\n");
+        assert_refused(refused, &["from one column"]);
     }
+    let words = "[x] type=preprocess_translate input_shape=2 random_translate=0.5 \
+                 [e] type=embedding in_dim=3 out_dim=1 [y] type=mse";
+    assert_refused(
+        of_ports("", words, &[&[0.; 4]]),
+        &["blend neighbouring ids"],
+    );
 }
