@@ -240,7 +240,11 @@ fn open_arrays(format: Format, keys: &Properties, ports: &Ports) -> Result<Array
             bail!(keys.error("label_path", message));
         }
     }
-    Arrays::open(format, keys.get("path"), labels, ports)
+    let arrays = Arrays::open(format, keys.get("path"), labels, ports)?;
+    if keys.name == "train_set" {
+        arrays.check_resolution()?;
+    }
+    Ok(arrays)
 }
 
 /// Whether `keys` sets this key to something else than `other` does.

@@ -38,8 +38,12 @@ impl Element {
         }
     }
 
+    pub fn is_f32(self) -> bool {
+        self.number == Number::F32
+    }
+
     pub fn is_native_f32(self) -> bool {
-        self.number == Number::F32 && self.big_endian == cfg!(target_endian = "big")
+        self.is_f32() && self.big_endian == cfg!(target_endian = "big")
     }
 
     /// May reorder `bytes`.

@@ -3,6 +3,7 @@
 mod element;
 mod idx;
 mod npy;
+mod resolution;
 
 use std::path::{Path, PathBuf};
 

@@ -201,3 +201,19 @@ fn labels_that_no_class_has_are_refused_for_what_they_are() {
         assert_refused(project.open(keys), &["label 1", cause]);
     }
 }
+
+#[test]
+fn differences_that_float32_loses_are_refused() {
+    let project = Project::new("2", 1);
+    project.write("y", npy("|u1", "False", "(2,)", &[0, 1]));
+    let open = |values: [i64; 4]| {
+        project.write(
+            "x",
+            npy("<i8", "False", "(2, 2)", bytemuck::cast_slice(&values)),
+        );
+        project.open("type = npy / path = x / label_path = y")
+    };
+    let far = 1 << 40;
+    assert_refused(open([0, far, 1, far + 900]), &["value 2", "float32"]);
+    open([far, far, far, 2 * far]).unwrap();
+}
