@@ -10,8 +10,9 @@ use tracing::subscriber::{NoSubscriber, with_default};
 
 use super::output::{print_json, print_line};
 use super::{Globals, destination, load};
-use crate::data::{Guess, Input, Sets, Task, VALIDATION_SHARE};
-use crate::diagnostic::write_atomically;
+use crate::config::{Entry, Properties, Section};
+use crate::data::{Guess, Input, READING_KEYS, Sets, Task, VALIDATION_SHARE, parse_section};
+use crate::diagnostic::{Diagnostics, Span, write_atomically};
 
 const BATCH_SIZE: u64 = 32;
 /// Enough for a small model to settle, in seconds on a table and a minute or so on images.
@@ -21,6 +22,7 @@ const USUAL_STEPS: u64 = 1500;
 #[command(after_help = "Examples:
   trainer init penguins.csv --label species
   trainer init houses.csv --label price
+  trainer init air.csv --missing-values -200 --set train_set.decimal=comma
   trainer init photos/                        A folder per class, of images or WAV clips")]
 pub struct Args {
     /// A CSV file, or a folder with a folder per class
@@ -31,6 +33,12 @@ pub struct Args {
     /// Take a label of a few whole numbers as a quantity, not as classes
     #[arg(long)]
     regression: bool,
+    /// How a table's text is encoded, such as windows-1252 [default: UTF-8]
+    #[arg(long, value_name = "NAME")]
+    encoding: Option<String>,
+    /// Further values that stand for a missing cell, such as -200
+    #[arg(long, value_name = "VALUES", allow_hyphen_values = true)]
+    missing_values: Option<String>,
     /// The model file to write
     #[arg(short, long, value_name = "FILE", default_value = "model.ini")]
     output: PathBuf,
@@ -46,14 +54,18 @@ pub fn run(args: Args, globals: &Globals) -> Result<()> {
         args.force || !args.output.exists(),
         "{output} exists; --force replaces it, and -o names another file"
     );
-    ensure!(
-        globals.set.is_empty(),
-        "`init` does not take --set; edit {output}, or give --set to `train`"
-    );
-    let guess = Guess::of(&args.data, &args.label, args.regression)?;
+    let (written, given) = given_keys(&args, globals)?;
+    let guess = Guess::of(&args.data, &args.label, args.regression, &given);
+    let mut guess = guess.map_err(with_way_to_set)?;
+    for &key in READING_KEYS {
+        let is_new = guess.keys.iter().all(|(other, ..)| *other != key);
+        if let Some(entry) = written.get(key).filter(|_| is_new) {
+            guess.keys.push((key, as_value(&entry.value), ""));
+        }
+    }
     let folder = path::absolute(&args.output)?.with_file_name("");
     let text = model_file(&guess, &data_path(&args.data, &folder)?);
-    check(&text, &folder, globals)?;
+    check(&text, &folder, globals).map_err(with_way_to_set)?;
     write_atomically(&args.output, |file| Ok(file.write_all(text.as_bytes())?))?;
     if globals.json {
         return print_json(&json!({"file": output.to_string(), "notes": guess.notes}));
@@ -72,6 +84,52 @@ pub fn run(args: Args, globals: &Globals) -> Result<()> {
     ))
 }
 
+/// What the options say of how to read a table, as written and as checked.
+fn given_keys(args: &Args, globals: &Globals) -> Result<(Section, Properties)> {
+    let span = Span::on_command_line("trainer init");
+    let mut sections = vec![Section::new("train_set", span.clone())];
+    for (key, value) in [
+        ("encoding", &args.encoding),
+        ("missing_values", &args.missing_values),
+    ] {
+        if let Some(value) = value {
+            let option = format!("--{} {value}", key.replace('_', "-"));
+            sections[0].set_implied(key, value, &Span::on_command_line(&option));
+        }
+    }
+    globals.set.iter().for_each(|set| set.apply(&mut sections));
+    let is_for_reading = |entry: &Entry| READING_KEYS.contains(&&*entry.key);
+    ensure!(
+        sections.len() == 1 && sections[0].entries.iter().all(is_for_reading),
+        "`init` takes --set only for these keys of train_set: {}; edit {}, or give --set to `train`",
+        READING_KEYS.join(", "),
+        args.output.display()
+    );
+    let mut section = sections.swap_remove(0);
+    section.set_implied("type", "csv", &span);
+    section.set_implied("path", ".", &span);
+    let mut errors = Diagnostics::default();
+    let keys = parse_section(&section, &mut errors);
+    Ok((section, keys.ok_or(errors)?))
+}
+
+/// A fix that names a key is of no use before there is a model file to write it in.
+fn with_way_to_set(error: anyhow::Error) -> anyhow::Error {
+    let message = format!("{error:#}");
+    let is_named = |key: &&&str| {
+        ["`", " ="]
+            .iter()
+            .any(|end| message.contains(&format!("`{key}{end}")))
+    };
+    match READING_KEYS.iter().find(is_named) {
+        Some(key) => {
+            tracing::info!("`init` takes the keys named below as `--set train_set.{key}=VALUE`");
+            error
+        }
+        None => error,
+    }
+}
+
 /// The data's path as a model file in `folder` spells it.
 fn data_path(data: &Path, folder: &Path) -> Result<String> {
     let absolute = path::absolute(data)?;
@@ -81,12 +139,15 @@ fn data_path(data: &Path, folder: &Path) -> Result<String> {
         .filter(|text| !text.contains(['\n', '\r']));
     let text = text
         .with_context(|| format!("a model file cannot spell the path {relative:?}; rename it"))?;
-    Ok(match text {
-        "" => ".".to_owned(),
+    Ok(as_value(if text.is_empty() { "." } else { text }))
+}
+
+fn as_value(text: &str) -> String {
+    match text {
         _ if text.contains('"') => format!("'{text}'"),
         _ if text.contains(['#', ';', '|', '\'', ' ']) => format!("\"{text}\""),
         _ => text.to_owned(),
-    })
+    }
 }
 
 /// Reads the data as training will, so that a file that is written also trains.
@@ -97,10 +158,11 @@ fn check(text: &str, folder: &Path, globals: &Globals) -> Result<()> {
         .tempfile_in(folder);
     let mut draft = draft.with_context(|| format!("cannot write in {}", folder.display()))?;
     draft.write_all(text.as_bytes())?;
+    let model = load::model(draft.path(), globals)?;
+    // Reading may take long enough to be killed in, which would leave the draft behind.
+    drop(draft);
     // What reading has to say was said while guessing, or will be by `train`.
-    with_default(NoSubscriber::new(), || {
-        Sets::open(&load::model(draft.path(), globals)?).map(drop)
-    })
+    with_default(NoSubscriber::new(), || Sets::open(&model).map(drop))
 }
 
 fn model_file(guess: &Guess, data_path: &str) -> String {

@@ -119,6 +119,21 @@ const CSV: Table = &[
         "What to do about a missing cell.",
     ),
     Property::new(
+        "missing_values",
+        Kind::Text,
+        "Further values that stand for a missing cell, such as -200.",
+    ),
+    Property::new(
+        "not_missing",
+        Kind::Text,
+        "Values such as NA that never stand for a missing cell.",
+    ),
+    Property::new(
+        "match_case",
+        NAMES,
+        "Columns in which letter case tells categories apart.",
+    ),
+    Property::new(
         "recording",
         NAMES,
         "Columns whose change starts a new recording.",
@@ -155,8 +170,13 @@ const CSV: Table = &[
         "The values of `group` to hold out.",
     ),
     Property::new(
+        "encoding",
+        Kind::Text,
+        "How the text is encoded, such as windows-1252; by default UTF-8.",
+    ),
+    Property::new(
         "delimiter",
-        Kind::Choice(&["comma", "semicolon", "tab", "pipe"]),
+        Kind::Choice(&["comma", "semicolon", "tab", "pipe", "space"]),
         "What separates cells; by default detected.",
     ),
     Property::new(
@@ -199,6 +219,7 @@ pub const FITTED_KEYS: &[&str] = &[
     "ignore",
     "categories",
     "ids",
+    "match_case",
     "recording",
     "window",
     "pad",

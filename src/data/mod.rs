@@ -26,7 +26,7 @@ mod storage;
 mod tests;
 
 pub use fitted::Fitted;
-pub use guess::{Guess, Input, Task, VALIDATION_SHARE};
+pub use guess::{Guess, Input, READING_KEYS, Task, VALIDATION_SHARE};
 pub use keys::parse_section;
 pub use loader::{Epoch, Loader};
 pub use media::is_media;

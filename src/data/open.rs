@@ -168,6 +168,7 @@ fn open_input(path: &Path, ports: &Ports, fitted: &Fitted) -> Result<Box<dyn Sou
             _ if name.contains("idx") || name.ends_with("ubyte") => {
                 Box::new(Arrays::open(Format::Idx, path, None, ports)?)
             }
+            _ if fitted.table.is_some() => Box::new(Table::for_prediction(path, ports, fitted)?),
             _ => bail!(
                 "cannot tell what {} holds; inputs are folders, or end in .csv, .tsv, .dat, .npy, \
              .idx, .png, .jpg, .bmp or .wav",

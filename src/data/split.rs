@@ -8,10 +8,10 @@ use anyhow::{Result, bail};
 use super::csv::Table;
 use super::permutation::{Permutation, mix};
 use super::ports::{Ports, class_of};
+use super::quoted;
 use super::set::for_each_sample;
 use super::source::Source;
 use super::storage::{Spool, Storage};
-use super::{listed, quoted};
 use crate::config::Properties;
 
 /// Some of a source's samples. Their indices are spooled, like all that grows with the data.
@@ -128,7 +128,7 @@ impl Splitter<'_> {
                 let Some(group) = table.find_group(name) else {
                     let message = format!("no row has the group {}", quoted(name));
                     let error = self.keys.error("validation_groups", message);
-                    bail!(error.help(format!("the groups are {}", listed(names))));
+                    bail!(error.help(format!("the groups are {}", names.listed())));
                 };
                 held_out[group] = true;
             }

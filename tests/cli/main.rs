@@ -7,6 +7,7 @@ mod finetune;
 mod folders;
 mod gradients;
 mod init;
+mod init_tables;
 mod inspect;
 mod language;
 mod media;

@@ -3,6 +3,27 @@
 use std::borrow::Cow;
 
 use serde::{Deserialize, Serialize};
+use unicode_normalization::UnicodeNormalization;
+
+use crate::data::permutation::mix;
+
+/// The markers of a missing cell that can also be a region, an element or a class.
+pub const MISSING_WORDS: [&str; 6] = ["NA", "na", "nan", "NAN", "NULL", "null"];
+
+pub fn missing_word(cell: &str) -> Option<usize> {
+    MISSING_WORDS.iter().position(|&word| word == cell)
+}
+
+/// Whether the cell stands for a missing number. Among words, it is one of them.
+#[inline]
+pub fn is_placeholder(cell: &str) -> bool {
+    const WORDS: [&str; 15] = [
+        "none", "null", "nil", "missing", "n.a.", "-nan", "-", "--", "\u{2013}", "\u{2014}", ".",
+        "#DIV/0!", "#VALUE!", "#NUM!", "#REF!",
+    ];
+    !cell.ends_with(|letter: char| letter.is_ascii_digit())
+        && WORDS.iter().any(|word| word.eq_ignore_ascii_case(cell))
+}
 
 #[inline]
 pub fn is_missing(cell: &str) -> bool {
@@ -34,7 +55,7 @@ pub enum Decimal {
     Unknown,
     /// As `Unknown`, between semicolons, where every comma is one.
     Either,
-    /// The file does not show it, and may differ from the training file: `1.234` cannot be read.
+    /// The file does not show it, and there is reason to doubt that `1.234` has one: it cannot be read.
     Disputed,
 }
 
@@ -109,17 +130,51 @@ fn parse_with(cell: &str, mark: char) -> Option<f64> {
     plain.parse::<f64>().ok().map(|value| sign * value)
 }
 
-/// What decides whether two cells are the same category: `Male` is `male` and `1.0` is `1`.
-/// Single letters keep their case, since telling `A` from `a` is a task of its own.
-pub fn category_key(cell: &str, decimal: Decimal) -> Cow<'_, str> {
+/// A category as it is stored: `1.0` as `1`, and `é` in one Unicode form.
+#[inline]
+pub fn spelling(cell: &str, decimal: Decimal) -> Cow<'_, str> {
     if cell.contains(['.', ','])
         && let Some(number) = decimal.parse(cell)
     {
         return number.to_string().into();
     }
-    match cell.chars().nth(1).is_some() && cell.chars().any(char::is_uppercase) {
-        true => cell.to_lowercase().into(),
-        false => cell.into(),
+    let plain_space = |letter| if letter == '\u{a0}' { ' ' } else { letter };
+    match cell.is_ascii() {
+        true => cell.into(),
+        false => String::from_iter(cell.nfc().map(plain_space)).into(),
+    }
+}
+
+/// Single letters keep their case, since telling `A` from `a` is a task of its own.
+pub fn fold_case(word: &str) -> Cow<'_, str> {
+    match word.chars().nth(1).is_some() && word.chars().any(char::is_uppercase) {
+        true => word.to_lowercase().into(),
+        false => word.into(),
+    }
+}
+
+/// What is the same in cells that usually mean the same: `Male` is `male` and `1.0` is `1`.
+pub fn category_key(cell: &str, decimal: Decimal) -> Cow<'_, str> {
+    match spelling(cell, decimal) {
+        Cow::Borrowed(word) => fold_case(word),
+        Cow::Owned(word) => fold_case(&word).into_owned().into(),
+    }
+}
+
+/// Counts distinct values in eight bytes: nearly right for a few, and never above 64.
+#[derive(Clone, Copy, Default)]
+pub struct Variety(u64);
+
+impl Variety {
+    #[inline]
+    pub fn add(&mut self, value: u64) {
+        if self.0 != u64::MAX {
+            self.0 |= 1 << (mix(&[value]) % 64);
+        }
+    }
+
+    pub fn count(self) -> u32 {
+        self.0.count_ones()
     }
 }
 

@@ -4,7 +4,7 @@ use super::schema::{Column, Encoding, Layout, Samples, Schema};
 
 impl Column {
     fn describe(&self) -> String {
-        let (name, values) = (&self.name, self.values.join(", "));
+        let (name, values) = (&self.name, self.values.to_vec().join(", "));
         match self.encoding {
             Encoding::Number => name.clone(),
             Encoding::OneHot | Encoding::Flag => format!("{name} one-hot ({values})"),

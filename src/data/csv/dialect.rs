@@ -1,185 +1,200 @@
-//! Tells from a file's first rows how it was saved: delimiter, header and decimal mark.
+//! Tells from a file's first rows how its lines are cut into cells, and where its data starts.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
+use csv::StringRecord;
 
-use super::cell::{Decimal, is_missing, is_number};
+use super::asides::is_remark;
+use super::cell::{is_missing, is_number, is_placeholder};
+use super::foreign::refuse_other_formats;
 use super::header::{Header, fold_name};
+use super::heading::Heading;
+use super::hints::{DELIMITERS, Hints};
 use super::records::{Records, trim};
-use super::schema::Form;
-use crate::config::Properties;
-use crate::data::storage::first_bytes;
-
-/// At a tie the earlier wins: commas between semicolons are decimal commas.
-const DELIMITERS: [(&str, u8); 4] = [
-    ("tab", b'\t'),
-    ("semicolon", b';'),
-    ("pipe", b'|'),
-    ("comma", b','),
-];
-
-/// What is known before looking.
-#[derive(Default)]
-pub struct Hints {
-    pub delimiter: Option<u8>,
-    pub decimal: Option<Decimal>,
-    /// For a file that does not show its own.
-    pub usual_decimal: Option<Decimal>,
-    pub training_form: Option<Form>,
-    pub header: Option<bool>,
-    /// Columns that the header is expected to name.
-    pub names: Vec<String>,
-}
-
-impl Hints {
-    pub fn of_keys(keys: &Properties) -> Self {
-        let named = |&(name, _): &(&str, u8)| keys.get::<Option<&str>>("delimiter") == Some(name);
-        let mark = |name| {
-            if name == "comma" {
-                Decimal::Comma
-            } else {
-                Decimal::Point
-            }
-        };
-        Self {
-            delimiter: DELIMITERS.into_iter().find(named).map(|(_, byte)| byte),
-            decimal: keys.get::<Option<&str>>("decimal").map(mark),
-            usual_decimal: None,
-            training_form: None,
-            header: keys.get("header"),
-            names: ["label", "columns"]
-                .iter()
-                .flat_map(|key| keys.get::<Vec<String>>(key))
-                .collect(),
-        }
-    }
-}
+use super::text::{Syntax, after_stamp, first_lines};
+use super::unit::is_amount;
 
 #[derive(Clone)]
 pub struct Dialect {
-    pub delimiter: u8,
-    pub decimal: Decimal,
+    pub syntax: Syntax,
     pub header: Header,
-    /// The records before the data: titles and the header.
-    pub preamble: usize,
+    /// The rows under the header that say more of the columns.
+    pub units: Vec<Row>,
+    /// The last line before the data.
+    pub preamble: u64,
     /// The cells of a usual row, with the empty ones at its end.
     pub padded_width: usize,
     /// By column, whether most of its first cells are numbers.
-    pub numeric: Vec<bool>,
-    /// Whether a word like `Total` is an ordinary value of the first column.
-    pub totals_are_data: bool,
+    pub starts_numeric: Vec<bool>,
 }
 
-type Row = Vec<String>;
+#[derive(Clone)]
+pub struct Row {
+    pub cells: StringRecord,
+    pub line: u64,
+}
+
+impl Row {
+    pub fn len(&self) -> usize {
+        self.cells.len()
+    }
+
+    /// Up to the last cell that is not empty.
+    pub fn filled_width(&self) -> usize {
+        let empty = self.cells.iter().rev().take_while(|cell| cell.is_empty());
+        self.len() - empty.count()
+    }
+}
 
 impl Dialect {
-    pub fn detect(path: &Path, hints: &Hints) -> Result<Self> {
+    /// Also gives the first rows of data.
+    pub fn detect(path: &Path, hints: &Hints) -> Result<(Self, Vec<Row>)> {
         let name = path.display();
-        let start = first_bytes(path, 512)?;
-        let is_workbook =
-            start.starts_with(b"PK\x03\x04") || start.starts_with(b"\xd0\xcf\x11\xe0");
-        ensure!(
-            !is_workbook,
-            "{name} is a workbook or a zip archive; save it as CSV"
-        );
-        let delimiter = match hints.delimiter {
-            Some(delimiter) => delimiter,
-            None => detect_delimiter(path)?,
-        };
-        let (rows, ended) = first_rows(path, delimiter)?;
+        refuse_other_formats(path)?;
+        let syntax = detect_syntax(path, hints)?;
+        let Start {
+            mut rows,
+            remark,
+            ended,
+        } = Start::read(path, syntax, hints)?;
         ended?;
-        let is_binary = rows
-            .iter()
-            .take(3)
-            .flatten()
-            .any(|cell| cell.contains('\0'));
+        let has_zero = |row: &Row| row.cells.as_slice().contains('\0');
         ensure!(
-            !is_binary,
-            "{name} is not text, or is UTF-16 with no byte-order mark; save it as \"CSV UTF-8\""
+            !rows.iter().take(3).any(has_zero),
+            "{name} is not text, or is UTF-16 with no byte-order mark, which needs \
+             `encoding = utf-16le`"
         );
         ensure!(!rows.is_empty(), "{name} has no rows");
 
-        let (first, is_named) = find_first_row(&rows, hints);
-        let has_header = hints
-            .header
-            .unwrap_or_else(|| is_named || looks_like_header(path, &rows[first..]));
-        let header = match has_header {
-            true => Header::named(&rows[first]),
-            false => Header::numbered(usual_width(&rows, filled_width).0),
-        };
-        let preamble = first + usize::from(has_header);
-        let data = &rows[preamble..];
-        let numeric: Vec<_> = (0..header.len())
-            .map(|column| is_numeric(data, column))
-            .collect();
-        let shows_mark = |form: &Form| matches!(form.decimal, Decimal::Point | Decimal::Comma);
-        let fallback = match hints.training_form.filter(shows_mark) {
-            Some(form) if form.delimiter == delimiter => form.decimal,
-            Some(_) => Decimal::Disputed,
-            None if delimiter == b';' => Decimal::Either,
-            None => Decimal::Unknown,
-        };
-        let decimal = hints.decimal.or_else(|| detect_decimal(data, &numeric));
-        let decimal = decimal.or(hints.usual_decimal).unwrap_or(fallback);
-        Ok(Self {
-            delimiter,
-            decimal,
+        let Heading {
             header,
-            preamble,
-            padded_width: usual_width(data, Vec::len).0,
-            totals_are_data: !numeric[0]
-                && cells(data, 0).filter(|cell| names_a_total(cell)).count() > 1,
-            numeric,
+            units,
+            first_data,
+        } = Heading::find(path, &rows, remark, hints);
+        let last = rows.drain(..first_data).next_back();
+        let numeric = (0..header.len()).map(|column| is_numeric(&rows, column));
+        let dialect = Self {
+            syntax,
+            starts_numeric: numeric.collect(),
+            header,
+            units,
+            preamble: last.map_or(0, |row| row.line),
+            padded_width: usual_width(&rows, Row::len).0,
+        };
+        Ok((dialect, rows))
+    }
+}
+
+struct Start {
+    /// Without comments.
+    rows: Vec<Row>,
+    /// The comment just above them.
+    remark: Option<Row>,
+    /// The error that cut them short, if one did.
+    ended: Result<()>,
+}
+
+impl Start {
+    fn read(path: &Path, syntax: Syntax, hints: &Hints) -> Result<Self> {
+        const ENOUGH_BYTES: u64 = 48 << 10;
+        const LEAST_ROWS: usize = 8;
+        const MOST_ROWS: usize = 500;
+        let mut records = Records::open(path, syntax)?;
+        let (mut rows, mut remark, mut skipped_bytes) = (Vec::new(), None, 0);
+        let ended = loop {
+            let has_room = records.bytes_read() - skipped_bytes < ENOUGH_BYTES;
+            if rows.len() >= if has_room { MOST_ROWS } else { LEAST_ROWS } {
+                break Ok(());
+            }
+            match records.advance() {
+                Ok(true) => {}
+                ended => break ended.map(drop),
+            }
+            let cells: StringRecord = records.record.iter().map(trim).collect();
+            let is_comment = is_remark(&cells[0]) && !hints.is_first_edition;
+            let line = records.line();
+            if !is_comment {
+                rows.push(Row { cells, line });
+            } else if rows.is_empty() {
+                (remark, skipped_bytes) = (Some(Row { cells, line }), records.bytes_read());
+            }
+        };
+        Ok(Self {
+            rows,
+            remark,
+            ended,
         })
     }
 }
 
-/// The rows, and the error that cut them short, if one did.
-fn first_rows(path: &Path, delimiter: u8) -> Result<(Vec<Row>, Result<()>)> {
-    const ENOUGH_BYTES: u64 = 48 << 10;
-    const LEAST_ROWS: usize = 8;
-    const MOST_ROWS: usize = 500;
-    let mut records = Records::open(path, delimiter)?;
-    let mut rows = Vec::new();
-    while rows.len() < LEAST_ROWS || rows.len() < MOST_ROWS && records.bytes_read() < ENOUGH_BYTES {
-        match records.advance() {
-            Ok(true) => rows.push(
-                records
-                    .record
-                    .iter()
-                    .map(|cell| trim(cell).to_owned())
-                    .collect(),
-            ),
-            ended => return Ok((rows, ended.map(drop))),
-        }
-    }
-    Ok((rows, Ok(())))
-}
-
 /// The one that cuts the most rows into the same number of cells.
-fn detect_delimiter(path: &Path) -> Result<u8> {
-    let mut best = (0, b',');
-    for (_, delimiter) in DELIMITERS {
-        let (rows, _) = first_rows(path, delimiter)?;
-        let (width, count) = usual_width(&rows, Vec::len);
-        if width > 1 && count > best.0 {
-            best = (count, delimiter);
+fn detect_syntax(path: &Path, hints: &Hints) -> Result<Syntax> {
+    let mut plain = Syntax {
+        encoding: hints.decoder(),
+        ..Syntax::default()
+    };
+    let mut delimiter = hints.delimiter;
+    if !hints.is_first_edition {
+        let lines = first_lines(path, plain)?;
+        let most = |has: fn(&&String) -> bool| 2 * lines.iter().filter(has).count() > lines.len();
+        plain.has_stamps = most(|line| after_stamp(line).is_some());
+        plain.ends_in_semicolons = most(|line| line.ends_with(';'));
+        // Excel's way to name the delimiter.
+        let named = lines.first().and_then(|line| line.strip_prefix("sep="));
+        delimiter = delimiter.or(named
+            .and_then(|rest| rest.bytes().next())
+            .filter(u8::is_ascii));
+    }
+    let with = |delimiter, has_wide_gaps| Syntax {
+        delimiter,
+        has_wide_gaps,
+        ends_in_semicolons: plain.ends_in_semicolons && delimiter != b';',
+        ..plain
+    };
+    if let Some(delimiter) = delimiter.filter(|&delimiter| delimiter != b' ') {
+        return Ok(with(delimiter, false));
+    }
+    let usual = DELIMITERS.map(|(_, delimiter)| with(delimiter, false));
+    let candidates = usual.into_iter().chain([with(b' ', true)]);
+    let mut best = ((false, 0), with(delimiter.unwrap_or(b','), false));
+    for syntax in candidates.filter(|it| delimiter.is_none_or(|given| given == it.delimiter)) {
+        let Start { rows, .. } = Start::read(path, syntax, hints)?;
+        let (width, count) = usual_width(&rows, Row::len);
+        let divides = usual_width(&rows, Row::filled_width).0 > 1 || hints.is_first_edition;
+        let (score, is_spaced) = ((divides, count), syntax.delimiter == b' ');
+        // Commas between spaces are decimal commas too.
+        let wins = score > best.0 || score == best.0 && is_spaced && best.1.delimiter == b',';
+        if width > 1 && wins && (!is_spaced || delimiter.is_some() || are_aligned(&rows, hints)) {
+            best = (score, syntax);
         }
     }
     Ok(best.1)
 }
 
-/// Up to the last cell that is not empty.
-fn filled_width(row: &Row) -> usize {
-    row.iter()
-        .rposition(|cell| !cell.is_empty())
-        .map_or(0, |last| last + 1)
+/// Whether rows that were cut at spaces look like a table, and not like text with spaces in it.
+fn are_aligned(rows: &[Row], hints: &Hints) -> bool {
+    let is_whole = |cell: &str| {
+        !cell.contains([',', ';', '|'])
+            || is_number(cell) && !cell.ends_with(',') && !cell.starts_with(',')
+    };
+    let (width, _) = usual_width(rows, Row::len);
+    let fits = |row: &&Row| row.len() == width && row.cells.iter().all(is_whole);
+    let is_one_name = |row: &Row| {
+        let whole = fold_name(row.cells.as_slice());
+        hints.names.iter().any(|name| fold_name(name) == whole)
+    };
+    let has_numbers = rows.iter().any(|row| row.cells.iter().any(is_number));
+    let is_usual = hints.training_form.is_none_or(|it| it.delimiter == b' ');
+    2 * rows.iter().filter(fits).count() > rows.len()
+        && (has_numbers || is_usual)
+        && !hints.is_first_edition
+        && !is_one_name(&rows[0])
 }
 
 /// The commonest width, the larger at a tie, and how many rows have it.
-fn usual_width(rows: &[Row], width: fn(&Row) -> usize) -> (usize, usize) {
+pub fn usual_width(rows: &[Row], width: fn(&Row) -> usize) -> (usize, usize) {
     let mut counts = BTreeMap::new();
     for row in rows {
         *counts.entry(width(row)).or_default() += 1;
@@ -190,83 +205,15 @@ fn usual_width(rows: &[Row], width: fn(&Row) -> usize) -> (usize, usize) {
         .unwrap_or_default()
 }
 
-/// The first row of the table, below any title, and whether it has a name that was expected.
-fn find_first_row(rows: &[Row], hints: &Hints) -> (usize, bool) {
-    const ENOUGH_NAMES: usize = 16;
-    let (width, _) = usual_width(rows, filled_width);
-    let words = hints.names.iter().filter(|name| !is_number(name));
-    let expected: Vec<_> = words
-        .take(ENOUGH_NAMES)
-        .map(|name| fold_name(name))
-        .collect();
-    let is_named = |row: &Row| row.iter().any(|cell| expected.contains(&fold_name(cell)));
-    let is_full = |row: &Row| {
-        // The index column that pandas and R write has no name.
-        let filled =
-            row.iter().filter(|cell| !cell.is_empty()).count() + usize::from(row[0].is_empty());
-        row.len() >= width && 2 * filled > width
-    };
-    if let Some(named) = rows.iter().position(|row| is_full(row) && is_named(row)) {
-        return (named, true);
-    }
-    let first = rows.iter().position(is_full).unwrap_or(0);
-    // A header with too few names is still the header; the rows under it are then refused.
-    let is_short_header = |row: &Row| is_named(row) && filled_width(row) > 1;
-    match rows[..first].last().is_some_and(is_short_header) {
-        true => (first - 1, true),
-        false => (first, false),
-    }
+/// Those that are not missing.
+pub fn cells(rows: &[Row], column: usize) -> impl Iterator<Item = &str> {
+    let cells = rows.iter().filter_map(move |row| row.cells.get(column));
+    cells.filter(|cell| !is_missing(cell))
 }
 
-/// Whether the first row has words above columns of numbers, or nothing but words, or counts 0, 1,
-/// 2 and so on, as pandas names columns that have no names.
-fn looks_like_header(path: &Path, rows: &[Row]) -> bool {
-    let (first, rest) = (&rows[0], &rows[1..]);
-    let is_word_above_numbers = |(column, cell): (usize, &String)| {
-        !is_missing(cell) && !is_number(cell) && !rest.is_empty() && is_numeric(rest, column)
-    };
-    let numbers: Vec<_> = first.iter().filter(|cell| is_number(cell)).collect();
-    if numbers.is_empty() || first.iter().enumerate().any(is_word_above_numbers) {
-        return true;
-    }
-    let is_place = |(place, cell): (usize, &&String)| **cell == place.to_string();
-    let counts_columns = numbers.len() > 2 && numbers.iter().enumerate().all(is_place);
-    if counts_columns {
-        let name = path.display();
-        tracing::warn!(
-            "{name}: the row 0, 1, 2 is taken as the header; `header = false` makes it data"
-        );
-    }
-    counts_columns
-}
-
-/// Whether a row that starts with this cell would be a spreadsheet's sum of the rows above it.
-pub fn names_a_total(cell: &str) -> bool {
-    let names = ["total", "totals", "grand total", "subtotal", "sum"];
-    names
-        .iter()
-        .any(|name| name.eq_ignore_ascii_case(cell.trim_end_matches(':')))
-}
-
-fn cells(rows: &[Row], column: usize) -> impl Iterator<Item = &str> {
-    let cells = rows.iter().filter_map(move |row| row.get(column));
-    cells.map(String::as_str).filter(|cell| !is_missing(cell))
-}
-
-fn is_numeric(rows: &[Row], column: usize) -> bool {
-    let numbers = cells(rows, column).filter(|cell| is_number(cell)).count();
-    2 * numbers >= cells(rows, column).count()
-}
-
-fn detect_decimal(rows: &[Row], numeric: &[bool]) -> Option<Decimal> {
-    let columns = (0..numeric.len()).filter(|&column| numeric[column]);
-    let mut marks = columns
-        .flat_map(|column| cells(rows, column))
-        .filter_map(Decimal::shown_by);
-    let first = marks.next()?;
-    Some(if marks.all(|mark| mark == first) {
-        first
-    } else {
-        Decimal::Unknown
-    })
+/// Whether the column has cells, and most are numbers.
+pub fn is_numeric(rows: &[Row], column: usize) -> bool {
+    let filled = || cells(rows, column).filter(|cell| !is_placeholder(cell));
+    let numbers = filled().filter(|cell| is_amount(cell)).count();
+    numbers > 0 && 2 * numbers >= filled().count()
 }

@@ -1,13 +1,14 @@
 //! Writes a file's rows to a spool as floats, and cuts them into samples.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 
 use anyhow::{Result, bail, ensure};
-use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::cell::{Decimal, category_key, is_missing};
-use super::header::fold_name;
-use super::schema::{Column, Encoding, Missing, Samples, Schema, UNKNOWN};
+use super::cell::category_key;
+use super::coder::Coder;
+use super::names::{Lookup, Names};
+use super::schema::{Missing, Samples, Schema};
 use super::sheet::Sheet;
 use super::time::Clock;
 use crate::data::storage::{Spool, Storage};
@@ -61,10 +62,15 @@ pub struct Encoded {
     /// Each sample's first row and number of rows, unless a sample is a row.
     pub spans: Option<Storage>,
     pub len: usize,
-    pub groups: Vec<String>,
+    pub groups: Names,
 }
 
-pub fn encode(mut sheet: Sheet, schema: &Schema, positions: &Positions) -> Result<Encoded> {
+pub fn encode(
+    mut sheet: Sheet,
+    schema: &Schema,
+    positions: &Positions,
+    is_training: bool,
+) -> Result<Encoded> {
     let columns = schema
         .features
         .iter()
@@ -73,8 +79,11 @@ pub fn encode(mut sheet: Sheet, schema: &Schema, positions: &Positions) -> Resul
     let coder =
         |(index, (column, &position))| Coder::new(column, position, index >= schema.features.len());
     let mut coders: Vec<_> = columns.enumerate().map(coder).collect();
+    for coder in &coders {
+        sheet.read_as(coder.position, coder.column);
+    }
     let mut row = vec![0.0; coders.len()];
-    let (mut rows, mut cutter, mut groups) = (Spool::new(), Cutter::new(schema), Groups::default());
+    let (mut rows, mut cutter, mut groups) = (Spool::new(), Cutter::new(schema), Lookup::default());
     let mut recordings = Recordings::new(positions.recording.iter().chain(&positions.group));
     let (mut dropped, mut filled) = (0_u64, 0_u64);
     let mut clock = Clock::new(&sheet, &positions.time)?;
@@ -85,17 +94,15 @@ pub fn encode(mut sheet: Sheet, schema: &Schema, positions: &Positions) -> Resul
         if starts_recording || breaks_window {
             cutter.end_recording()?;
         }
-        let Some(gaps) = gaps else {
+        let Some([gaps, identity]) = gaps else {
             dropped += 1;
             continue;
         };
         filled += gaps;
         let group = positions
             .group
-            .map_or(Ok(0), |column| groups.index(&sheet, column))?;
+            .map_or(Ok(0), |column| group_index(&mut groups, &sheet, column))?;
         rows.push(&row)?;
-        let hashes = coders.iter().zip(&row).take(schema.features.len());
-        let hashes = hashes.map(|(coder, &value)| coder.hash(&sheet, value));
         let recording = positions.recording.iter().fold(0, |seed, &column| {
             let key = category_key(sheet.cell(column), sheet.decimal());
             xxh3_64_with_seed(key.as_bytes(), seed)
@@ -103,7 +110,7 @@ pub fn encode(mut sheet: Sheet, schema: &Schema, positions: &Positions) -> Resul
         let trailer = Trailer {
             line: u32::try_from(sheet.line()).unwrap_or(u32::MAX),
             group,
-            identity: hashes.fold(0, u64::wrapping_add),
+            identity,
             recording,
             time: clock.read(&sheet)?,
         };
@@ -122,7 +129,6 @@ pub fn encode(mut sheet: Sheet, schema: &Schema, positions: &Positions) -> Resul
     );
     for (count, what) in [
         (dropped, "rows dropped for a missing cell".to_owned()),
-        (sheet.totals, "rows of totals skipped".to_owned()),
         (filled, "missing cells filled in".to_owned()),
         (
             cutter.too_short,
@@ -137,12 +143,11 @@ pub fn encode(mut sheet: Sheet, schema: &Schema, positions: &Positions) -> Resul
             tracing::info!("{name}: {what}: {count}");
         }
     }
-    if sheet.repeated_headers > 0 {
-        tracing::warn!(
-            "{name}: rows skipped as repeats of the header: {}; \
-             if the first row is data, write `header = false`",
-            sheet.repeated_headers
-        );
+    sheet.report_skipped();
+    if is_training {
+        coders
+            .iter()
+            .try_for_each(|it| it.check_precision(&sheet))?;
     }
     Ok(Encoded {
         rows: rows.finish()?,
@@ -154,144 +159,61 @@ pub fn encode(mut sheet: Sheet, schema: &Schema, positions: &Positions) -> Resul
     })
 }
 
-/// The number of cells that were filled in, or `None` if the row is dropped.
+/// The number of cells that were filled in and a hash of the inputs, or `None` if the row is dropped.
 fn code_row(
     sheet: &Sheet,
     coders: &mut [Coder],
     missing: Missing,
     row: &mut [f32],
-) -> Result<Option<u64>> {
+) -> Result<Option<[u64; 2]>> {
     let is_dropped = |coder: &Coder| {
-        (missing == Missing::Drop || coder.is_label) && is_missing(sheet.cell(coder.position))
+        (missing == Missing::Drop || coder.is_label) && sheet.value(coder.position).is_none()
     };
     if missing != Missing::Error && coders.iter().any(is_dropped) {
         return Ok(None);
     }
-    let mut filled = 0;
+    let (mut filled, mut identity) = (0, 0_u64);
     for (coder, value) in coders.iter_mut().zip(row) {
-        let cell = sheet.cell(coder.position);
-        *value = if !is_missing(cell) {
+        let cell = sheet.value(coder.position);
+        *value = if let Some(cell) = cell {
             coder.code(sheet, cell)?
         } else if missing == Missing::Fill {
             filled += 1;
             coder.column.fill
         } else {
-            let found = if cell.is_empty() {
-                "empty".to_owned()
-            } else {
-                quoted(cell)
+            let (found, other_fix) = match sheet.cell(coder.position) {
+                "" => ("empty".to_owned(), ""),
+                cell => (quoted(cell), "; if it is a value, name it in `not_missing`"),
             };
             let fix = "`missing = drop` in [train_set] skips such rows, and `missing = \
                        fill` fills them in";
             bail!(sheet.error(
                 coder.position,
-                format!("the cell is missing ({found}); {fix}")
+                format!("the cell is missing ({found}); {fix}{other_fix}")
             ));
         };
+        if !coder.is_label {
+            identity = identity.wrapping_add(coder.hash(cell, *value, sheet.decimal()));
+        }
     }
-    Ok(Some(filled))
+    Ok(Some([filled, identity]))
 }
 
-/// Turns one column's cells into numbers.
-struct Coder<'a> {
-    column: &'a Column,
-    position: usize,
-    is_label: bool,
-    indices: HashMap<String, f32>,
-    has_warned: bool,
-    /// A hash of the column's name.
-    seed: u64,
-}
-
-impl<'a> Coder<'a> {
-    fn new(column: &'a Column, position: usize, is_label: bool) -> Self {
-        let entry = |(index, value): (usize, &String)| {
-            (
-                category_key(value, Decimal::Point).into_owned(),
-                index as f32,
-            )
-        };
-        let indices = column.values.iter().enumerate().map(entry).collect();
-        Self {
-            column,
-            position,
-            is_label,
-            indices,
-            has_warned: false,
-            seed: xxh3_64(fold_name(&column.name).as_bytes()),
-        }
+/// The index of the row's group among the `groups`, to which it is added if it is new.
+fn group_index(groups: &mut Lookup, sheet: &Sheet, column: usize) -> Result<u32> {
+    let key = category_key(sheet.cell(column), sheet.decimal());
+    if let Some(index) = groups.find(&key) {
+        return Ok(index as u32);
     }
-
-    /// Of the current cell, which was coded as `value`. Stored runs' splits depend on it.
-    fn hash(&self, sheet: &Sheet, value: f32) -> u64 {
-        let cell = sheet.cell(self.position);
-        let hash = |bytes: &[u8]| xxh3_64_with_seed(bytes, self.seed);
-        match self.column.encoding {
-            _ if is_missing(cell) => hash(&[]),
-            Encoding::Number => hash(&(value + 0.0).to_le_bytes()),
-            _ => hash(category_key(cell, sheet.decimal()).as_bytes()),
-        }
-    }
-
-    #[inline]
-    fn code(&mut self, sheet: &Sheet, cell: &str) -> Result<f32> {
-        if self.column.encoding == Encoding::Number {
-            return match sheet.decimal().parse(cell) {
-                Some(number) if (number as f32).is_finite() => Ok(number as f32),
-                _ => Err(sheet.number_error(self.position)),
-            };
-        }
-        if let Some(&index) = self.indices.get(&*category_key(cell, sheet.decimal())) {
-            return Ok(index);
-        }
-        let known = || listed(&self.column.values);
-        if self.is_label {
-            let message = format!(
-                "the label {} was not in the training data, whose classes are {}; \
-                 correct it, or train with it",
-                quoted(cell),
-                known()
-            );
-            bail!(sheet.error(self.position, message));
-        }
-        if !std::mem::replace(&mut self.has_warned, true) {
-            let message = format!(
-                "{} was not in the training data, which has {}; it counts as none of them",
-                quoted(cell),
-                known()
-            );
-            tracing::warn!("{}", sheet.error(self.position, message));
-        }
-        Ok(UNKNOWN)
-    }
-}
-
-#[derive(Default)]
-struct Groups {
-    names: Vec<String>,
-    indices: HashMap<String, u32>,
-}
-
-impl Groups {
-    fn index(&mut self, sheet: &Sheet, column: usize) -> Result<u32> {
-        let cell = sheet.cell(column);
-        let key = category_key(cell, sheet.decimal());
-        if let Some(&index) = self.indices.get(&*key) {
-            return Ok(index);
-        }
-        ensure!(
-            !is_missing(cell),
-            sheet.error(column, "the row's group is missing")
-        );
-        ensure!(
-            self.names.len() < MOST_GROUPS,
-            sheet.error(column, format!("there are more than {MOST_GROUPS} groups"))
-        );
-        let index = self.names.len() as u32;
-        self.names.push(key.to_string());
-        self.indices.insert(key.into_owned(), index);
-        Ok(index)
-    }
+    ensure!(
+        sheet.value(column).is_some(),
+        sheet.error(column, "the row's group is missing")
+    );
+    ensure!(
+        groups.names.len() < MOST_GROUPS,
+        sheet.error(column, format!("there are more than {MOST_GROUPS} groups"))
+    );
+    Ok(groups.add(&key) as u32)
 }
 
 /// Watches the columns that tell recordings apart.
@@ -318,7 +240,7 @@ impl Recordings {
         for (&column, current) in self.columns.iter().zip(&mut self.current) {
             let cell = sheet.cell(column);
             ensure!(
-                !is_missing(cell),
+                sheet.value(column).is_some(),
                 sheet.error(
                     column,
                     "the cell is missing, and every row must name its recording"

@@ -4,9 +4,9 @@ use std::collections::HashSet;
 
 use anyhow::{Result, bail};
 
-use super::dialect::Hints;
+use super::hints::{Hints, Markers};
 use super::labels::fit_labels;
-use super::schema::{Column, Encoding, Layout, Missing, Samples, Schema, total_width};
+use super::schema::{Column, EDITION, Encoding, Layout, Missing, Samples, Schema, total_width};
 use super::sheet::Sheet;
 use super::survey::{ColumnSurvey, survey};
 use crate::config::Properties;
@@ -41,20 +41,33 @@ struct Fitter<'a> {
 }
 
 /// Also records the outputs' classes and column names in `fitted`.
-pub fn fit(sheet: &Sheet, keys: &Properties, ports: &Ports, fitted: &mut Fitted) -> Result<Schema> {
-    let fitter = Fitter { sheet, keys, ports };
+pub fn fit(
+    sheet: &mut Sheet,
+    keys: &Properties,
+    ports: &Ports,
+    fitted: &mut Fitted,
+) -> Result<Schema> {
     let labels = select(sheet, keys, "label")?;
+    let missing = Missing::named(keys.get::<Option<&str>>("missing").unwrap_or_default());
+    match missing {
+        Missing::Error => sheet.expect_gaps(labels.iter().copied()),
+        _ => sheet.expect_gaps(0..sheet.header().len()),
+    };
+    let sheet = &*sheet;
+    let fitter = Fitter { sheet, keys, ports };
     if labels.is_empty() && !ports.labels.is_empty() {
         let error = keys.error(
             "label",
             format!("[{}] needs `label`, the column to predict", keys.name),
         );
-        bail!(error.help(format!("the columns are {}", listed(&sheet.header().names))));
+        bail!(error.help(format!(
+            "the columns are {}",
+            sheet.header().names().listed()
+        )));
     }
     let features = fitter.feature_columns(&labels)?;
     let [categories, ids] = ["categories", "ids"].map(|key| fitter.some_of(&features, key));
     let (categories, ids) = (categories?, ids?);
-    let missing = Missing::named(keys.get::<Option<&str>>("missing").unwrap_or_default());
     let is_number = |column| {
         sheet.is_numeric(column) && !categories.contains(&column) && !ids.contains(&column)
     };
@@ -80,7 +93,14 @@ pub fn fit(sheet: &Sheet, keys: &Properties, ports: &Ports, fitted: &mut Fitted)
         Missing::Drop => [&features[..], &labels].concat(),
         Missing::Fill => labels,
     };
+    let matching_case: HashSet<_> = select(sheet, keys, "match_case")?.into_iter().collect();
+    for survey in &mut surveys {
+        survey.matches_case = matching_case.contains(&survey.column);
+    }
     survey(sheet, &mut surveys, &needed)?;
+    for note in surveys.iter().filter_map(|survey| survey.note(sheet)) {
+        tracing::info!("{note}");
+    }
 
     let (features, labels) = surveys.split_at(features.len());
     let column = |survey: &ColumnSurvey| match ids.contains(&survey.column) {
@@ -91,13 +111,16 @@ pub fn fit(sheet: &Sheet, keys: &Properties, ports: &Ports, fitted: &mut Fitted)
     let mut features = features.iter().map(column).collect::<Result<Vec<_>>>()?;
     let (samples, steps) = fitter.samples(total_width(&features));
     let inputs = fitter.layouts(&features, samples, steps)?;
-    number_ids(&mut features, &inputs);
-    let name = |column: usize| sheet.header().names[column].clone();
+    number_ids(&mut features, &inputs).map_err(|cause| keys.error("ids", cause))?;
+    let name = |column: usize| sheet.header().names()[column].to_owned();
     Ok(Schema {
+        edition: EDITION,
         features,
         labels: fit_labels(sheet, keys, ports, labels, fitted)?,
         missing,
-        decimal: Hints::of_keys(keys).decimal,
+        decimal: Hints::of_keys(keys)?.decimal,
+        text_encoding: keys.get("encoding"),
+        markers: sheet.markers().clone(),
         form: Some(sheet.form()),
         recording: select(sheet, keys, "recording")?
             .into_iter()
@@ -115,7 +138,7 @@ pub fn plain_numbers(sheet: &Sheet, ports: &Ports) -> Result<Schema> {
     let header = sheet.header();
     let features: Vec<_> = header
         .named_columns()
-        .map(|column| Column::of_numbers(&header.names[column]))
+        .map(|column| Column::of_numbers(&header.names()[column]))
         .collect();
     if features.len() != ports.input_size() {
         bail!(
@@ -127,8 +150,11 @@ pub fn plain_numbers(sheet: &Sheet, ports: &Ports) -> Result<Schema> {
         );
     }
     Ok(Schema {
+        edition: EDITION,
         features,
         labels: Vec::new(),
+        text_encoding: None,
+        markers: Markers::default(),
         missing: Missing::Error,
         decimal: None,
         form: None,
@@ -169,7 +195,8 @@ fn time_first_layouts(ports: &Ports, steps: usize) -> Vec<Layout> {
 }
 
 /// The id columns of one input share its embedding table, so their ids follow on from each other.
-fn number_ids(features: &mut [Column], inputs: &[Layout]) {
+fn number_ids(features: &mut [Column], inputs: &[Layout]) -> Result<(), String> {
+    const MOST_EXACT: usize = 1 << f32::MANTISSA_DIGITS;
     let (mut value, mut next_id) = (0, 0);
     for column in features {
         if inputs.iter().any(|input| input.first == value) {
@@ -178,6 +205,11 @@ fn number_ids(features: &mut [Column], inputs: &[Layout]) {
         if let Encoding::Ids { first } = &mut column.encoding {
             *first = next_id;
             next_id += column.values.len() + 1;
+            if next_id > MOST_EXACT {
+                return Err(format!(
+                    "one input has more than {MOST_EXACT} ids, which float32 cannot tell apart"
+                ));
+            }
             tracing::info!(
                 "{} takes the ids {first} to {}",
                 quoted(&column.name),
@@ -186,11 +218,12 @@ fn number_ids(features: &mut [Column], inputs: &[Layout]) {
         }
         value += column.width();
     }
+    Ok(())
 }
 
 impl Fitter<'_> {
     fn name(&self, column: usize) -> &str {
-        &self.sheet.header().names[column]
+        &self.sheet.header().names()[column]
     }
 
     fn feature_columns(&self, labels: &[usize]) -> Result<Vec<usize>> {
@@ -198,6 +231,18 @@ impl Fitter<'_> {
         let mut left_out: HashSet<_> = labels.iter().copied().collect();
         left_out.extend(select(sheet, keys, "ignore")?);
         let mut columns = select(sheet, keys, "columns")?;
+        // A pattern may cover the label, but to name it is a mistake.
+        let named = keys.get::<Vec<&str>>("columns").into_iter();
+        let mut named = named.filter_map(|name| sheet.header().find(name).ok());
+        let is_label: HashSet<_> = labels.iter().collect();
+        if let Some(label) = named.find(|column| is_label.contains(column)) {
+            let message = format!(
+                "the label {} is also listed among `columns`",
+                quoted(self.name(label))
+            );
+            let help = "a model that is given its answer learns nothing; remove it from `columns`";
+            bail!(keys.error("columns", message).help(help));
+        }
         if columns.is_empty() {
             left_out.extend(select(sheet, keys, "recording")?);
             left_out.extend(select(sheet, keys, "group")?);
@@ -237,7 +282,7 @@ impl Fitter<'_> {
     }
 
     fn feature(&self, survey: &ColumnSurvey, encoding: Encoding) -> Result<Column> {
-        let (name, counted) = (self.name(survey.column), survey.counts());
+        let (name, counted) = (self.name(survey.column), &survey.counts);
         if survey.has_too_many {
             let message = format!(
                 "the column {} has more than {} different values",
@@ -255,14 +300,14 @@ impl Fitter<'_> {
                     .help("name it in `ignore`")
             );
         }
-        let commonest = (0..counted.len())
-            .rev()
-            .max_by_key(|&index| counted[index].1);
+        let commonest = (0..counted.len()).rev().max_by_key(|&index| counted[index]);
         Ok(Column {
             name: name.to_owned(),
             encoding,
             fill: commonest.map_or(survey.mean() as f32, |index| index as f32),
-            values: counted.into_iter().map(|(value, _)| value).collect(),
+            values: survey.values.clone(),
+            matches_case: survey.matches_case,
+            unit: self.sheet.unit(survey.column).to_owned(),
         })
     }
 

@@ -1,43 +1,38 @@
 //! Finds columns by the names that users write.
 
-use std::collections::HashMap;
-
+use unicode_normalization::UnicodeNormalization;
 use wildmatch::WildMatch;
 
-use crate::data::{listed, quoted};
+use super::names::{Lookup, Names};
+use crate::data::quoted;
 use crate::diagnostic::did_you_mean;
 
 #[derive(Clone)]
 pub struct Header {
-    pub names: Vec<String>,
+    by_folded_name: Lookup,
     /// False if the file has no header, and its columns are numbered from 1.
     pub is_written: bool,
-    by_folded_name: HashMap<String, Vec<usize>>,
 }
 
-/// `Body Mass`, `body_mass` and `bodyMass` are one name.
+/// `Body Mass`, `body_mass` and `bodyMass` are one name, in any Unicode form.
 pub fn fold_name(name: &str) -> String {
     let letters = name
-        .chars()
+        .nfc()
         .filter(|&letter| !letter.is_whitespace() && !matches!(letter, '_' | '-'));
     letters.flat_map(char::to_lowercase).collect()
 }
 
 impl Header {
-    pub fn named(cells: &[String]) -> Self {
-        let mut names = cells.to_vec();
+    pub fn named<'a>(mut cells: impl Iterator<Item = &'a str>) -> Self {
         // NumPy writes its header as a comment.
-        if let Some(name) = names[0].strip_prefix("# ") {
-            names[0] = name.to_owned();
-        }
-        Self::new(names, true)
+        let first = cells
+            .next()
+            .map(|cell| cell.strip_prefix("# ").unwrap_or(cell));
+        Self::new(first.into_iter().chain(cells).collect(), true)
     }
 
     pub fn numbered(width: usize) -> Self {
-        Self::new(
-            (1..=width).map(|number| number.to_string()).collect(),
-            false,
-        )
+        Self::numbered_around(width, &[])
     }
 
     /// Numbered as if the `absent` columns were still among them.
@@ -47,42 +42,41 @@ impl Header {
         Self::new(present.take(width).collect(), false)
     }
 
-    fn new(names: Vec<String>, is_written: bool) -> Self {
-        let mut by_folded_name: HashMap<_, Vec<_>> = HashMap::new();
-        for (column, name) in names.iter().enumerate() {
-            by_folded_name
-                .entry(fold_name(name))
-                .or_default()
-                .push(column);
-        }
+    fn new(names: Names, is_written: bool) -> Self {
         Self {
-            names,
+            by_folded_name: Lookup::new(names, |name| fold_name(name).into()),
             is_written,
-            by_folded_name,
         }
     }
 
+    pub fn names(&self) -> &Names {
+        &self.by_folded_name.names
+    }
+
+    fn alike(&self, name: &str) -> Vec<usize> {
+        let mut columns = Vec::from_iter(self.by_folded_name.all(&fold_name(name)));
+        columns.sort_unstable();
+        columns
+    }
+
     pub fn len(&self) -> usize {
-        self.names.len()
+        self.names().len()
     }
 
     /// The columns that have a name; the others are row numbers or padding.
     pub fn named_columns(&self) -> impl Iterator<Item = usize> {
-        (0..self.len()).filter(|&column| !self.names[column].is_empty())
+        (0..self.len()).filter(|&column| !self.names()[column].is_empty())
     }
 
     /// The error continues a sentence that starts with the file's name.
     pub fn find(&self, name: &str) -> Result<usize, String> {
-        let alike = self
-            .by_folded_name
-            .get(&fold_name(name))
-            .map_or(&[][..], Vec::as_slice);
+        let alike = self.alike(name);
         let exact: Vec<_> = alike
             .iter()
             .copied()
-            .filter(|&column| self.names[column] == name)
+            .filter(|&column| &self.names()[column] == name)
             .collect();
-        match (&exact[..], alike) {
+        match (&exact[..], &alike[..]) {
             (&[column], _) | (_, &[column]) => Ok(column),
             (_, []) => Err(self.explain_absence(name)),
             _ => Err(format!(
@@ -95,14 +89,13 @@ impl Header {
 
     /// The columns that a name, or a pattern with `*` and `?`, stands for.
     pub fn select(&self, pattern: &str) -> Result<Vec<usize>, String> {
-        let same = self.by_folded_name.get(&fold_name(pattern));
-        if let Some(columns) = same {
-            return Ok(self
-                .find(pattern)
-                .map_or_else(|_| columns.clone(), |column| vec![column]));
+        let alike = self.alike(pattern);
+        if !alike.is_empty() {
+            return Ok(self.find(pattern).map_or(alike, |column| vec![column]));
         }
-        let matcher = WildMatch::new(&pattern.to_lowercase());
-        let matches = |&column: &usize| matcher.matches(&self.names[column].to_lowercase());
+        let lower = |name: &str| String::from_iter(name.nfc()).to_lowercase();
+        let matcher = WildMatch::new(&lower(pattern));
+        let matches = |&column: &usize| matcher.matches(&lower(&self.names()[column]));
         let columns: Vec<_> = self.named_columns().filter(matches).collect();
         if columns.is_empty() {
             Err(self.explain_absence(pattern))
@@ -119,12 +112,12 @@ impl Header {
                 self.len()
             );
         }
-        let meant = did_you_mean(name, self.names.iter().map(String::as_str));
+        let meant = did_you_mean(name, self.names().iter());
         let meant = meant.map(|name| format!(" (did you mean {}?)", quoted(name)));
         format!(
             "{absent}{}; its columns are {}",
             meant.unwrap_or_default(),
-            listed(&self.names)
+            self.names().listed()
         )
     }
 }

@@ -2,13 +2,14 @@
 
 use anyhow::{Error, Result, bail};
 
+use super::names::Names;
 use super::schema::{Column, Encoding};
 use super::sheet::Sheet;
 use super::survey::ColumnSurvey;
 use crate::config::Properties;
 use crate::data::fitted::Fitted;
 use crate::data::ports::{Ports, Target, describe};
-use crate::data::{listed, quoted};
+use crate::data::quoted;
 use crate::model::Port;
 
 /// Each output takes as many columns as it has values, if there are enough, or else one column of
@@ -37,9 +38,10 @@ pub fn fit_labels(
         }
         let output = fitted.output_mut(&port.name);
         let fit = |survey: &ColumnSurvey| {
-            let name = &sheet.header().names[survey.column];
+            let name = &sheet.header().names()[survey.column];
             let is_numeric = sheet.is_numeric(survey.column);
             let label = Label {
+                sheet,
                 keys,
                 port,
                 survey,
@@ -55,7 +57,7 @@ pub fn fit_labels(
         let names = own.iter().flat_map(Column::value_names).collect();
         match &own[..] {
             [only] if only.encoding != Encoding::Number => {
-                output.classes = Some(only.values.clone())
+                output.classes = Some(only.values.to_vec())
             }
             _ if *target == Target::Class => output.classes = Some(names),
             _ => output.value_names = Some(names),
@@ -67,6 +69,7 @@ pub fn fit_labels(
 
 /// One label column, and the output that it is for.
 struct Label<'a> {
+    sheet: &'a Sheet,
     keys: &'a Properties,
     port: &'a Port,
     survey: &'a ColumnSurvey,
@@ -75,41 +78,49 @@ struct Label<'a> {
 }
 
 impl Label<'_> {
-    fn column(&self, encoding: Encoding, values: Vec<String>) -> Result<Column> {
+    fn column(&self, encoding: Encoding, values: Names) -> Result<Column> {
         Ok(Column {
             encoding,
             values,
+            matches_case: self.survey.matches_case,
+            unit: self.sheet.unit(self.survey.column).to_owned(),
             ..Column::of_numbers(self.name)
         })
     }
 
     /// A number, or one of two classes.
     fn as_value(&self, target: Target) -> Result<Column> {
-        let found = self.survey.values();
-        let is_bit = |value: &String| value == "0" || value == "1";
-        let is_share = |value: &String| matches!(value.parse(), Ok(0.0..=1.0_f64));
+        let found = &self.survey.values;
+        if target != Target::Values {
+            self.refuse_unlabelled()?;
+        }
+        let is_bit = |value: &str| value == "0" || value == "1";
+        let is_share = |value: &str| matches!(value.parse(), Ok(0.0..=1.0_f64));
         match target {
             Target::Class if self.port.size() == 1 => Err(self.misfit()),
             Target::Flags if found.iter().all(is_bit) => {
-                self.column(Encoding::Flag, vec!["0".into(), "1".into()])
+                self.column(Encoding::Flag, Names::from_iter(["0", "1"]))
             }
-            Target::Values if self.is_numeric => Ok(Column::of_numbers(self.name)),
+            Target::Values if self.is_numeric => self.column(Encoding::Number, Names::default()),
             _ if found.iter().all(is_share) => Ok(Column::of_numbers(self.name)),
-            _ if found.len() == 2 => self.column(Encoding::Flag, found),
+            _ if found.len() == 2 => self.column(Encoding::Flag, found.clone()),
             _ => Err(self.misfit()),
         }
     }
 
     /// Class names or class numbers.
     fn as_classes(&self, known: Option<&[String]>) -> Result<Column> {
-        let (found, size) = (self.survey.values(), self.port.size());
-        let is_index = |value: &String| value.parse().is_ok_and(|index: usize| index < size);
+        let (found, size) = (&self.survey.values, self.port.size());
+        if known.is_none() {
+            self.refuse_unlabelled()?;
+        }
+        let is_index = |value: &str| value.parse().is_ok_and(|index: usize| index < size);
         let classes = match known {
-            Some(classes) => classes.to_vec(),
+            Some(classes) => classes.iter().collect(),
             None if found.iter().all(is_index) => {
                 (0..size).map(|index| index.to_string()).collect()
             }
-            None => found,
+            None => found.clone(),
         };
         if self.survey.has_too_many || classes.len() != size {
             return Err(self.misfit());
@@ -117,15 +128,40 @@ impl Label<'_> {
         self.column(Encoding::OneHot, classes)
     }
 
+    /// Among class numbers, -100 is how PyTorch and others mark a row that has no label.
+    fn refuse_unlabelled(&self) -> Result<()> {
+        let found = &self.survey.values;
+        let is_marker = |value: &&str| value.parse().is_ok_and(|number: i64| number <= -9);
+        let is_class = |value: &str| {
+            value
+                .parse()
+                .is_ok_and(|it: usize| it <= found.len().max(self.port.size()))
+        };
+        if let Some(marker) = found.iter().next().filter(is_marker)
+            && found.iter().skip(1).all(is_class)
+            && !self.sheet.markers().is_real(marker)
+        {
+            let message = format!(
+                "the label {} has the value {marker}, which is no class number",
+                quoted(self.name)
+            );
+            let error = self.keys.error("label", message).help(format!(
+                "to skip such rows, write `missing_values = {marker}` and `missing = drop`"
+            ));
+            bail!(error.help(format!("if it is a class, write `not_missing = {marker}`")));
+        }
+        Ok(())
+    }
+
     fn misfit(&self) -> Error {
-        let (found, has_too_many) = (self.survey.values(), self.survey.has_too_many);
+        let (found, has_too_many) = (&self.survey.values, self.survey.has_too_many);
         let (name, count, port) = (quoted(self.name), found.len(), describe(self.port));
         let more = if has_too_many { "more than " } else { "" };
         let message = format!(
             "the label {name} has {more}{count} classes, which does not fit the output {port}"
         );
         let mut error = self.keys.error("label", message);
-        error = error.help(format!("they are {}", listed(&found)));
+        error = error.help(format!("they are {}", found.listed()));
         if !has_too_many {
             let help = format!("give the last layer `unit = {count}` and `activation = softmax`");
             error = error.help(help);

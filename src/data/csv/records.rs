@@ -1,30 +1,29 @@
 //! A text file as records of cells, each with its line number.
 
-use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use csv::{ErrorKind, Reader, ReaderBuilder, StringRecord};
-use encoding_rs_io::DecodeReaderBytes;
 
-use crate::data::storage::stream;
-
-const LONGEST_ROW: usize = 16 << 20;
+use super::text::{Lines, Syntax};
 
 pub struct Records {
     pub path: PathBuf,
     reader: Reader<Lines>,
+    delimiter: u8,
     /// The latest record.
     pub record: StringRecord,
+    /// The line after the record before it.
+    start: u64,
 }
 
 impl Records {
-    pub fn open(path: &Path, delimiter: u8) -> Result<Self> {
-        let lines = Lines {
-            text: Box::new(DecodeReaderBytes::new(stream(path)?)),
-            previous: b'\n',
-            row_bytes: 0,
-            exhausted: false,
+    pub fn open(path: &Path, syntax: Syntax) -> Result<Self> {
+        let lines = Lines::open(path, syntax)?;
+        // `Lines` has made a tab of each gap.
+        let delimiter = match syntax.delimiter {
+            b' ' => b'\t',
+            other => other,
         };
         let reader = ReaderBuilder::new()
             .delimiter(delimiter)
@@ -34,7 +33,9 @@ impl Records {
         Ok(Self {
             path: path.to_owned(),
             reader,
+            delimiter,
             record: StringRecord::new(),
+            start: 0,
         })
     }
 
@@ -42,6 +43,7 @@ impl Records {
     pub fn advance(&mut self) -> Result<bool> {
         loop {
             let start = self.reader.position().line();
+            self.start = start;
             self.reader.get_mut().row_bytes = 0;
             let found = self.reader.read_record(&mut self.record);
             let name = self.path.display();
@@ -50,7 +52,9 @@ impl Records {
                 .is_err_and(|error| matches!(error.kind(), ErrorKind::Utf8 { .. }))
             {
                 bail!(
-                    "{name}, line {start}: this is not UTF-8 text; save the file as \"CSV UTF-8\""
+                    "{name}, line {start}: this is not UTF-8 text; name its encoding, as with \
+                     `encoding = windows-1252` in its section or `--encoding windows-1252` for \
+                     `init` and `predict`, or save it as \"CSV UTF-8\""
                 );
             }
             if !found.with_context(|| format!("cannot read {name} from line {start} on"))? {
@@ -70,6 +74,20 @@ impl Records {
     /// The line on which the latest record ends.
     pub fn line(&self) -> u64 {
         self.reader.position().line() - 1
+    }
+
+    /// False if the latest record is surely one line.
+    pub fn may_span_lines(&self) -> bool {
+        self.line() > self.start
+    }
+
+    /// Whether the latest record ends the file, with no line break after it.
+    pub fn ends_abruptly(&self) -> bool {
+        self.reader.get_ref().ended_abruptly
+    }
+
+    pub fn delimiter(&self) -> char {
+        self.delimiter.into()
     }
 
     pub fn bytes_read(&self) -> u64 {
@@ -93,46 +111,4 @@ pub fn trim(cell: &str) -> &str {
     unquoted
         .filter(|_| cell.starts_with(' '))
         .unwrap_or(trimmed)
-}
-
-/// Ends every line with one `\n`, which is what the parser counts, and bounds a row's size.
-struct Lines {
-    text: Box<dyn Read>,
-    previous: u8,
-    row_bytes: usize,
-    exhausted: bool,
-}
-
-impl Read for Lines {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        loop {
-            let count = self.text.read(buffer)?;
-            self.row_bytes += count;
-            if self.row_bytes > LONGEST_ROW {
-                let megabytes = LONGEST_ROW >> 20;
-                let message =
-                    format!("a row is longer than {megabytes} MB; is a quote never closed?");
-                return Err(io::Error::other(message));
-            }
-            if count == 0 {
-                self.exhausted = matches!(self.previous, b'\n' | b'\r');
-                (self.previous, buffer[0]) = (b'\n', b'\n');
-                return Ok(usize::from(!self.exhausted));
-            }
-            if self.previous != b'\r' && !buffer[..count].contains(&b'\r') {
-                self.previous = buffer[count - 1];
-                return Ok(count);
-            }
-            let mut kept = 0;
-            for index in 0..count {
-                let byte = buffer[index];
-                buffer[kept] = if byte == b'\r' { b'\n' } else { byte };
-                kept += usize::from((self.previous, byte) != (b'\r', b'\n'));
-                self.previous = byte;
-            }
-            if kept > 0 {
-                return Ok(kept);
-            }
-        }
-    }
 }

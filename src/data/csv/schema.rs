@@ -3,11 +3,17 @@
 use serde::{Deserialize, Serialize};
 
 use super::cell::Decimal;
+use super::hints::{Markers, encoding_named};
+use super::names::Names;
 use crate::data::scaling::Affine;
 use crate::model::Port;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Schema {
+    /// The rules that its files are read by, since a stored run must get the samples that it had.
+    /// Edition 0 knew no comments, units or cut lines, and looked only at a file's first rows.
+    #[serde(default)]
+    pub(super) edition: u8,
     /// Their values fill the inputs in order.
     pub(super) features: Vec<Column>,
     pub(super) labels: Vec<Column>,
@@ -16,6 +22,11 @@ pub struct Schema {
     pub(super) decimal: Option<Decimal>,
     #[serde(default)]
     pub(super) form: Option<Form>,
+    /// The `encoding` key.
+    #[serde(default)]
+    pub(super) text_encoding: Option<String>,
+    #[serde(default)]
+    pub(super) markers: Markers,
     pub(super) recording: Vec<String>,
     pub(super) samples: Samples,
     /// The rows in a sample.
@@ -24,6 +35,8 @@ pub struct Schema {
     /// A row of padding before scaling; `None` leaves padding to the loader.
     pub(super) padding: Option<Vec<f32>>,
 }
+
+pub const EDITION: u8 = 1;
 
 /// How the training file was saved, which settles what a later file leaves open.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -66,8 +79,14 @@ pub struct Column {
     pub name: String,
     pub encoding: Encoding,
     /// The categories; a spooled row holds the index of one, or `UNKNOWN`.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub values: Vec<String>,
+    #[serde(default, skip_serializing_if = "Names::is_empty")]
+    pub values: Names,
+    /// Whether `Aa` is another category than `aa`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub matches_case: bool,
+    /// What its numbers have before or after them, such as `%`.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub unit: String,
     /// What a missing cell is spooled as: the mean, or the commonest category.
     pub fill: f32,
 }
@@ -93,7 +112,9 @@ impl Column {
         Self {
             name: name.to_owned(),
             encoding: Encoding::Number,
-            values: Vec::new(),
+            values: Names::default(),
+            matches_case: false,
+            unit: String::new(),
             fill: 0.0,
         }
     }
@@ -110,7 +131,7 @@ impl Column {
         let named = |value| format!("{}={value}", self.name);
         match self.encoding {
             Encoding::Number => vec![self.name.clone()],
-            Encoding::Flag if self.values == ["0", "1"] => vec![self.name.clone()],
+            Encoding::Flag if self.values.iter().eq(["0", "1"]) => vec![self.name.clone()],
             Encoding::Flag => self.values.iter().skip(1).map(named).collect(),
             Encoding::OneHot | Encoding::Ids { .. } => self.values.iter().map(named).collect(),
         }
@@ -176,6 +197,12 @@ impl Schema {
             && (self.samples != Samples::Rows || self.steps == 1)
             && self.padding.as_ref().is_none_or(|row| row.len() == width)
             && self.features.iter().all(can_fill)
+    }
+
+    /// For files in another encoding than the training file's.
+    pub fn read_in(&mut self, encoding: &str) -> Result<(), String> {
+        self.text_encoding = Some(encoding_named(encoding)?.name().to_owned());
+        Ok(())
     }
 
     pub fn input_names(&self) -> Vec<String> {

@@ -2,53 +2,87 @@
 
 use std::fmt::Display;
 use std::path::Path;
+use std::rc::Rc;
 
-use anyhow::{Error, Result, anyhow, ensure};
+use anyhow::{Error, Result, anyhow, bail, ensure};
 
-use super::cell::{Decimal, is_number};
-use super::dialect::{Dialect, Hints, names_a_total};
+use super::asides::{Aside, LastCells, swallowing_column};
+use super::cell::{Decimal, is_missing, is_number, is_placeholder, missing_word};
+use super::dialect::Dialect;
 use super::header::Header;
+use super::hints::{Hints, Markers};
+use super::profile::{Profile, TotalRows};
 use super::records::{Records, trim};
-use super::schema::Form;
+use super::schema::{Column, Encoding, Form};
+use super::totals::names_a_total;
+use super::unit::Amount;
 use crate::data::quoted;
 
 pub struct Sheet {
-    dialect: Dialect,
+    rules: Rc<Rules>,
     records: Records,
+    rows: usize,
+    skipped: Skipped,
+}
+
+/// All that decides how the file is read.
+#[derive(Clone)]
+struct Rules {
+    dialect: Dialect,
+    profile: Profile,
+    markers: Markers,
     /// A row may lack only the unnamed columns at the end.
     least_cells: usize,
-    /// The rows of totals that have been skipped.
-    pub totals: u64,
-    /// The rows that have been skipped for being equal to the header.
-    pub repeated_headers: u64,
+    is_first_edition: bool,
+}
+
+/// For each reason, the lines that were skipped and the first of them.
+#[derive(Default)]
+struct Skipped([(u64, u64); 5]);
+
+#[derive(Clone, Copy)]
+enum Reason {
+    Comment,
+    Total,
+    Note,
+    Header,
+    Cut,
 }
 
 impl Sheet {
     pub fn open(path: &Path, hints: &Hints) -> Result<Self> {
-        Self::start(path, Dialect::detect(path, hints)?)
+        let (dialect, first_rows) = Dialect::detect(path, hints)?;
+        let (width, delimiter) = (dialect.header.len(), dialect.syntax.delimiter);
+        let last_named = dialect.header.named_columns().last();
+        let rules = Rules {
+            least_cells: last_named.map_or(0, |last| last + 1),
+            dialect,
+            profile: Profile::blank(width),
+            markers: hints.markers.clone(),
+            is_first_edition: hints.is_first_edition,
+        };
+        let mut sheet = Self::start(path, Rc::new(rules))?;
+        Rc::make_mut(&mut sheet.rules).profile = match hints.is_first_edition {
+            true => Profile::of_first_rows(&first_rows, width, delimiter, hints),
+            false => {
+                drop(first_rows);
+                Profile::of_file(sheet.reopen()?, hints)?
+            }
+        };
+        Ok(sheet)
     }
 
     /// The same rows, from the first.
     pub fn reopen(&self) -> Result<Self> {
-        Self::start(self.path(), self.dialect.clone())
+        Self::start(self.path(), self.rules.clone())
     }
 
-    fn start(path: &Path, dialect: Dialect) -> Result<Self> {
-        let mut records = Records::open(path, dialect.delimiter)?;
-        for _ in 0..dialect.preamble {
-            records.advance()?;
-        }
-        let least_cells = dialect
-            .header
-            .named_columns()
-            .last()
-            .map_or(0, |last| last + 1);
+    fn start(path: &Path, rules: Rc<Rules>) -> Result<Self> {
         Ok(Self {
-            dialect,
-            records,
-            least_cells,
-            totals: 0,
-            repeated_headers: 0,
+            records: Records::open(path, rules.dialect.syntax)?,
+            rules,
+            rows: 0,
+            skipped: Skipped::default(),
         })
     }
 
@@ -57,16 +91,25 @@ impl Sheet {
     }
 
     pub fn header(&self) -> &Header {
-        &self.dialect.header
+        &self.rules.dialect.header
     }
 
     pub fn decimal(&self) -> Decimal {
-        self.dialect.decimal
+        self.rules.profile.decimal
+    }
+
+    pub fn markers(&self) -> &Markers {
+        &self.rules.markers
+    }
+
+    /// Whether a serial monitor put the time before each line.
+    pub fn has_stamps(&self) -> bool {
+        self.rules.dialect.syntax.has_stamps
     }
 
     pub fn form(&self) -> Form {
         Form {
-            delimiter: self.dialect.delimiter,
+            delimiter: self.rules.dialect.syntax.delimiter,
             decimal: self.decimal(),
             has_header: self.header().is_written,
             width: self.header().len(),
@@ -95,56 +138,172 @@ impl Sheet {
         );
         let header = Header::numbered_around(width, optional);
         ensure!(
-            self.dialect.padded_width != training.width || header.names == self.header().names,
+            self.rules.dialect.padded_width != training.width
+                || header.names() == self.header().names(),
             "the rows of {path} end in an empty cell, so it is unclear whether they have the \
              label column; remove the last delimiter, or fill in that cell"
         );
-        self.dialect.header = header;
+        Rc::make_mut(&mut self.rules).dialect.header = header;
         Ok(())
     }
 
-    /// Reads rows that start with a word like `Total` as data.
-    pub fn keep_totals(&mut self) {
-        self.dialect.totals_are_data = true;
+    /// Where cells are expected to be missing, as in a label, a word like `NA` is a category only
+    /// if it is written like the others. Gives whether that changes anything.
+    pub fn expect_gaps(&mut self, columns: impl Iterator<Item = usize>) -> bool {
+        let contents = &mut Rc::make_mut(&mut self.rules).profile.columns;
+        columns.fold(false, |changed, column| {
+            let content = &mut contents[column];
+            let before = std::mem::replace(&mut content.real_words, content.fitting_words);
+            changed || before != content.real_words
+        })
     }
 
-    /// Whether most of the column's first cells are numbers.
+    /// Reads a column as it was read in training, whatever this file suggests.
+    pub fn read_as(&mut self, position: usize, column: &Column) {
+        let profile = &mut Rc::make_mut(&mut self.rules).profile;
+        let (content, values) = (&mut profile.columns[position], column.values.iter());
+        content.unit.clone_from(&column.unit);
+        content.is_numeric = column.encoding == Encoding::Number
+            || content.is_numeric && !values.clone().any(is_placeholder);
+        let words = values.clone().filter_map(missing_word);
+        content.real_words = words.fold(0, |bits, word| bits | 1 << word);
+        if position == 0
+            && matches!(profile.totals, TotalRows::Named)
+            && values.clone().any(names_a_total)
+        {
+            profile.totals = TotalRows::Lines(Vec::new());
+        }
+    }
+
     pub fn is_numeric(&self, column: usize) -> bool {
-        self.dialect.numeric[column]
+        self.rules.profile.columns[column].is_numeric
+    }
+
+    /// What the column's numbers have before or after them.
+    pub fn unit(&self, column: usize) -> &str {
+        &self.rules.profile.columns[column].unit
     }
 
     pub fn line(&self) -> u64 {
         self.records.line()
     }
 
+    /// Whether the file ends with this cell of the current row, with no line break after it.
+    pub fn may_end_in(&self, column: usize) -> bool {
+        self.records.ends_abruptly() && self.records.record.len() == column + 1
+    }
+
     /// Moves to the next row of data; false at the end.
     pub fn advance(&mut self) -> Result<bool> {
         while self.records.advance()? {
-            if !self.dialect.totals_are_data && names_a_total(self.cell(0)) {
-                self.totals += 1;
+            let line = self.line();
+            if line <= self.rules.dialect.preamble {
                 continue;
             }
-            let (record, header) = (&self.records.record, self.header());
-            let mut spare = header.len()..record.len();
-            ensure!(
-                record.len() >= self.least_cells
-                    && spare.all(|column| self.cell(column).is_empty()),
-                "{}, line {}: this row has {} cells, but the table has {} columns; \
-                 it starts with {}",
-                self.path().display(),
-                self.line(),
-                record.len(),
-                self.least_cells,
-                quoted(self.cell(0))
-            );
-            // Files that were joined repeat their header.
-            let is_name = |column: usize| self.cell(column) == header.names[column];
-            if !(0..header.len()).all(is_name) || !header.is_written || is_number(self.cell(0)) {
+            let Some(reason) = self.reason_to_skip()? else {
+                self.rows += 1;
                 return Ok(true);
-            }
-            self.repeated_headers += 1;
+            };
+            let (count, first) = &mut self.skipped.0[reason as usize];
+            (*count, *first) = (*count + 1, if *count == 0 { line } else { *first });
         }
         Ok(false)
+    }
+
+    fn reason_to_skip(&self) -> Result<Option<Reason>> {
+        let Rules {
+            dialect,
+            profile,
+            least_cells,
+            is_first_edition,
+            ..
+        } = &*self.rules;
+        let (record, header, line) = (&self.records.record, self.header(), self.line());
+        let is_total = match &profile.totals {
+            TotalRows::Lines(lines) => lines.binary_search(&line).is_ok(),
+            TotalRows::Named => names_a_total(self.cell(0)),
+        };
+        if is_total {
+            return Ok(Some(Reason::Total));
+        }
+        let is_short = record.len() < *least_cells;
+        if !is_first_edition {
+            let ends_short =
+                is_short && self.records.ends_abruptly() && self.rows >= LastCells::LEAST_ROWS;
+            if ends_short || profile.cut_line == Some(line) {
+                return Ok(Some(Reason::Cut));
+            }
+            self.refuse_swallowed_rows()?;
+            match Aside::of(record, dialect) {
+                Some(Aside::Comment) => return Ok(Some(Reason::Comment)),
+                Some(Aside::Note) => return Ok(Some(Reason::Note)),
+                None => {}
+            }
+        }
+        let mut spare = header.len()..record.len();
+        ensure!(
+            !is_short && spare.all(|column| self.cell(column).is_empty()),
+            "{}, line {line}: this row has {} cells, but the table has {least_cells} columns; \
+             it starts with {}",
+            self.path().display(),
+            record.len(),
+            quoted(self.cell(0))
+        );
+        // Files that were joined repeat their header.
+        let is_name = |column: usize| self.cell(column) == &header.names()[column];
+        let is_header =
+            header.is_written && (0..header.len()).all(is_name) && !is_number(self.cell(0));
+        let is_units = dialect
+            .units
+            .iter()
+            .any(|row| row.cells.iter().eq(record.iter().map(trim)));
+        Ok((is_header || is_units).then_some(Reason::Header))
+    }
+
+    fn refuse_swallowed_rows(&self) -> Result<()> {
+        let Records { record, .. } = &self.records;
+        if self.records.may_span_lines()
+            && record.as_slice().contains('\n')
+            && let Some(column) =
+                swallowing_column(record, &self.rules.dialect, self.records.delimiter())
+        {
+            let breaks = record.as_slice().matches('\n').count() as u64;
+            bail!(
+                "{}, line {}, column {}: a stray quote opens a cell that swallows the rows up to \
+                 line {}; remove it, or put the cell in quotes and double the one within",
+                self.path().display(),
+                self.line() - breaks,
+                quoted(&self.header().names()[column]),
+                self.line()
+            );
+        }
+        Ok(())
+    }
+
+    /// Says which lines have been skipped so far.
+    pub fn report_skipped(&self) {
+        let name = self.path().display();
+        let [comments, totals, notes, headers, cut] = self.skipped.0;
+        for (what, (count, line)) in [("comment lines", comments), ("rows of totals", totals)] {
+            if count > 0 {
+                tracing::info!("{name}: {what} skipped: {count}, from line {line} on");
+            }
+        }
+        if let (count @ 1.., line) = notes {
+            tracing::warn!("{name}: lines skipped as mere text: {count}, from line {line} on");
+        }
+        if let (count @ 1.., _) = headers {
+            tracing::warn!(
+                "{name}: rows skipped as repeats of the header: {count}; \
+                 if the first row is data, write `header = false`"
+            );
+        }
+        if let (1.., line) = cut {
+            tracing::warn!(
+                "{name}: line {line} is skipped, since the file ends in the middle of it; \
+                 if it is whole, add a line break"
+            );
+        }
     }
 
     #[inline]
@@ -152,38 +311,72 @@ impl Sheet {
         self.records.record.get(column).map_or("", trim)
     }
 
+    /// The cell, unless it is missing.
+    #[inline]
+    pub fn value(&self, column: usize) -> Option<&str> {
+        let (
+            cell,
+            Rules {
+                profile, markers, ..
+            },
+        ) = (self.cell(column), &*self.rules);
+        let content = &profile.columns[column];
+        let is_real = || {
+            missing_word(cell).is_some_and(|word| content.real_words >> word & 1 == 1)
+                || markers.is_real(cell)
+        };
+        let is_gap = (is_missing(cell) || content.is_numeric && is_placeholder(cell)) && !is_real();
+        (!is_gap && !markers.is_missing(cell, profile.decimal)).then_some(cell)
+    }
+
     #[inline]
     pub fn number(&self, column: usize) -> Result<f64> {
-        match self.decimal().parse(self.cell(column)) {
-            Some(number) if (number as f32).is_finite() => Ok(number),
-            _ => Err(self.number_error(column)),
-        }
+        self.amount(column).ok_or_else(|| self.number_error(column))
+    }
+
+    /// The cell as a number that float32 can hold, if it is one.
+    #[inline]
+    pub fn amount(&self, column: usize) -> Option<f64> {
+        let (cell, decimal) = (self.cell(column), self.decimal());
+        let has_usual_unit =
+            |amount: &Amount| amount.unit.is_empty() || amount.unit == self.unit(column);
+        let with_unit = || Amount::split(cell).filter(has_usual_unit)?.value(decimal);
+        let number = decimal.parse(cell).or_else(with_unit);
+        number.filter(|&number| (number as f32).is_finite())
     }
 
     #[cold]
-    pub fn number_error(&self, column: usize) -> Error {
+    fn number_error(&self, column: usize) -> Error {
         let cell = self.cell(column);
-        let fault = match self.decimal().parse(cell) {
-            Some(_) => "is not a finite number that float32 can hold",
-            None if is_number(cell) && self.decimal() == Decimal::Disputed => {
-                "may hold a decimal mark or a thousands separator, and this file has another \
-                 delimiter than the training file; save it as that file was saved"
+        let amount = Amount::split(cell).filter(|amount| is_number(amount.digits));
+        let fault = match (amount, self.unit(column)) {
+            _ if self.decimal().parse(cell).is_some() => {
+                "is not a finite number that float32 can hold; if it stands for a missing \
+                 cell, name it in `missing_values`"
+                    .to_owned()
             }
-            None if is_number(cell) => {
-                "may hold a decimal mark or a thousands separator; \
-                 write `decimal = point` or `decimal = comma`"
+            (Some(amount), usual) if amount.unit.is_empty() || amount.unit == usual => {
+                "may hold a decimal mark or a thousands separator; write `decimal = point` or \
+                 `decimal = comma`; a file with another delimiter than the training file \
+                 may instead be saved as that was"
+                    .to_owned()
             }
-            None => {
-                "is not a number, as the rest of the column is; \
-                 correct it, or name the column in `categories` or `ignore`"
+            (Some(_), "") => {
+                "is not a number without a unit, as the rest of the column is".to_owned()
             }
+            (Some(_), usual) => {
+                format!("is not in {}, as the rest of the column is", quoted(usual))
+            }
+            (None, _) => "is not a number, as the rest of the column is; correct it, name it in \
+                 `missing_values`, or name the column in `categories` or `ignore`"
+                .to_owned(),
         };
         self.error(column, format!("{} {fault}", quoted(cell)))
     }
 
     /// An error at a cell of the current row.
     pub fn error(&self, column: usize, message: impl Display) -> Error {
-        let name = quoted(&self.header().names[column]);
+        let name = quoted(&self.header().names()[column]);
         anyhow!(
             "{}, line {}, column {name}: {message}",
             self.path().display(),

@@ -6,9 +6,10 @@ use anyhow::{Result, anyhow, bail, ensure};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::cell::{Decimal, category_key};
-use super::dialect::{Hints, names_a_total};
 use super::encode::{Encoded, Positions, Trailer, encode};
 use super::fit::{fit, plain_numbers, select};
+use super::hints::Hints;
+use super::names::Names;
 use super::schema::{Missing, Samples, Schema, expand, total_width};
 use super::sheet::Sheet;
 use crate::config::Properties;
@@ -32,12 +33,20 @@ pub struct Table {
 impl Table {
     /// Fits a schema unless `fitted` has one.
     pub fn open(keys: &Properties, ports: &Ports, fitted: &mut Fitted) -> Result<Self> {
-        let hints = hints(Hints::of_keys(keys), fitted);
+        let mut hints = Hints::of_keys(keys)?;
+        if let Some(schema) = &mut fitted.table {
+            // Training may go on with a file that was saved in another way.
+            if keys.name == "train_set" {
+                schema.text_encoding = keys.get("encoding");
+            }
+            hints.follow(schema);
+        }
         let mut sheet = Sheet::open(keys.get("path"), &hints)?;
         let mut schema = match &fitted.table {
             Some(schema) => schema.clone(),
-            None => fit(&sheet, keys, ports, fitted)?,
+            None => fit(&mut sheet, keys, ports, fitted)?,
         };
+        schema.markers = hints.markers;
         match_columns(&mut sheet, &schema, &[])?;
         let is_new = fitted.table.replace(schema.clone()).is_none();
         if let Some(missing) = keys.get::<Option<&str>>("missing").map(Missing::named) {
@@ -59,19 +68,19 @@ impl Table {
             && schema.labels.iter().any(|label| is_absent(&label.name))
         {
             for (label, column) in schema.labels.iter_mut().zip(labels) {
-                label.name = sheet.header().names[column].clone();
+                label.name = sheet.header().names()[column].to_owned();
             }
         }
-        let group = select(&sheet, keys, "group")?.first().copied();
-        let time = select(&sheet, keys, "time")?;
-        Ok(Self {
-            is_ordered: is_on(keys, "ordered"),
-            ..Self::new(sheet, schema, group, time, ports)?
-        })
+        Self::new(sheet, schema, Some(keys), is_new, ports)
     }
 
     pub fn for_prediction(path: &Path, ports: &Ports, fitted: &Fitted) -> Result<Self> {
-        let mut sheet = Sheet::open(path, &hints(Hints::default(), fitted))?;
+        let mut hints = Hints {
+            keeps_last_row: true,
+            ..Hints::default()
+        };
+        fitted.table.iter().for_each(|schema| hints.follow(schema));
+        let mut sheet = Sheet::open(path, &hints)?;
         let mut schema = match &fitted.table {
             Some(schema) => schema.clone(),
             None => plain_numbers(&sheet, ports)?,
@@ -83,14 +92,15 @@ impl Table {
         schema
             .recording
             .retain(|name| sheet.header().find(name).is_ok());
-        Self::new(sheet, schema, None, Vec::new(), ports)
+        Self::new(sheet, schema, None, false, ports)
     }
 
+    /// `keys` are those of the file's section, if it has one.
     fn new(
-        mut sheet: Sheet,
+        sheet: Sheet,
         schema: Schema,
-        group: Option<usize>,
-        time: Vec<usize>,
+        keys: Option<&Properties>,
+        is_training: bool,
         ports: &Ports,
     ) -> Result<Self> {
         ensure!(
@@ -113,14 +123,9 @@ impl Table {
             ports.input_size(),
             ports.label_size()
         );
-        let positions = locate(&sheet, &schema, group, time)?;
-        let columns = schema.features.iter().chain(&schema.labels);
-        let first = columns.zip(&positions.cells).find(|(_, cell)| **cell == 0);
-        if first.is_some_and(|(column, _)| column.values.iter().any(|it| names_a_total(it))) {
-            sheet.keep_totals();
-        }
+        let positions = locate(&sheet, &schema, keys)?;
         let path = sheet.path().to_owned();
-        let encoded = encode(sheet, &schema, &positions)?;
+        let encoded = encode(sheet, &schema, &positions, is_training)?;
         Ok(Self {
             path,
             schema,
@@ -128,7 +133,7 @@ impl Table {
             label_width,
             encoded,
             has_time: !positions.time.is_empty(),
-            is_ordered: false,
+            is_ordered: keys.is_some_and(|keys| is_on(keys, "ordered")),
         })
     }
 
@@ -180,13 +185,13 @@ impl Table {
     }
 
     /// The values of the `group` column; none if there is none.
-    pub fn groups(&self) -> &[String] {
+    pub fn groups(&self) -> &Names {
         &self.encoded.groups
     }
 
     pub fn find_group(&self, name: &str) -> Option<usize> {
         let key = category_key(name, Decimal::Point);
-        self.groups().iter().position(|group| *group == key)
+        self.groups().iter().position(|group| group == key)
     }
 
     pub fn group_of(&self, index: usize) -> Result<usize> {
@@ -202,20 +207,6 @@ impl Table {
         let [first, rows] = self.span(earlier)?;
         Ok(self.span(later)?[0] < first + rows)
     }
-}
-
-fn hints(mut hints: Hints, fitted: &Fitted) -> Hints {
-    if let Some(schema) = &fitted.table {
-        hints.usual_decimal = schema.decimal;
-        hints.training_form = schema.form;
-        if schema.form.is_some_and(|form| !form.has_header) {
-            hints.header.get_or_insert(false);
-        }
-        hints
-            .names
-            .extend(schema.features.iter().map(|column| column.name.clone()));
-    }
-    hints
 }
 
 /// Columns without names are known only by their places, so their count must leave no doubt.
@@ -239,12 +230,7 @@ fn has_only_features(sheet: &Sheet, schema: &Schema) -> bool {
     !header.is_written && schema.labels.is_empty() && header.len() == schema.features.len()
 }
 
-fn locate(
-    sheet: &Sheet,
-    schema: &Schema,
-    group: Option<usize>,
-    time: Vec<usize>,
-) -> Result<Positions> {
+fn locate(sheet: &Sheet, schema: &Schema, keys: Option<&Properties>) -> Result<Positions> {
     let (header, path) = (sheet.header(), sheet.path().display());
     let find = |name: &String| {
         header.find(name).map_err(|cause| {
@@ -274,11 +260,12 @@ fn locate(
             .collect::<Result<_>>()?
     };
     let recording = schema.recording.iter().map(find).collect::<Result<_>>()?;
+    let selected = |key| keys.map_or(Ok(Vec::new()), |keys| select(sheet, keys, key));
     Ok(Positions {
         cells,
         recording,
-        group,
-        time,
+        group: selected("group")?.first().copied(),
+        time: selected("time")?,
     })
 }
 

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 
+use super::cell::is_number;
 use super::sheet::Sheet;
 use crate::data::quoted;
 
@@ -48,6 +49,12 @@ impl Stamp {
             false => Some(days_of(date)?).filter(|days| *days != [None; 2])?,
         };
         Some(Self { days, seconds })
+    }
+
+    /// Since 1970, or since midnight. A date that reads only one way is read that way.
+    pub fn seconds(self, month_first: bool) -> f64 {
+        let [usual, other] = [month_first, !month_first].map(usize::from);
+        self.days[usual].or(self.days[other]).unwrap_or(0) as f64 * DAY + self.seconds
     }
 
     pub fn has_date(self) -> bool {
@@ -145,11 +152,10 @@ impl Clock {
     pub fn read(&mut self, sheet: &Sheet) -> Result<f64> {
         let (mut time, mut wraps) = (0.0, true);
         for &column in &self.columns {
-            let cell = sheet.cell(column);
-            if super::cell::is_missing(cell) {
+            let Some(cell) = sheet.value(column) else {
                 return Ok(self.latest);
-            }
-            if let Some(number) = sheet.decimal().parse(cell).filter(|it| it.is_finite()) {
+            };
+            if let Some(number) = sheet.amount(column) {
                 (time, wraps) = (time + number, false);
                 continue;
             }
@@ -157,13 +163,14 @@ impl Clock {
             let dotted = (column != self.columns[0]).then(|| cell.replace('.', ":"));
             let stamp = Stamp::parse(cell).filter(|stamp| dotted.is_none() || !stamp.has_date());
             let Some(stamp) = stamp.or_else(|| Stamp::parse(&dotted?)) else {
+                if is_number(cell) {
+                    return sheet.number(column);
+                }
                 let message = format!("{} is not a number, a date or a time", quoted(cell));
                 return Err(sheet.error(column, message));
             };
-            let [usual, other] = [self.month_first, !self.month_first].map(usize::from);
-            let days = stamp.days[usual].or(stamp.days[other]);
-            time += days.unwrap_or(0) as f64 * DAY + stamp.seconds;
-            wraps &= days.is_none();
+            time += stamp.seconds(self.month_first);
+            wraps &= !stamp.has_date();
         }
         if wraps && self.latest - (time + self.passed) > 0.9 * DAY {
             self.passed += DAY;
@@ -177,10 +184,13 @@ impl Clock {
 fn puts_month_first(sheet: &Sheet, column: usize) -> Result<bool> {
     let mut sheet = sheet.reopen()?;
     while sheet.advance()? {
-        let cell = sheet.cell(column);
+        let Some(cell) = sheet.value(column) else {
+            continue;
+        };
         match Stamp::parse(cell).map(|stamp| stamp.days) {
             Some([None, Some(_)]) => return Ok(true),
-            Some([Some(first), Some(second)]) if first != second || cell.find('/') < Some(3) => {}
+            Some([Some(first), Some(second)])
+                if first != second || cell.find(['/', '-', '.']) < Some(3) => {}
             _ => break,
         }
     }
@@ -189,14 +199,11 @@ fn puts_month_first(sheet: &Sheet, column: usize) -> Result<bool> {
 
 #[cfg(test)]
 mod tests {
-    use super::{DAY, Stamp};
+    use super::Stamp;
 
     #[test]
     fn spellings_of_one_moment_agree() {
-        let seconds = |cell| {
-            let Stamp { days, seconds } = Stamp::parse(cell)?;
-            Some(days[0].or(days[1]).unwrap_or(0) as f64 * DAY + seconds)
-        };
+        let seconds = |cell| Some(Stamp::parse(cell)?.seconds(false));
         for cell in [
             "2024-02-29T13:05:30Z",
             "2024-02-29 15:05:30.000+02:00",

@@ -1,6 +1,9 @@
 //! Looks at a user's data, and says what task it is and how to read it.
 
+mod excerpt;
 mod folder;
+mod label;
+mod roles;
 mod table;
 
 use std::path::Path;
@@ -8,9 +11,23 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 
 use super::listed;
+use crate::config::Properties;
 
 /// The share of the samples that is held out for validation.
 pub const VALIDATION_SHARE: f64 = 0.2;
+
+/// The keys of a table that a user may have to give before it can be looked at.
+pub const READING_KEYS: &[&str] = &[
+    "encoding",
+    "delimiter",
+    "decimal",
+    "header",
+    "missing_values",
+    "not_missing",
+    "match_case",
+    "categories",
+    "ignore",
+];
 
 pub struct Guess {
     pub samples: u64,
@@ -40,18 +57,24 @@ pub enum Task {
 
 impl Guess {
     /// `labels` name columns of a table; with `regression`, they are numbers even if few differ.
-    pub fn of(path: &Path, labels: &[String], regression: bool) -> Result<Self> {
+    /// `given` holds those of `READING_KEYS` that the user has set.
+    pub fn of(
+        path: &Path,
+        labels: &[String],
+        regression: bool,
+        given: &Properties,
+    ) -> Result<Self> {
         let name = path.display();
         let found = path
             .metadata()
             .with_context(|| format!("cannot open {name}"))?;
         if !found.is_dir() {
-            return table::guess(path, labels, regression);
+            return table::guess(path, labels, regression, given);
         }
         ensure!(
-            labels.is_empty() && !regression,
+            labels.is_empty() && !regression && !READING_KEYS.iter().any(|key| given.is_set(key)),
             "{name} is a folder, whose classes are the folders in it; \
-             --label and --regression are for CSV files"
+             --label, --regression and the ways to read a table are for CSV files"
         );
         folder::guess(path)
     }

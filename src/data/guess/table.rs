@@ -1,91 +1,129 @@
 //! Guesses for a CSV file.
 
+use std::collections::HashSet;
 use std::path::Path;
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Result, ensure};
 
-use super::{Guess, Input, Task, describe_classes};
-use crate::data::csv::{ColumnSurvey, Hints, Sheet, survey};
+use super::excerpt::Excerpt;
+use super::label::{find_labels, guess_task};
+use super::roles::{Role, Roles, Structure, may_be_group};
+use super::{Guess, Input, Task};
+use crate::config::Properties;
+use crate::data::csv::{ColumnSurvey, Hints, Sheet, select, survey};
 use crate::data::{listed, quoted};
 
-const LABEL_NAMES: &[&str] = &["label", "class", "target", "species", "category", "outcome"];
 /// A text column with more values than this is taken for names or free text.
 const MOST_CATEGORIES: usize = 100;
-/// A label of whole numbers with more values than this is taken for a quantity.
-const MOST_NUMBERED_CLASSES: usize = 30;
 const MOST_CLASSES: usize = 1000;
 
-pub fn guess(path: &Path, label_names: &[String], regression: bool) -> Result<Guess> {
-    let hints = Hints {
-        names: label_names.to_vec(),
-        ..Hints::default()
-    };
-    let sheet = Sheet::open(path, &hints)?;
+/// `given` holds the keys that the user has set.
+pub fn guess(
+    path: &Path,
+    label_names: &[String],
+    regression: bool,
+    given: &Properties,
+) -> Result<Guess> {
+    let mut hints = Hints::of_keys(given)?;
+    hints.expect(label_names.iter().map(String::as_str));
+    let mut sheet = Sheet::open(path, &hints)?;
     ensure!(
         sheet.header().len() > 1,
-        "{} has one column; cells must be separated by commas, semicolons, tabs or `|`",
+        "{} has one column; cells must be separated by commas, semicolons, tabs, spaces or `|`",
         path.display()
     );
-    let labels = find_labels(&sheet, label_names)?;
-    let survey_of = |column| match (labels.contains(&column), sheet.is_numeric(column)) {
-        (true, _) => ColumnSurvey::counting(column, MOST_CLASSES),
-        (false, true) => ColumnSurvey::counting(column, 1),
-        (false, false) => ColumnSurvey::counting(column, MOST_CATEGORIES),
+    let excerpt = Excerpt::of(&sheet)?;
+    let label_columns = find_labels(&sheet, &excerpt, label_names)?;
+    sheet.expect_gaps(label_columns.iter().copied());
+    let named = |key| select(&sheet, given, key).map(HashSet::<_>::from_iter);
+    let (categories, unwanted, matching_case) =
+        (named("categories")?, named("ignore")?, named("match_case")?);
+    let is_label = HashSet::<_>::from_iter(label_columns.iter().copied());
+    let count = |sheet: &Sheet| -> Result<_> {
+        let survey_of = |column| {
+            let name = &sheet.header().names()[column];
+            let is_rich =
+                is_label.contains(&column) || categories.contains(&column) || may_be_group(name);
+            let most = match sheet.is_numeric(column) {
+                _ if is_rich => MOST_CLASSES,
+                true => 1,
+                false => MOST_CATEGORIES,
+            };
+            let mut survey = ColumnSurvey::counting(column, most);
+            survey.matches_case = matching_case.contains(&column);
+            survey
+        };
+        let mut surveys: Vec<_> = sheet.header().named_columns().map(survey_of).collect();
+        Ok((survey(sheet, &mut surveys, &label_columns)?, surveys))
     };
-    let mut surveys: Vec<_> = sheet.header().named_columns().map(survey_of).collect();
-    let rows = survey(&sheet, &mut surveys, &[])?;
-    let has_gaps = |survey: &&ColumnSurvey| survey.missing > 0;
-    let name = |survey: &ColumnSurvey| sheet.header().names[survey.column].as_str();
+    let ([rows, unlabelled], mut surveys) = count(&sheet)?;
+    // As training will, once `missing` is set.
+    let has_gaps = unlabelled > 0 || surveys.iter().any(|survey| survey.missing > 0);
+    if has_gaps && sheet.expect_gaps(0..sheet.header().len()) {
+        (_, surveys) = count(&sheet)?;
+    }
+    let is_text = |column| !sheet.is_numeric(column) || categories.contains(&column);
+    let name = |column: usize| &sheet.header().names()[column];
     let names =
-        |surveys: &[&ColumnSurvey]| Vec::from_iter(surveys.iter().map(|survey| name(survey)));
-
-    let mut notes = vec![format!(
-        "{} has {rows} rows and {} columns.",
-        path.display(),
-        surveys.len()
-    )];
-    let (labels, others): (Vec<_>, Vec<_>) = surveys
-        .iter()
-        .partition(|survey| labels.contains(&survey.column));
+        |surveys: &[&ColumnSurvey]| Vec::from_iter(surveys.iter().map(|it| name(it.column)));
+    let (labels, mut others): (Vec<_>, Vec<_>) =
+        surveys.iter().partition(|it| is_label.contains(&it.column));
+    others.retain(|survey| !unwanted.contains(&survey.column));
     let (task, description) = guess_task(&sheet, &labels, rows, regression)?;
-    let advice = if label_names.is_empty() {
-        " That is a guess; --label picks another."
-    } else {
-        ""
+    let advice = match label_names {
+        [] => " That is a guess; --label picks another.",
+        _ => "",
     };
-    notes.push(format!(
-        "The label is {}: {description}.{advice}",
-        listed(&names(&labels))
-    ));
+    let mut notes = vec![
+        format!(
+            "{} has {} rows and {} columns.",
+            path.display(),
+            rows + unlabelled,
+            surveys.len()
+        ),
+        format!(
+            "The label is {}: {description}.{advice}",
+            listed(&names(&labels))
+        ),
+    ];
+    if unlabelled > 0 {
+        notes.push(format!(
+            "Rows with no label are skipped: {unlabelled}. `not_missing` makes a class of a word like NA."
+        ));
+    }
 
-    let counters = find_counters(&sheet)?;
-    let (mut ignored, mut numbers, mut texts) = (Vec::new(), Vec::new(), Vec::new());
-    for survey in others {
-        match reason_to_ignore(&sheet, survey, rows, counters[survey.column]) {
+    let roles = Roles {
+        sheet: &sheet,
+        excerpt: &excerpt,
+        labels: &label_columns,
+        rows,
+    };
+    let (roles, structure) = roles.find(&others);
+    let (split_columns, split) = split_key(&sheet, structure, &mut notes);
+    let mut ignored = Vec::from_iter(surveys.iter().filter(|it| unwanted.contains(&it.column)));
+    let (mut numbers, mut texts) = (Vec::new(), Vec::new());
+    for (survey, role) in others.into_iter().zip(roles) {
+        let column = survey.column;
+        let reason = reason_to_ignore(survey, role, is_text(column), rows);
+        match reason.filter(|_| !categories.contains(&column)) {
+            _ if split_columns.contains(&column) => {}
             Some(reason) => {
-                notes.push(format!("{} is left out: {reason}.", quoted(name(survey))));
+                notes.push(format!("{} is left out: {reason}.", quoted(name(column))));
                 ignored.push(survey);
             }
-            None if sheet.is_numeric(survey.column) => numbers.push(survey),
-            None => texts.push(survey),
+            None if is_text(column) => texts.push(survey),
+            None => numbers.push(survey),
         }
     }
-    let width = numbers.len()
-        + texts
-            .iter()
-            .map(|survey| survey.values().len())
-            .sum::<usize>();
+    let width = numbers.len() + texts.iter().map(|it| it.values.len()).sum::<usize>();
     ensure!(
         width > 0,
         "{} has no column to predict from\n{}",
         path.display(),
         notes.join("\n")
     );
-    let gaps: Vec<_> = [&numbers[..], &texts, &labels]
-        .concat()
-        .into_iter()
-        .filter(has_gaps)
-        .collect();
+    let inputs = numbers.iter().chain(&texts).copied();
+    let gaps = Vec::from_iter(inputs.filter(|survey| survey.missing > 0));
     for (columns, kind) in [
         (&numbers, "Numbers"),
         (&texts, "Text, one-hot"),
@@ -95,37 +133,28 @@ pub fn guess(path: &Path, label_names: &[String], regression: bool) -> Result<Gu
             notes.push(format!("{kind}: {}.", listed(&names(columns))));
         }
     }
+    let merges = texts.iter().chain(&labels).filter_map(|it| it.note(&sheet));
+    notes.extend(merges.map(|note| note + "."));
 
     let mut keys = vec![
         ("type", "csv".to_owned(), ""),
         ("label", patterns(&names(&labels)), "what to predict"),
     ];
     if !ignored.is_empty() {
-        keys.push((
-            "ignore",
-            patterns(&names(&ignored)),
-            "all other columns are inputs",
-        ));
+        let reason = "all other columns are inputs";
+        keys.push(("ignore", patterns(&names(&ignored)), reason));
     }
-    if !gaps.is_empty() {
-        keys.push((
-            "missing",
-            "fill".to_owned(),
-            "with the mean or the commonest value; `drop` skips such rows",
-        ));
+    if !gaps.is_empty() || unlabelled > 0 {
+        let reason = "with the mean or the commonest value; `drop` skips such rows";
+        keys.push(("missing", "fill".to_owned(), reason));
     }
-    keys.push((
-        "standardize",
-        "true".to_owned(),
-        "each column of numbers gets mean 0 and deviation 1",
-    ));
+    let reason = "each column of numbers gets mean 0 and deviation 1";
+    keys.push(("standardize", "true".to_owned(), reason));
     if let Task::Numbers(_) = task {
-        keys.push((
-            "standardize_labels",
-            "true".to_owned(),
-            "predictions are still in the label's own units",
-        ));
+        let reason = "predictions are still in the label's own units";
+        keys.push(("standardize_labels", "true".to_owned(), reason));
     }
+    keys.extend(split);
     Ok(Guess {
         samples: rows,
         input: Input::Features(width),
@@ -135,149 +164,53 @@ pub fn guess(path: &Path, label_names: &[String], regression: bool) -> Result<Gu
     })
 }
 
-fn find_labels(sheet: &Sheet, names: &[String]) -> Result<Vec<usize>> {
-    let (header, path) = (sheet.header(), sheet.path().display());
-    if names.is_empty() {
-        let usual = LABEL_NAMES.iter().find_map(|name| header.find(name).ok());
-        return Ok(Vec::from_iter(usual.or(header.named_columns().last())));
-    }
-    let mut columns = Vec::new();
-    for name in names {
-        // A comma separates names, unless it is part of one.
-        let parts = if header.select(name).is_ok() {
-            vec![name.as_str()]
-        } else {
-            name.split(',').collect()
-        };
-        for part in parts {
-            columns.extend(
-                header
-                    .select(part.trim())
-                    .map_err(|cause| anyhow!("{path} {cause}"))?,
-            );
-        }
-    }
-    Ok(columns)
-}
-
-fn guess_task(
+/// The columns that steer the split, and the key that says so.
+fn split_key(
     sheet: &Sheet,
-    labels: &[&ColumnSurvey],
-    rows: u64,
-    regression: bool,
-) -> Result<(Task, String)> {
-    let all_numbers = labels.iter().all(|label| sheet.is_numeric(label.column));
-    ensure!(
-        all_numbers || !regression,
-        "--regression needs a label of numbers, and this one is text"
-    );
-    let numbers = Ok((
-        Task::Numbers(labels.len()),
-        "a quantity, so this is a regression".to_owned(),
-    ));
-    let [label] = labels else {
-        if !regression && labels.iter().all(|label| label.values().len() == 2) {
-            return Ok((Task::Flags(labels.len()), "each a yes or a no".to_owned()));
-        }
-        ensure!(
-            all_numbers,
-            "several labels must be all numbers, or all have two values; pick one with --label"
-        );
-        return numbers;
+    structure: Structure,
+    notes: &mut Vec<String>,
+) -> (Vec<usize>, Option<(&'static str, String, &'static str)>) {
+    let latest = "the latest rows are held out";
+    let (key, columns, reason) = match structure {
+        Structure::Independent => return (Vec::new(), None),
+        Structure::Groups(column) => ("group", vec![column], "none is on both sides of the split"),
+        Structure::Timed(columns) => ("time", columns, latest),
+        Structure::Ordered => ("ordered", Vec::new(), latest),
     };
-    let (classes, name) = (label.counts(), quoted(&sheet.header().names[label.column]));
-    ensure!(
-        classes.len() > 1,
-        "the label {name} has {} different values; pick another with --label",
-        classes.len()
-    );
-    let are_few = classes.len() <= MOST_NUMBERED_CLASSES && 3 * classes.len() as u64 <= rows;
-    let are_whole = classes
-        .iter()
-        .all(|(value, _)| value.parse::<i64>().is_ok());
-    // Under such a name, numbers that count up from 0 or 1 are classes however many they are.
-    let counts_up = |first| {
-        classes
-            .iter()
-            .zip(first..)
-            .all(|((value, _), number): (_, u32)| *value == number.to_string())
-    };
-    let are_numbered =
-        (counts_up(0) || counts_up(1)) && matches!(&*name.to_lowercase(), "`label`" | "`class`");
-    if all_numbers && (regression || label.has_too_many || !(are_whole && are_few || are_numbered))
-    {
-        return numbers;
-    }
-    if label.has_too_many || 2 * classes.len() as u64 > rows.max(4) {
-        bail!(
-            "the label {name} has too many different values to be classes; \
-             pick another with --label"
-        );
-    }
-    let advice = if all_numbers && classes.len() > 2 {
-        " (--regression takes them as a quantity)"
+    let names = Vec::from_iter(columns.iter().map(|&it| &sheet.header().names()[it]));
+    notes.push(match key {
+        "group" => format!("Rows of one {} belong together: {reason}.", listed(&names)),
+        "time" => format!("This is a log, timed by {}: {reason}.", listed(&names)),
+        _ => format!("This is a log, in which a row is much like the next: {reason}."),
+    });
+    let value = if names.is_empty() {
+        "true".to_owned()
     } else {
-        ""
+        patterns(&names)
     };
-    Ok((
-        Task::Classes(classes.len()),
-        describe_classes(&classes) + advice,
-    ))
-}
-
-/// By column, whether it goes up by one from each of the first rows to the next.
-fn find_counters(sheet: &Sheet) -> Result<Vec<bool>> {
-    const LEAST_ROWS: usize = 10;
-    const MOST_ROWS: usize = 500;
-    let mut sheet = sheet.reopen()?;
-    let mut starts = vec![None; sheet.header().len()];
-    let mut rows = 0;
-    while rows < MOST_ROWS && sheet.advance()? {
-        for (column, start) in starts.iter_mut().enumerate() {
-            let implied = || {
-                sheet
-                    .cell(column)
-                    .parse::<i128>()
-                    .ok()?
-                    .checked_sub(rows as i128)
-            };
-            *start = if rows == 0 {
-                implied()
-            } else {
-                start.filter(|&start| implied() == Some(start))
-            };
-        }
-        rows += 1;
-    }
-    Ok(starts
-        .iter()
-        .map(|start| start.is_some() && rows >= LEAST_ROWS)
-        .collect())
+    (columns, Some((key, value, reason)))
 }
 
 fn reason_to_ignore(
-    sheet: &Sheet,
     survey: &ColumnSurvey,
+    role: Role,
+    is_text: bool,
     rows: u64,
-    counts_rows: bool,
 ) -> Option<&'static str> {
-    let name = &sheet.header().names[survey.column];
-    let last_word = name.rsplit([' ', '_', '-', '.']).next().unwrap_or_default();
-    let is_id = last_word.eq_ignore_ascii_case("id")
-        || name.ends_with("Id")
-        || name.starts_with("Unnamed: ");
-    let (distinct, is_text) = (
-        survey.values().len() as u64,
-        !sheet.is_numeric(survey.column),
-    );
-    if distinct == 0 {
-        Some("it is empty")
-    } else if !is_text && (is_id || counts_rows && survey.column == 0 && sheet.header().len() > 2) {
-        Some("it numbers the rows, or is an id")
-    } else if is_text && (survey.has_too_many || distinct > 10 && 4 * distinct > rows) {
-        Some("its text has too many different values")
-    } else {
-        None
+    let distinct = survey.values.len();
+    let is_free_text = distinct > MOST_CATEGORIES
+        || survey.has_too_many
+        || distinct > 10 && 4 * distinct as u64 > rows;
+    match role {
+        _ if distinct == 0 => Some("it is empty"),
+        Role::Time | Role::Date => Some("it holds dates or times"),
+        Role::RowNumber | Role::Id => Some("it numbers the rows, or is an id"),
+        Role::Person | Role::Recording => {
+            Some("it tells whose rows they are, or of which recording")
+        }
+        Role::Input => {
+            (is_text && is_free_text).then_some("its text has too many different values")
+        }
     }
 }
 

@@ -1,0 +1,213 @@
+//! The first rows of a table as numbers, to see how its columns behave from row to row.
+
+use std::collections::HashMap;
+
+use anyhow::Result;
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::data::csv::{Sheet, Stamp};
+use crate::data::permutation::mix;
+
+pub struct Excerpt {
+    /// By column.
+    pub series: Vec<Series>,
+    rows: usize,
+}
+
+/// One column: numbers, dates and times in seconds, or a hash of each text.
+#[derive(Default)]
+pub struct Series {
+    /// NaN where a cell is missing.
+    values: Vec<f64>,
+    pub filled: usize,
+    pub distinct: usize,
+    pub is_numeric: bool,
+    /// Whether most cells hold a date, and a time of day.
+    pub has_dates: bool,
+    pub has_clock: bool,
+}
+
+/// With fewer rows, any pattern may be chance.
+const LEAST_ROWS: usize = 10;
+/// A column with no more values than this may be one of categories.
+const FEW: usize = 10;
+
+impl Excerpt {
+    pub fn of(sheet: &Sheet) -> Result<Self> {
+        const MOST_CELLS: usize = 400_000;
+        let (mut sheet, width) = (sheet.reopen()?, sheet.header().len());
+        let mut series = Vec::from_iter((0..width).map(|_| Series::default()));
+        let mut stamps = vec![[0; 2]; width];
+        let mut rows = 0;
+        while rows < (MOST_CELLS / width).clamp(40, 20_000) && sheet.advance()? {
+            rows += 1;
+            for (column, (series, [dates, clocks])) in
+                series.iter_mut().zip(&mut stamps).enumerate()
+            {
+                let value = sheet.value(column).and_then(|cell| {
+                    if sheet.is_numeric(column) {
+                        return sheet.amount(column);
+                    }
+                    let Some(stamp) = Stamp::parse(cell) else {
+                        return Some((xxh3_64(cell.as_bytes()) >> 12) as f64);
+                    };
+                    *dates += usize::from(stamp.has_date());
+                    *clocks += usize::from(cell.contains(':'));
+                    Some(stamp.seconds(false))
+                });
+                series.values.push(value.unwrap_or(f64::NAN));
+            }
+        }
+        for (column, (series, stamps)) in series.iter_mut().zip(stamps).enumerate() {
+            let mut sorted = series.sorted();
+            series.filled = sorted.len();
+            sorted.dedup();
+            series.distinct = sorted.len();
+            series.is_numeric = sheet.is_numeric(column);
+            [series.has_dates, series.has_clock] =
+                stamps.map(|count| 10 * count > 9 * series.filled);
+        }
+        Ok(Self { series, rows })
+    }
+
+    /// How many of the pairs of values in two columns differ.
+    pub fn distinct_pairs(&self, first: usize, second: usize) -> usize {
+        let [first, second] =
+            [first, second].map(|it| self.series[it].values.iter().map(|it| it.to_bits()));
+        std::collections::HashSet::<_>::from_iter(first.zip(second)).len()
+    }
+
+    /// Whether a row is much more like the next one than like others of its kind, in these columns.
+    pub fn has_near_copies(&self, inputs: &[usize], labels: &[usize]) -> bool {
+        const LEAST_PAIRS: usize = 30;
+        let of = |columns: &[usize]| Vec::from_iter(columns.iter().map(|&it| &self.series[it]));
+        let (inputs, labels) = (of(inputs), of(labels));
+        let all = || inputs.iter().chain(&labels);
+        // A table that is sorted by class has like rows together, and is no log for that.
+        let is_kind = |it: &&&Series| (!it.is_numeric || it.distinct <= FEW) && it.comes_in_runs();
+        let few_labels = labels
+            .iter()
+            .filter(|it| !it.is_numeric || it.distinct <= 3 * FEW);
+        let kinds = Vec::from_iter(inputs.iter().filter(is_kind).chain(few_labels));
+        let mut members: HashMap<u64, Vec<usize>> = HashMap::new();
+        for row in 0..self.rows {
+            let cells = Vec::from_iter(kinds.iter().map(|it| it.values[row].to_bits()));
+            members.entry(mix(&cells)).or_default().push(row);
+        }
+        // Nor is one that is sorted by a measurement, where rows a little apart are as alike.
+        let is_measured = |it: &&&Series| it.is_numeric && it.distinct > FEW;
+        let is_sorted = all().filter(is_measured).any(|it| it.is_sorted());
+        let mut triples = Vec::new();
+        for rows in members.values() {
+            for (place, pair) in rows.windows(2).enumerate() {
+                let other = match is_sorted {
+                    true => rows.get(place + 2 + rows.len() / 25),
+                    false => rows.get(mix(&[pair[0] as u64]) as usize % rows.len()),
+                };
+                let other = other.filter(|_| pair[0] + 1 == pair[1]);
+                triples.extend(other.map(|&other| [pair[0], pair[1], other]));
+            }
+        }
+        triples.sort_unstable();
+        let closeness = |series: &&Series| {
+            let cells = triples
+                .iter()
+                .map(|rows| rows.map(|row| series.values[row]));
+            let distances =
+                cells.map(|[own, next, other]| [next, other].map(|it| (it - own).abs()));
+            let distances = distances.filter(|[near, far]| !(near + far).is_nan());
+            let [near, far] = distances.fold([0.0; 2], |sums, [near, far]| {
+                [sums[0] + near, sums[1] + far]
+            });
+            near / far
+        };
+        let measured = inputs
+            .iter()
+            .filter(is_measured)
+            .filter(|it| !it.is_sorted());
+        let ratios = Vec::from_iter(measured.map(closeness));
+        let below = |limit: f64| ratios.iter().filter(|&&ratio| ratio < limit).count();
+        triples.len() >= LEAST_PAIRS
+            && (below(0.6) >= ratios.len().div_ceil(2).max(1)
+                || below(0.25) >= ratios.len().div_ceil(10).max(1))
+    }
+}
+
+impl Series {
+    fn present(&self) -> impl Iterator<Item = f64> + Clone {
+        self.values.iter().copied().filter(|value| !value.is_nan())
+    }
+
+    fn sorted(&self) -> Vec<f64> {
+        let mut sorted = Vec::from_iter(self.present());
+        sorted.sort_by(f64::total_cmp);
+        sorted
+    }
+
+    fn steps(&self) -> impl Iterator<Item = f64> + Clone {
+        let next = self.present().skip(1);
+        next.zip(self.present()).map(|(next, own)| next - own)
+    }
+
+    pub fn is_whole(&self) -> bool {
+        self.is_numeric && self.present().all(|value| value.fract() == 0.0)
+    }
+
+    /// Whether a value is repeated in the next few rows, as a rule.
+    pub fn comes_in_runs(&self) -> bool {
+        let runs = 1 + self.steps().filter(|&step| step != 0.0).count();
+        3 * runs <= self.filled
+    }
+
+    /// Whether nearly all of its steps go one way. A clock may start again now and then.
+    pub fn is_sorted(&self) -> bool {
+        let [up, down] =
+            [1.0, -1.0].map(|way| self.steps().filter(|step| step * way > 0.0).count());
+        up.max(down) >= LEAST_ROWS.max(9 * up.min(down))
+    }
+
+    /// Whether it is sorted, and most of its steps are about the same.
+    pub fn ticks(&self) -> bool {
+        self.is_sorted() && are_even(self.steps().collect())
+    }
+
+    /// Whether it would tick if the rows were sorted by it.
+    pub fn is_a_grid(&self) -> bool {
+        let sorted = self.sorted();
+        self.filled >= LEAST_ROWS && are_even(sorted.windows(2).map(|it| it[1] - it[0]).collect())
+    }
+
+    /// Whether its values fit the seconds since 1970 of this century, or their thousandths or less.
+    pub fn is_unix_time(&self) -> bool {
+        let fits = |unit: f64| self.present().all(|it| (1e9..2.5e9).contains(&(it / unit)));
+        self.filled > 0 && [1.0, 1e3, 1e6, 1e9].into_iter().any(fits)
+    }
+
+    /// Whether it numbers the rows, in any order and with gaps, or starts again after many.
+    pub fn counts_rows(&self) -> bool {
+        if self.filled < LEAST_ROWS || !self.is_whole() {
+            return false;
+        }
+        let [least, most] =
+            [f64::min, f64::max].map(|pick| self.present().reduce(pick).unwrap_or(0.0));
+        // So many measurements in this range would have had ties.
+        let likely_ties = (self.filled * self.filled) as f64 / (2.0 * (most - least + 1.0));
+        let breaks = self.steps().filter(|&step| step != 1.0).count();
+        self.distinct == self.filled && likely_ties >= 12.0 || 80 * breaks < self.filled
+    }
+
+    /// Whether it mostly goes up by one, as a counter does that soon starts again.
+    pub fn counts_on(&self) -> bool {
+        let ones = self.steps().filter(|&step| step == 1.0).count();
+        self.is_whole() && 3 * ones >= 2 * self.filled
+    }
+}
+
+fn are_even(mut steps: Vec<f64>) -> bool {
+    steps.sort_by(f64::total_cmp);
+    let usual = steps[steps.len() / 2];
+    let near = steps
+        .iter()
+        .filter(|&step| (step - usual).abs() < 0.3 * usual.abs());
+    5 * near.count() >= 4 * steps.len()
+}

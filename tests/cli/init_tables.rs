@@ -1,0 +1,177 @@
+//! What `trainer init` makes of a table's columns, and of the order of its rows.
+
+use crate::{Project, random_floats, repository};
+
+const ROWS: usize = 900;
+
+/// The keys that `init` writes to split this table and to leave columns out.
+#[track_caller]
+fn keys(table: &str, options: &[&str]) -> String {
+    let project = Project::new();
+    project.write("t.csv", table);
+    project.ok(&[&["init", "t.csv"], options].concat());
+    let ini = project.read_text("model.ini");
+    let is_wanted = |line: &&str| {
+        ["ignore", "time", "group", "ordered"]
+            .iter()
+            .any(|it| line.starts_with(it))
+    };
+    let lines = ini.lines().filter(is_wanted);
+    Vec::from_iter(lines.map(|line| line.split('#').next().unwrap().trim())).join("; ")
+}
+
+/// Two sensors that hold each level for `run` rows, a column made by `extra`, and a label.
+fn table(run: usize, name: &str, extra: impl Fn(usize) -> String) -> String {
+    let (levels, noise) = (random_floats(1, 3 * ROWS), random_floats(2, 2 * ROWS));
+    let row = |row: usize| {
+        let [a, b] = [0, 1].map(|axis| levels[row / run * 3 + axis] + 0.01 * noise[2 * row + axis]);
+        let state = ["rest", "move"][usize::from(levels[row / run * 3 + 2] > 0.0)];
+        format!("{a},{},{b},{state}\n", extra(row))
+    };
+    format!(
+        "a,{name},b,state\n{}",
+        String::from_iter((0..ROWS).map(row))
+    )
+}
+
+fn scattered(row: usize) -> usize {
+    row * 487 % ROWS
+}
+
+#[test]
+fn a_time_column_of_any_usual_name_or_spelling_splits_the_log() {
+    let stamps: [(&str, fn(usize) -> String); 7] = [
+        ("Time (s)", |row| (row as f64 * 0.02).to_string()),
+        ("t_ms", |row| (row * 20 + row % 3).to_string()),
+        ("millis", |row| (scattered(row) * 7).to_string()),
+        ("logged", |row| (1_712_000_000_000 + row * row).to_string()),
+        ("at", |row| {
+            format!("2025-03-01T{:02}:{:02}:00Z", row / 60, row % 60)
+        }),
+        ("day", |row| {
+            format!("{}/{}/2025", 1 + row / 100, 1 + row % 100 / 4)
+        }),
+        ("Uhrzeit", |row| {
+            format!("23:{:02}:{:02}", row / 60, row % 60)
+        }),
+    ];
+    for (name, stamp) in stamps {
+        assert_eq!(keys(&table(1, name, stamp), &[]), format!("time = {name}"));
+    }
+    let apart = |row| format!("{:02}.05.2025,{:02}.00.00", 1 + row / 30, row % 24);
+    assert_eq!(
+        keys(&table(1, "Date,Time", apart), &[]),
+        "time = Date, Time"
+    );
+}
+
+#[test]
+fn a_log_without_times_is_split_by_recording_or_in_order() {
+    let level = |row: usize| (row % 2).to_string();
+    assert_eq!(keys(&table(30, "c", level), &[]), "ordered = true");
+    let takes = |row| format!("{},p{}", row / 30, row / 150);
+    assert_eq!(
+        keys(&table(30, "take,wearer", takes), &[]),
+        "ignore = take; group = wearer"
+    );
+    assert_eq!(
+        keys(&table(1, "sessionId", |row| (row / 30).to_string()), &[]),
+        "group = sessionId"
+    );
+    let stamped = table(1, "c", level).replace('\n', "\n08:15:00.250 -> ");
+    assert_eq!(keys(&stamped, &[]), "ordered = true");
+    let vowels = std::fs::read(repository("datasets/japanese_vowels_test.csv.gz")).unwrap();
+    let project = Project::new();
+    project.write("t.csv.gz", vowels);
+    project.ok(&["init", "t.csv.gz", "--label", "speaker"]);
+    assert!(project.read_text("model.ini").contains("group = utterance"));
+}
+
+#[test]
+fn a_sorted_table_is_no_log() {
+    let penguins = std::fs::read_to_string(repository("datasets/penguins.csv")).unwrap();
+    let mut lines = Vec::from_iter(penguins.lines());
+    for label in ["species", "sex", "body_mass_g"] {
+        assert_eq!(keys(&penguins, &["--label", label]), "", "{label}");
+    }
+    for column in 2..6 {
+        let key = |line: &&str| {
+            line.split(',')
+                .nth(column)
+                .unwrap()
+                .parse()
+                .unwrap_or(0.0_f32)
+                .to_bits()
+        };
+        lines[1..].sort_by_key(key);
+        assert_eq!(keys(&lines.join("\n"), &[]), "", "sorted by {column}");
+    }
+}
+
+#[test]
+fn row_numbers_are_left_out_and_whole_measurements_are_not() {
+    let numbers: [(&str, fn(usize) -> usize); 4] = [
+        ("order", scattered),
+        ("kept", |row| 3 * row + row % 2),
+        ("No.", |row| 1000 * scattered(row) + row % 7),
+        ("seq", |row| row % 16),
+    ];
+    for (name, number) in numbers {
+        let table = table(1, name, |row| number(row).to_string());
+        assert_eq!(keys(&table, &[]), format!("ignore = {name}"));
+    }
+    let random = random_floats(5, ROWS);
+    for (name, range) in [
+        ("age", 40.0),
+        ("count", 1e6),
+        ("income", 1e7),
+        ("reaction_time", 500.0),
+    ] {
+        let measured = |row: usize| ((random[row] + 1.0) * range).round().to_string();
+        assert_eq!(keys(&table(1, name, measured), &[]), "", "{name}");
+    }
+    let curve = String::from_iter((0..200).map(|x| format!("{x},{}.5\n", x * x)));
+    assert_eq!(keys(&format!("x,y\n{curve}"), &[]), "");
+}
+
+#[test]
+fn a_first_row_of_words_is_a_header_only_if_it_is_unlike_the_rest() {
+    let project = Project::new();
+    let rows = "sunny,calm,go\nrainy,calm,stay\nsunny,windy,stay\nrainy,windy,stay\n".repeat(5);
+    for (header, label) in [("", "`3`"), ("sky,wind,plan\n", "`plan`")] {
+        project.write("t.csv", format!("{header}{rows}"));
+        let said = project.ok(&["init", "t.csv", "--force"]).stdout;
+        assert!(said.contains("20 rows") && said.contains(label), "{said}");
+    }
+}
+
+#[test]
+fn ways_to_read_a_table_are_passed_on_to_the_model_file() {
+    let project = Project::new();
+    let rows = b"950;-200;Z\xfcrich;nass\n1.200;3;Bern;trocken\n800;5;Bern;nass\n".repeat(9);
+    let rare = b"700;4;Chur;\n";
+    project.write(
+        "t.csv",
+        [&b"h\xf6he;wind;ort;lage\n"[..], &rows, rare].concat(),
+    );
+    project.fails(&["init", "t.csv"], &["--encoding windows-1252"]);
+    let init = [
+        "init",
+        "t.csv",
+        "--encoding",
+        "windows-1252",
+        "--missing-values",
+        "-200",
+    ];
+    project.fails(&init, &["`1.200`", "--set train_set.decimal="]);
+    assert_eq!(std::fs::read_dir(project.path("")).unwrap().count(), 1);
+    let said = project.ok(&[&init[..], &["--set", "train_set.decimal=comma"]].concat());
+    assert!(
+        said.stdout.contains("With missing cells: `wind`."),
+        "{}",
+        said.stdout
+    );
+    project.ok(&["train", "--max-steps", "2"]);
+    let inherited = project.json(&["predict", "model.ini", "t.csv"]);
+    assert_eq!(inherited.len(), 28);
+}
