@@ -4,7 +4,8 @@
 use std::mem::take;
 
 use super::program::{Access, Step};
-use super::{Kernel, Medium, Program, Stash, View};
+use super::{Buffer, Formula, Kernel, Map, Medium, Operand, Program, Stash, Storage, View};
+use crate::ir::Binary;
 
 /// Smaller buffers, such as a normalization's statistics, are not worth a step or the lost precision.
 const SMALLEST: usize = 2048;
@@ -15,7 +16,8 @@ pub fn stash(program: &mut Program, medium: Medium) {
     let count = program.buffers.len();
     let mut exact = vec![false; count];
     if medium == Medium::Half {
-        find_index_sources(&mut program.steps, &mut exact);
+        let constants = Vec::from_iter(program.buffers.iter().map(is_constant));
+        find_index_sources(&mut program.steps, &constants, &mut exact);
         program
             .inputs
             .iter()
@@ -71,15 +73,20 @@ pub fn stash(program: &mut Program, medium: Medium) {
     program.steps = bundles.into_iter().flatten().collect();
 }
 
-/// Marks every buffer that an index is computed from, since the backward pass may compute it again
-/// from any of them.
-fn find_index_sources(steps: &mut [Step], sources: &mut [bool]) {
+/// Marks every buffer that an index or a length is computed from, since the backward pass may
+/// compute it again from any of them.
+fn find_index_sources(steps: &mut [Step], constants: &[bool], sources: &mut [bool]) {
     for step in steps.iter_mut().rev() {
         if let Kernel::Sweep(sweep) = &mut step.kernel {
             let outer = || sweep.ports.iter().map(|port| port.pieces.buffer);
             let mut inner = Vec::from_iter(outer().map(|buffer| sources[buffer]));
             inner.resize(sweep.body.buffers.len(), false);
-            find_index_sources(&mut sweep.body.steps, &mut inner);
+            let own = sweep.body.buffers[sweep.ports.len()..]
+                .iter()
+                .map(is_constant);
+            let inner_constants =
+                Vec::from_iter(outer().map(|buffer| constants[buffer]).chain(own));
+            find_index_sources(&mut sweep.body.steps, &inner_constants, &mut inner);
             for (buffer, source) in outer().zip(inner) {
                 sources[buffer] |= source;
             }
@@ -91,8 +98,33 @@ fn find_index_sources(steps: &mut [Step], sources: &mut [bool]) {
             let read = views.iter().filter(|(_, access)| !access.writes);
             read.for_each(|(view, _)| sources[view.buffer] = true);
         }
-        if let Kernel::Gather(gather) = &step.kernel {
-            sources[gather.indices.buffer] = true;
+        match &step.kernel {
+            Kernel::Gather(gather) => sources[gather.indices.buffer] = true,
+            Kernel::Map(map) => mark_lengths(map, constants, sources),
+            _ => {}
+        }
+    }
+}
+
+fn is_constant(buffer: &Buffer) -> bool {
+    matches!(buffer.storage, Storage::Const(_))
+}
+
+/// A length is what a table of positions is compared with.
+fn mark_lengths(map: &Map, constants: &[bool], sources: &mut [bool]) {
+    let mut is_length = vec![false; map.formulas.len()];
+    for (index, (formula, operands)) in map.formulas.iter().enumerate().rev() {
+        let is_table = |view: &View| constants[view.buffer] && !view.is_uniform();
+        let compares = *formula == Formula::Binary(Binary::Less)
+            && matches!(operands[0], Operand::Read(view) if is_table(&map.operands[view]));
+        if !compares && !is_length[index] {
+            continue;
+        }
+        for operand in operands {
+            match *operand {
+                Operand::Read(view) => sources[map.operands[view].buffer] = true,
+                Operand::Computed(formula) => is_length[formula] = true,
+            }
         }
     }
 }

@@ -146,6 +146,37 @@ fn fp16_rounds_no_id() {
 }
 
 #[test]
+fn fp16_rounds_no_length_and_no_table_of_ids() {
+    // The attention rests on the last step within the length, and the next has a large value.
+    let mut values = vec![0.; 2100];
+    values[2050..2052].copy_from_slice(&[1., 1000.]);
+    let sample = [&[0.5][..], &values, &[2050.], &[2051.; 1100], &[1.]].concat();
+    let layers = "[q] type=input input_shape=1 [v] type=input input_shape=2100:1 \
+                  [s] type=input input_shape=1 [l] type=input input_shape=1100 \
+                  [c] type=concat axis=3 input_layers=l,l [n] type=slice axis=3 start_index=5 end_index=6 \
+                  [a] type=mol_attention unit=2 mol_k=1 input_layers=q,v,s,n \
+                  [h] type=fully_connected unit=2 activation=tanh [y] type=fully_connected unit=1";
+    let [half, full] = [HALF, "loss=mse"].map(|keys| {
+        let keys = format!("{keys} batch_size=2 input_layers=q,v,s,l");
+        let project = project(&keys, layers, &sample.repeat(2));
+        train(&project, &[]);
+        weight(&project, "a/fc_bias")
+    });
+    assert!(full[0].abs() > 1e-3);
+    assert_close(&half, &full, 1e-4);
+
+    let layers = "[map] type=embedding input_shape=1 in_dim=1 out_dim=1 trainable=false \
+                  [e] type=embedding in_dim=3000 out_dim=1";
+    let project = project(HALF, layers, &[0., 0.]);
+    let rows = (0..3000).flat_map(|row| half::f16::from_f32(f32::from(row == 2999)).to_le_bytes());
+    project.write(
+        "w.bin",
+        Vec::from_iter(2999_f32.to_le_bytes().into_iter().chain(rows)),
+    );
+    assert_eq!(train(&project, &["--weights", "w.bin"]), 1.);
+}
+
+#[test]
 fn fp16_scales_its_loss_unasked() {
     // Each gradient is about 1e-9, which FP16 cannot hold.
     let layers = "[a] type=fully_connected input_shape=64 unit=64 weight_initializer=zeros \

@@ -60,14 +60,8 @@ impl Decoded {
                 cuts.report(&listing, size as u64, sample_rate)?;
             }
         }
-        Ok(Self {
-            media,
-            size,
-            listing,
-            values: values.finish()?,
-            records: records.finish()?,
-            classes,
-        })
+        let decoded = Self::finish(listing, media, size, [values, records])?;
+        Ok(Self { classes, ..decoded })
     }
 
     /// A sample for each stretch of each clip that has the model's length.
@@ -88,6 +82,15 @@ impl Decoded {
                 records.push::<Record>(&[[file, 0, start, end]])?;
             }
         }
+        Self::finish(listing, media, size, [values, records])
+    }
+
+    fn finish(
+        listing: Listing,
+        media: Media,
+        size: usize,
+        [values, records]: [Spool; 2],
+    ) -> Result<Self> {
         Ok(Self {
             media,
             size,
