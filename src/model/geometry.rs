@@ -180,6 +180,25 @@ impl<'a> Places<'a> {
         both.any(|layer| self.shape(layer)[..2] != [1, 1])
     }
 
+    /// Whether `permute` layers have put the picture's width before its height.
+    fn is_transposed(&self, mut node: &'a Node, from_picture: &HashSet<&str>) -> bool {
+        let mut origins = [0, 1, 2];
+        while let Some(link) =
+            (node.inputs.iter()).find(|link| from_picture.contains(&*link.from.layer))
+        {
+            match node.kind() {
+                "reshape" | "flatten" => return false,
+                "permute" => {
+                    let direction: Vec<usize> = node.keys().get("direction");
+                    origins = origins.map(|axis| direction[axis] - 1);
+                }
+                _ => {}
+            }
+            node = self.node(&link.from.layer);
+        }
+        origins.into_iter().rfind(|&axis| axis > 0) == Some(1)
+    }
+
     fn input(&self, input: usize, picture: Shape, from_picture: &HashSet<&str>) -> Relation {
         let shape @ [heads, queries, keys] = self.model.inputs[input].shape;
         let other = Other {
@@ -223,6 +242,16 @@ impl<'a> Places<'a> {
             has_classes,
             is_connected,
         };
+        if is_connected
+            && self.is_transposed(node, from_picture)
+            && let Some(Grid {
+                shape,
+                axes: [Some(_), Some(_)],
+            }) = other.grid([picture[0], picture[2], picture[1]])
+        {
+            let axes = [Some(1), Some(0)];
+            return Relation::Follows(Grid { shape, axes });
+        }
         if let Some(grid) = other.grid(picture) {
             return Relation::Follows(grid);
         }

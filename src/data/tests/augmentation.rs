@@ -91,6 +91,10 @@ fn a_mask_moves_with_its_picture_in_any_layout() {
         let layers = format!("{turned} {middle} [y] type=cross_softmax");
         assert_follows(MOVES, &layers, &places(24), one_hot);
     }
+    let transposed = format!("{PICTURE} [p] type=permute direction=3,2,1 [y] type=mse");
+    assert_follows(MOVES, &transposed, &places(24), |x| {
+        Vec::from_iter((0..24).map(|at| x[at % 4 * 6 + at / 4]))
+    });
     let decoder = "flatten=true [d] type=fully_connected unit=24 [y] type=mse";
     assert_follows(
         MOVES,
