@@ -13,6 +13,7 @@ mod predictions;
 mod profile;
 mod progress;
 mod tflite_model;
+mod tflite_predict;
 mod train;
 
 use std::io::{self, Write};

@@ -8,7 +8,7 @@ use anyhow::Result;
 use super::load::{self, WeightArgs};
 use super::predictions::{self, Meaning, OutputForm};
 use super::progress::Progress;
-use super::{Globals, destination, tflite_model};
+use super::{Globals, destination, tflite_model, tflite_predict};
 use crate::cpu::Engine;
 use crate::data::{Fitted, Set};
 use crate::layers::{Loss, Mode};
@@ -31,6 +31,9 @@ pub struct Args {
     inputs: Vec<PathBuf>,
     #[command(flatten)]
     weights: WeightArgs,
+    /// For a .tflite that takes ids: the list that `export --ids` wrote
+    #[arg(long, value_name = "FILE")]
+    ids: Option<PathBuf>,
     /// Write to this .dat or .csv file instead of printing
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
@@ -51,8 +54,13 @@ pub fn run(args: Args, globals: &Globals) -> Result<()> {
             "a .tflite file holds its own weights; leave out --weights and --out"
         );
         args.check_output(std::slice::from_ref(&args.model))?;
-        return tflite_model::predict(&args.model, &args.inputs, args.output.as_deref(), globals);
+        let (ids, output) = (args.ids.as_deref(), args.output.as_deref());
+        return tflite_predict::predict(&args.model, &args.inputs, ids, output, globals);
     }
+    anyhow::ensure!(
+        args.ids.is_none(),
+        "the weights hold their own ids; --ids is for a .tflite file"
+    );
     let model = load::frozen_model(&args.model, globals)?;
     args.check_output(&args.weights.sources(&model))?;
     let mut chosen = args.weights.choose(&model)?;

@@ -1,40 +1,28 @@
-//! `inspect` and `predict` on a `.tflite` file.
+//! Opens a `.tflite` file, and `inspect`s it.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 use serde_json::{Value, json};
-use tracing::warn;
 
 use super::Globals;
-use super::export::Reading;
 use super::inspect::{Format, dot};
 use super::output::{Table, print_json, print_line};
-use super::predictions::{self, Meaning, OutputForm};
-use crate::compile::Options;
-use crate::cpu::{Engine, Inference};
-use crate::data::{Fitted, Set};
 use crate::ir::Graph;
-use crate::model;
-use crate::tflite::{self, Endpoint, Model, Port, micro};
-use crate::weights::Store;
-
-/// A file is run on this many samples at once, if their activations stay within so many values.
-const MOST_ROWS: usize = 32;
-const MOST_ACTIVATIONS: usize = 1 << 24;
+use crate::tflite::{self, Endpoint, Model, micro::Needs};
 
 pub fn is_tflite(path: &Path) -> bool {
     has_extension(path, "tflite")
 }
 
-fn has_extension(path: &Path, wanted: &str) -> bool {
+pub fn has_extension(path: &Path, wanted: &str) -> bool {
     path.extension()
         .is_some_and(|extension| extension.eq_ignore_ascii_case(wanted))
 }
 
 /// The file, and its ops for one call.
-fn open(path: &Path, globals: &Globals) -> Result<(Model, Graph)> {
+pub fn open(path: &Path, globals: &Globals) -> Result<(Model, Graph)> {
     ensure!(
         globals.set.is_empty(),
         "--set changes an INI file, not a .tflite"
@@ -51,8 +39,22 @@ fn open(path: &Path, globals: &Globals) -> Result<(Model, Graph)> {
     Ok((file, graph))
 }
 
+pub fn describe_inputs(file: &Model) -> Value {
+    let mut inputs = describe_ends(file, &file.inputs);
+    for (&index, preparation) in &file.metadata.preparations {
+        if let Some(input) = inputs.get_mut(index) {
+            input["preparation"] = json!(preparation);
+        }
+    }
+    inputs
+}
+
+pub fn describe_outputs(file: &Model) -> Value {
+    describe_ends(file, &file.outputs)
+}
+
 /// Names, types, shapes (−1 where free) and quantization, as JSON.
-pub fn describe_ends(file: &Model, ends: &[Endpoint]) -> Value {
+fn describe_ends(file: &Model, ends: &[Endpoint]) -> Value {
     let describe = |end: &Endpoint| {
         let tensor = &file.tensors[end.tensor];
         let mut keys =
@@ -179,8 +181,7 @@ pub fn inspect(path: &Path, format: Format, globals: &Globals) -> Result<()> {
         .iter()
         .map(|row| row.flops)
         .fold(0, u64::saturating_add);
-    let obstacles = micro::obstacles(file);
-    let arena = obstacles.is_empty().then(|| micro::arena_bytes(file));
+    let needs = Needs::of(file);
     let ops: Vec<_> = file
         .op_kinds()
         .into_iter()
@@ -190,17 +191,17 @@ pub fn inspect(path: &Path, format: Format, globals: &Globals) -> Result<()> {
     let ports = metadata.inputs.iter().chain(&metadata.outputs);
     if format == Format::Json {
         let describe = |port: &tflite::PortMetadata| json!({"name": port.name, "description": port.description, "labels": port.labels});
-        return print_json(&json!({
+        let mut keys = json!({
             "layers": rows,
-            "inputs": describe_ends(file, &file.inputs),
-            "outputs": describe_ends(file, &file.outputs),
+            "inputs": describe_inputs(file),
+            "outputs": describe_outputs(file),
             "metadata": ports.map(describe).collect::<Value>(),
             "parameters": parameters,
             "flops": flops,
             "ops": ops,
-            "micro_obstacles": obstacles,
-            "arena_bytes": arena,
-        }));
+        });
+        needs.add_to(&mut keys);
+        return print_json(&keys);
     }
     let mut table = Table::new(&["tensor", "op", "shape", "type", "parameters", "FLOPs"], 4);
     for row in rows {
@@ -226,203 +227,11 @@ pub fn inspect(path: &Path, format: Format, globals: &Globals) -> Result<()> {
         "{parameters} parameters, {flops} FLOPs per call"
     ))?;
     print_line(format_args!("Ops: {}", ops.join(", ")))?;
-    print_line(match arena {
-        Some(bytes) => format!("TFLite Micro: an arena of {bytes} bytes is enough"),
-        None => format!("TFLite Micro cannot run it: {}", obstacles.join("; ")),
-    })
-}
-
-pub fn predict(
-    path: &Path,
-    inputs: &[PathBuf],
-    output: Option<&Path>,
-    globals: &Globals,
-) -> Result<()> {
-    let (file, graph) = open(path, globals)?;
-    let batch = batch_size(&graph);
-    let reading =
-        reading(&file, &graph, batch).with_context(|| format!("cannot use {}", path.display()))?;
-    let is_array = |input: &&PathBuf| has_extension(input, "dat") || has_extension(input, "npy");
-    let arrays = inputs.iter().filter(is_array).count();
-    ensure!(
-        arrays == 0 || arrays == inputs.len(),
-        "arrays are read in the .tflite file's own order, so they need a command of their own"
-    );
-    let mut ports = Vec::new();
-    for (end, &(shape, channels_last)) in file.inputs.iter().zip(&reading.inputs) {
-        let [channels, height, width] = shape;
-        let as_stored = channels_last && arrays > 0 && channels > 1;
-        ports.push(Port {
-            name: end.name.clone(),
-            shape: if as_stored {
-                [height, width, channels]
-            } else {
-                shape
-            },
-            channels_last: channels_last && !as_stored,
-            affine: None,
-        });
-    }
-    let wanted = ports.iter().map(|port| model::Port {
-        name: port.name.clone(),
-        shape: port.shape,
-    });
-    let set = Set::for_prediction(
-        globals.memory_limit,
-        &wanted.collect::<Vec<_>>(),
-        inputs,
-        &reading.fitted,
-    )?;
-    let is_foreign_image = file.metadata.own.is_none() && arrays == 0 && ports[0].channels_last;
-    let normalization = is_foreign_image.then(|| normalization(&file)).flatten();
-
-    let calls = calls_at_once(&graph, batch, set.len());
-    let options = Options {
-        threads: globals.threads(),
-        memory_limit: globals.memory_limit,
-        ..Options::default()
-    };
-    let graph = tflite::runnable_graph(&file, &file.output_tensors(), calls)?;
-    let inference = Inference::compile(&graph, &[], &options)?;
-    inference.memory().check_machine()?;
-    let (mut engine, no_weights) = (Engine::new(options.threads)?, Store::initialize(&[], 0));
-
-    predictions::deliver(&reading.outputs, output, globals.json, |emit| {
-        let mut loader = set.in_order(calls * batch);
-        while let Some(count) = loader.advance()? {
-            let outputs = engine.infer(&inference, &no_weights, &mut |_, slots| {
-                let sized = slots.iter_mut().zip(&ports);
-                let mut used: Vec<_> = sized
-                    .map(|(slot, port)| &mut slot[..count * port.size()])
-                    .collect();
-                loader.fill(0..count, &mut used)?;
-                for (slot, port) in slots.iter_mut().zip(&ports) {
-                    let (used, spare) = slot.split_at_mut(count * port.size());
-                    used.copy_from_slice(&port.to_file_order(used));
-                    spare.fill(0.0);
-                }
-                if let Some([means, deviations]) = &normalization {
-                    let channels = means.iter().cycle().zip(deviations.iter().cycle());
-                    for (value, (mean, deviation)) in slots[0].iter_mut().zip(channels) {
-                        *value = (*value - mean) / deviation;
-                    }
-                }
-                Ok(())
-            })?;
-            for row in 0..count {
-                let sized = outputs.iter().zip(&reading.outputs);
-                let sample = sized.map(|(values, form)| &values[row * form.size..][..form.size]);
-                emit(
-                    &set.name(loader.sample_index(row))?,
-                    &sample.collect::<Vec<_>>(),
-                )?;
-            }
-        }
-        Ok(())
-    })
-}
-
-/// How many calls to make at once, where `graph` is one call of `batch` samples.
-pub fn calls_at_once(graph: &Graph, batch: usize, samples: usize) -> usize {
-    let computed = graph.nodes.iter().filter(|node| !node.inputs.is_empty());
-    let activations = computed.fold(1usize, |sum, node| sum.saturating_add(node.size()));
-    (MOST_ACTIVATIONS / activations)
-        .min(MOST_ROWS.min(samples) / batch)
-        .max(1)
-}
-
-/// The samples in one call: the length of the first axis, if all inputs and outputs share it.
-fn batch_size(graph: &Graph) -> usize {
-    let ends = graph
-        .inputs()
+    let arena = needs
+        .arena_in_words()
+        .map(|words| format!("TFLite Micro: {words}"));
+    arena
         .into_iter()
-        .chain(graph.outputs.iter().copied());
-    let first_axes: Vec<_> = ends
-        .map(|id| (graph[id].shape[0], graph[id].shape.len()))
-        .collect();
-    let shared = first_axes
-        .iter()
-        .all(|&(size, rank)| size == first_axes[0].0 && rank > 1);
-    if shared { first_axes[0].0 } else { 1 }
-}
-
-/// How `export` said that the file is to be read, or else what its shapes and labels show.
-fn reading(file: &Model, graph: &Graph, batch: usize) -> Result<Reading> {
-    ensure!(!file.inputs.is_empty(), "it has no inputs");
-    let inputs = graph
-        .inputs()
-        .into_iter()
-        .map(|id| match graph[id].shape[..] {
-            [rows, height, width, channels] if rows == batch => ([channels, height, width], true),
-            [rows, height, width] if rows == batch => ([1, height, width], false),
-            _ => ([1, 1, graph[id].size() / batch], false),
-        });
-    let output = |(index, (end, &id)): (usize, (&Endpoint, _))| {
-        let (name, size) = (end.name.clone(), graph[id].size() / batch);
-        let meaning = match file.metadata.outputs.get(index) {
-            Some(port) if port.labels.len() == size => Meaning::OneClassOf(port.labels.clone()),
-            _ => Meaning::Plain,
-        };
-        OutputForm {
-            name,
-            size,
-            meaning,
-        }
-    };
-    let shown = Reading {
-        fitted: Fitted::default(),
-        inputs: inputs.collect(),
-        outputs: file
-            .outputs
-            .iter()
-            .zip(&graph.outputs)
-            .enumerate()
-            .map(output)
-            .collect(),
-    };
-    let Some(own) = &file.metadata.own else {
-        return Ok(shown);
-    };
-    const DAMAGED: &str = "its description of the inputs and outputs is damaged";
-    let stated: Reading = serde_json::from_str(own).context(DAMAGED)?;
-    let sizes = |reading: &Reading| -> Vec<_> {
-        let inputs = reading
-            .inputs
-            .iter()
-            .map(|(shape, _)| crate::ir::element_count(shape).ok());
-        let outputs = reading.outputs.iter().map(|form| match &form.meaning {
-            Meaning::OneClassOf(classes)
-                if ![form.size, form.size.max(2)].contains(&classes.len()) =>
-            {
-                None
-            }
-            _ => Some(form.size),
-        });
-        inputs.chain([None]).chain(outputs).collect()
-    };
-    ensure!(sizes(&stated) == sizes(&shown), DAMAGED);
-    Ok(stated)
-}
-
-/// The means and deviations that turn pixels into what another tool's file takes.
-fn normalization(file: &Model) -> Option<[Vec<f32>; 2]> {
-    let stated = file
-        .metadata
-        .inputs
-        .first()
-        .and_then(|port| port.normalization.clone());
-    // A quantized image input takes the pixels themselves as its stored values.
-    let tensor = &file.tensors[file.inputs[0].tensor];
-    let stored = tensor.quantization.as_ref().zip(tensor.kind.levels());
-    let stored = stored.map(|(q, [lowest, _])| {
-        [
-            vec![q.zero_points[0] as f32 - lowest],
-            vec![q.scales[0].recip()],
-        ]
-    });
-    let normalization = stated.or(stored);
-    if normalization.is_none() {
-        warn!("the file does not say how to scale pixels, so it gets them as 0 to 255");
-    }
-    normalization
+        .chain(needs.warning())
+        .try_for_each(print_line)
 }

@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 
-use super::format::{Builtin, Operator, Type};
-use super::quantize::{self, Plan, Range};
+use super::format::{Builtin, Operator, Preparation, Type};
+use super::quantize::{Calibration, Int8, Mode, Recipe};
 use super::*;
 use crate::ir::{
     Binary, Builder, Graph, Id, Node, Op, Pooling, Reduction, Resize, Scalar, Unary, Window,
@@ -259,14 +259,23 @@ fn error(case: Case, file: &Model, rows: usize, batch: usize) -> f32 {
     errors.fold(0.0, f32::max) / expected.iter().fold(0.0, |most, x| x.abs().max(most))
 }
 
+fn quantized(float: &Model, mode: Mode) -> Model {
+    Recipe::new(float, mode, false, &|_| false)
+        .unwrap()
+        .whole()
+        .unwrap()
+}
+
 fn int8_of(float: &Model) -> Model {
-    let watched = quantize::activations(float);
-    let mut ranges = vec![Range::default(); float.tensors.len()];
-    for (&tensor, values) in watched.iter().zip(run(float, &watched, 2, 1)) {
-        ranges[tensor].include(&values);
-    }
-    let plan = Plan::for_int8(float, &ranges, true, &|_| false).unwrap();
-    quantize::int8(float, &plan, &ranges, None).unwrap()
+    let mut calibration = Calibration::new(float, 0);
+    let values = run(float, &calibration.watched, 2, 1);
+    calibration.include(&Vec::from_iter(values.iter().map(Vec::as_slice)));
+    let int8 = Int8 {
+        calibration: &calibration,
+        clips_spikes: false,
+        ends: false,
+    };
+    quantized(float, Mode::Int8(int8))
 }
 
 fn kinds(file: &Model) -> Vec<Builtin> {
@@ -311,10 +320,9 @@ fn a_free_batch_marks_its_axes_and_reads_back() {
 fn quantized_cases_stay_close() {
     for &(name, case) in CASES {
         let float = exported(case, 1).unwrap();
-        let plan = |as_int8| Plan::for_weights(&float, as_int8, &|_| false);
         let files = [
-            (quantize::half(&float, &plan(false)).unwrap(), 0.005),
-            (quantize::dynamic(&float, &plan(true)).unwrap(), 0.05),
+            (quantized(&float, Mode::Half), 0.005),
+            (quantized(&float, Mode::Dynamic), 0.05),
             (int8_of(&float), 0.1),
         ];
         for (file, tolerance) in files {
@@ -397,6 +405,7 @@ fn with_metadata(mut model: Model) -> Model {
             ..port("y")
         }],
         own: Some("{}".to_owned()),
+        preparations: [(0, Preparation::of_each(&[[3.0, 0.5], [-1.0, 2.0]]))].into(),
     };
     model
 }
@@ -491,7 +500,7 @@ fn damaged_files_give_errors_and_never_panic() {
         let used = Model::from_bytes(&bytes).and_then(|mut file| {
             file.remove_unused_operators();
             runnable_graph(&file, &file.output_tensors(), 1 + round % 2)?;
-            Ok((micro::obstacles(&file), micro::arena_bytes(&file)))
+            Ok(micro::Needs::of(&file))
         });
         refused += usize::from(used.is_err());
     }

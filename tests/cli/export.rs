@@ -45,7 +45,33 @@ fn colour_project() -> Project {
     project
 }
 
-fn export(project: &Project, options: &[&str]) -> Value {
+/// A model of `data.csv`, whose label is `y`. `keys` are more of its `[train_set]`.
+pub fn table_model(loss: &str, keys: &str, shape: &str, layers: &str) -> String {
+    format!(
+        "[Model]\nloss = {loss}\nepochs = 20\nbatch_size = 20\n\
+         [Optimizer]\ntype = adam\nlearning_rate = 0.02\n\
+         [train_set]\ntype = csv\npath = data.csv\nlabel = y\n{keys}\n\
+         [x]\ntype = input\ninput_shape = {shape}\n{layers}"
+    )
+}
+
+/// A trained project. `line` makes each row of its table from its index and three random values.
+pub fn table_project(
+    model: &str,
+    header: &str,
+    rows: usize,
+    line: impl Fn(usize, [f32; 3]) -> String,
+) -> Project {
+    let project = Project::with_model(model);
+    let random = random_floats(5, 3 * rows);
+    let lines = random.as_chunks().0.iter().enumerate();
+    let lines = Vec::from_iter(lines.map(|(row, &values)| line(row, values)));
+    project.write("data.csv", format!("{header}\n{}\n", lines.join("\n")));
+    project.ok(&["train"]);
+    project
+}
+
+pub fn export(project: &Project, options: &[&str]) -> Value {
     project
         .json(&[&["export", "--tflite"], options].concat())
         .remove(0)
@@ -126,38 +152,6 @@ fn a_quantized_export_reports_its_cost() {
 }
 
 #[test]
-fn the_layer_that_ruins_int8_is_named_and_can_stay_float() {
-    // `wide` sees one input a thousand times the size of the other, and `narrow` drops it again.
-    let project = Project::with_model(
-        "[Model]\nloss = mse\n[train_set]\ntype = file\npath = train.dat\n\
-         [first]\ntype = fully_connected\ninput_shape = 1:1:2\nunit = 2\n\
-         [wide]\ntype = fully_connected\nunit = 2\n\
-         [narrow]\ntype = fully_connected\nunit = 1\n",
-    );
-    project.write_floats("train.dat", &random_floats(1, 3 * 64));
-    let first = [1.0, 0.0, 0.0, 1.0, 0.0, 0.0];
-    let wide = [1000.0, 0.0, 0.0, 1.0, 0.0, 0.0];
-    project.write_floats(
-        "weights.bin",
-        &[&first[..], &wide, &[0.0, 1.0, 0.0]].concat(),
-    );
-    let int8 = ["--weights", "weights.bin", "--quantize", "int8"];
-
-    let report = export(&project, &int8);
-    assert!(report["largest_difference"].as_f64().unwrap() > 0.5);
-    assert_eq!(report["layer_losses"][2]["layer"], "first");
-    let report = export(
-        &project,
-        &[&int8[..], &["--keep-float", "wide,narr*"]].concat(),
-    );
-    assert!(report["largest_difference"].as_f64().unwrap() < 0.02);
-    assert_eq!(report["float_layers"][1]["layer"], "narrow");
-
-    let misspelt = [&["export", "--tflite", "--keep-float", "wider"], &int8[..]].concat();
-    project.fails(&misspelt, &["no layer `wider`", "did you mean `wide`"]);
-}
-
-#[test]
 fn only_int8_needs_the_data() {
     let project = colour_project();
     std::fs::remove_file(project.path("train.dat")).unwrap();
@@ -195,6 +189,11 @@ fn ops_that_micro_lacks_get_a_warning() {
         stderr.contains("TFLite Micro cannot run this file: it has no GELU"),
         "{stderr}"
     );
+    assert!(!project.read_text("model.h").contains("ARENA"));
+
+    let dynamic = ["export", "--tflite", "--quantize", "dynamic"];
+    let stderr = colour_project().ok(&dynamic).stderr;
+    assert!(stderr.contains("Micro cannot run this file"), "{stderr}");
 }
 
 #[test]

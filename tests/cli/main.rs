@@ -1,5 +1,6 @@
 //! Tests that drive the real executable, and the helpers that they share.
 
+mod app;
 mod command_line;
 mod data;
 mod export;
@@ -14,6 +15,7 @@ mod media;
 mod memory;
 mod metrics;
 mod passes;
+mod quantize;
 mod resume;
 mod samples;
 mod training;

@@ -1,7 +1,10 @@
 """Run `.tflite` files in LiteRT and TFLite Micro, and find the models to test them with."""
 
+import functools
 import json
 import os
+import subprocess
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +13,6 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from numpy.typing import NDArray
-from tflite_micro.python.tflite_micro import runtime
 
 Array = NDArray[Any]
 Trainer = Callable[..., str]
@@ -18,6 +20,8 @@ Trainer = Callable[..., str]
 REPOSITORY = Path(__file__).resolve().parents[2]
 # NNTrainer's files and the conformance cases are kept beside the repository.
 SHARED = Path(os.environ.get("TRAINER_SHARED", REPOSITORY.parent / "shared"))
+# A Python with the packages of `requirements-older.txt`.
+OLDER_PYTHON = Path(os.environ.get("OLDER_PYTHON", REPOSITORY / "target/ci/older/bin/python"))
 
 OP_NAMES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
 
@@ -68,19 +72,40 @@ def run_litert(path: Path, rows: Array, xnnpack: bool = True) -> Array:
     return np.array(results)
 
 
-def run_micro(path: Path, rows: Array, arena: int) -> Array:
-    """As `run_litert`, in TFLite Micro with an arena of this many bytes."""
-    described = load(path, xnnpack=False)
+class CannotRun(Exception):
+    pass
+
+
+@functools.cache
+def worker(older: bool) -> "subprocess.Popen[str]":
+    command = [OLDER_PYTHON if older else sys.executable, Path(__file__).with_name("worker.py")]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+
+def run_in_worker(path: Path, rows: Array, arena: int | None, older: bool) -> Array:
+    described = Interpreter(str(path))
     inputs, outputs = described.get_input_details(), described.get_output_details()
-    micro = runtime.Interpreter.from_file(str(path), arena_size=arena)
-    results = []
-    for row in rows.reshape(len(rows), -1):
-        for index, values in enumerate(split_inputs(row, inputs)):
-            micro.set_input(values, index)
-        micro.invoke()
-        parts = [real(micro.get_output(index), details) for index, details in enumerate(outputs)]
-        results.append(np.concatenate(parts))
-    return np.array(results)
+    calls = [split_inputs(row, inputs) for row in rows.reshape(len(rows), -1)]
+    arrays = path.with_suffix(".npz")
+    np.savez(arrays, *map(np.array, zip(*calls, strict=True)))
+    child = worker(older)
+    assert child.stdin and child.stdout
+    job = {"path": str(path), "arena": arena, "arrays": str(arrays), "outputs": len(outputs)}
+    print(json.dumps(job), file=child.stdin, flush=True)
+    if int(child.stdout.readline()):
+        raise CannotRun(f"{path.name}, with {arena=} and {older=}")
+    results = zip(np.load(arrays).values(), outputs, strict=True)
+    return np.hstack([real(*pair).reshape(len(rows), -1) for pair in results])
+
+
+def run_micro(path: Path, rows: Array, arena: int, older: bool = False) -> Array:
+    """As `run_litert`, in TFLite Micro with an arena of this many bytes."""
+    return run_in_worker(path, rows, arena, older)
+
+
+def run_older_lite(path: Path, rows: Array) -> Array:
+    """As `run_litert`, in TensorFlow Lite 2.14."""
+    return run_in_worker(path, rows, None, older=True)
 
 
 def predict(trainer: Trainer, folder: Path, model: Path, rows: Array, *options: object) -> Array:

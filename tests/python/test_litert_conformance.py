@@ -1,10 +1,10 @@
-"""Every conformance case in every mode, in LiteRT, in TFLite Micro and read back."""
+"""Every conformance case in every mode, in current and older runtimes, and read back."""
 
 import json
 
 import numpy as np
 import pytest
-from runtimes import SHARED, export, predict, run_litert, run_micro
+from runtimes import SHARED, export, predict, run_litert, run_micro, run_older_lite
 
 CASES = sorted(path.parent for path in SHARED.glob("conformance/cases/*/case.json"))
 
@@ -21,11 +21,16 @@ def test_case(trainer, tmp_path, case):
     file = tmp_path / "model.tflite"
 
     for mode in (None, "fp16", "dynamic", "int8"):
-        report = export(trainer, *arguments, *([f"--quantize={mode}"] if mode else []))
+        # Random weights on a few samples need not survive quantizing; runtimes must still agree.
+        options = [f"--quantize={mode}", "--tolerance=100"] if mode else []
+        report = export(trainer, *arguments, *options)
         ours = predict(trainer, tmp_path, file, rows)
         results = [run_litert(file, rows, xnnpack) for xnnpack in (True, False)]
         if not report["micro_obstacles"]:
-            results.append(run_micro(file, rows, report["arena_bytes"]))
+            assert not report["older_micro_obstacles"]
+            arena = report["arena_bytes_without_esp_nn"]
+            results += [run_micro(file, rows, arena, older) for older in (False, True)]
+        results.append(run_older_lite(file, rows))
         if mode is None:
             tolerances = spec["tolerances"]
             for outputs in (ours, *results):

@@ -1,15 +1,19 @@
 //! Measures how far an exported file is from the trained model, and which layers are to blame.
 
+use std::collections::HashSet;
+
 use anyhow::Result;
 use serde::Serialize;
 
+use super::agreement::{Rule, Tally};
 use super::describe::Subject;
-use super::quantizer::Quantizer;
+use super::layer_names::written_name;
 use super::runner::{Machine, Values};
 use super::samples::Samples;
 use crate::cpu::Inference;
 use crate::tflite;
-use crate::train::{self, OutputScores, Scorer};
+use crate::tflite::quantize::Recipe;
+use crate::train::{self, OutputScores, Scorer, Target};
 use crate::weights::Store;
 
 /// Each layer's loss takes a run of the model, so past this many, neighbours are measured together.
@@ -26,6 +30,8 @@ pub struct Difference {
     pub largest: f32,
     /// The size of the largest expected value.
     pub scale: f32,
+    /// An expected value that is NaN or infinite, with which nothing can be compared.
+    pub not_finite: Option<f32>,
     squared_error: f64,
     squared_signal: f64,
 }
@@ -33,8 +39,10 @@ pub struct Difference {
 impl Difference {
     fn add(&mut self, actual: &[f32], expected: &[f32]) {
         for (&actual, &expected) in actual.iter().zip(expected) {
-            let both_nan = actual.is_nan() && expected.is_nan();
-            if both_nan || (expected.abs() >= SENTINEL && actual / expected.signum() >= SENTINEL) {
+            if expected.is_nan() || expected == f32::INFINITY {
+                self.not_finite = Some(expected);
+            }
+            if expected.abs() >= SENTINEL && actual / expected.signum() >= SENTINEL {
                 continue;
             }
             let error = (actual - expected).abs();
@@ -60,11 +68,33 @@ pub struct Comparison {
     pub differences: Vec<Difference>,
     /// For each label: the trained model's, then the file's.
     pub scores: Vec<[OutputScores; 2]>,
+    /// For each output of a quantized file, the share of its answers that have changed.
+    changed: Vec<f64>,
+}
+
+impl Comparison {
+    /// The output with the largest share of changed answers, and that share.
+    pub fn most_changed(&self) -> (usize, f64) {
+        let shares = self.changed.iter().copied().enumerate();
+        shares
+            .max_by(|a, b| a.1.total_cmp(&b.1))
+            .unwrap_or_default()
+    }
+}
+
+/// What quantized files are measured against.
+pub struct Reference {
+    targets: Vec<Target>,
+    /// For each output.
+    rules: Vec<Rule>,
+    /// A few batches: their inputs, and the trained model's outputs.
+    batches: Vec<(Values, Values)>,
 }
 
 /// The change in the outputs when only these layers are quantized.
 #[derive(Serialize)]
 pub struct LayerLoss {
+    /// As `--keep-float` takes them.
     pub layer: String,
     pub output_error: f64,
 }
@@ -78,25 +108,61 @@ pub struct Judge<'a> {
 }
 
 impl Judge<'_> {
+    pub fn reference(&self, machine: &mut Machine) -> Result<Reference> {
+        let (subject, model) = (self.subject, self.subject.model);
+        let targets = match &self.samples.set {
+            Some((_, set)) => train::targets(model, &subject.fitted.without_scaling(), set)?,
+            None => Vec::new(),
+        };
+        let flops = model.layers.iter().map(|layer| layer.flops);
+        let affordable = FLOPS_PER_GROUP / flops.fold(1, u64::saturating_add);
+        let samples = affordable.clamp(2, SAMPLES_PER_GROUP) as usize;
+        let (mut batches, mut labels) = (Vec::new(), vec![Vec::new(); model.outputs.len()]);
+        self.samples.each(machine.rows, samples, |batch| {
+            let mut expected =
+                machine.run_model(subject, &self.inference, self.store, &batch.scaled)?;
+            for (values, port) in expected.iter_mut().zip(&model.outputs) {
+                values.truncate(batch.count * port.size());
+            }
+            for (values, label) in batch.labels.iter().zip(&model.labels) {
+                labels[label.output].extend(values);
+            }
+            batches.push((batch.raw.clone(), expected));
+            Ok(())
+        })?;
+        let rule = |(output, labels): (usize, &Vec<f32>)| {
+            let target = targets
+                .iter()
+                .find(|it| model.labels[it.label].output == output);
+            let values = Vec::from_iter(batches.iter().flat_map(|it| it.1[output].clone()));
+            let size = model.outputs[output].size();
+            Rule::new(target.map(|it| &it.task), size, &values, labels)
+        };
+        Ok(Reference {
+            rules: labels.iter().enumerate().map(rule).collect(),
+            targets,
+            batches,
+        })
+    }
+
+    /// With a `reference`, it also scores the outputs and counts the changed answers.
     pub fn compare(
         &self,
         machine: &mut Machine,
         file: &tflite::Model,
+        on: &Samples,
         most_samples: usize,
-        with_scores: bool,
+        reference: Option<&Reference>,
     ) -> Result<Comparison> {
         let (subject, model) = (self.subject, self.subject.model);
         let program = machine.compile_file(file, &[])?;
-        let targets = match &self.samples.set {
-            Some((_, set)) if with_scores => {
-                train::targets(model, &subject.fitted.without_scaling(), set)?
-            }
-            _ => Vec::new(),
-        };
+        let targets = reference.map_or(&[][..], |it| &it.targets);
+        let rules = reference.into_iter().flat_map(|it| &it.rules);
+        let mut tallies: Vec<_> = rules.map(Tally::new).collect();
         let mut scorers: Vec<_> = targets.iter().map(|x| [x, x].map(Scorer::new)).collect();
         let mut differences = vec![Difference::default(); model.outputs.len()];
         let mut samples = 0;
-        self.samples.each(machine.rows, most_samples, |batch| {
+        on.each(machine.rows, most_samples, |batch| {
             let expected =
                 machine.run_model(subject, &self.inference, self.store, &batch.scaled)?;
             let actual = machine.run_file(subject, &program, &batch.raw, &mut |_| {})?;
@@ -104,7 +170,10 @@ impl Judge<'_> {
             for (output, difference) in differences.iter_mut().enumerate() {
                 difference.add(&actual[output][used(output)], &expected[output]);
             }
-            for (scorers, target) in scorers.iter_mut().zip(&targets) {
+            for (output, tally) in tallies.iter_mut().enumerate() {
+                tally.add(&actual[output][used(output)], &expected[output]);
+            }
+            for (scorers, target) in scorers.iter_mut().zip(targets) {
                 let output = model.labels[target.label].output;
                 for (scorer, outputs) in scorers.iter_mut().zip([&expected, &actual]) {
                     scorer.add(&outputs[output][used(output)], &batch.labels[target.label]);
@@ -117,6 +186,7 @@ impl Judge<'_> {
             samples,
             differences,
             scores: scorers.into_iter().map(|x| x.map(Scorer::finish)).collect(),
+            changed: tallies.iter().map(Tally::share).collect(),
         })
     }
 
@@ -124,36 +194,27 @@ impl Judge<'_> {
     pub fn layer_losses(
         &self,
         machine: &mut Machine,
-        quantizer: &Quantizer,
+        reference: &Reference,
+        recipe: &Recipe,
     ) -> Result<Vec<LayerLoss>> {
-        let layers = quantizer.layers();
-        let flops = self.subject.model.layers.iter().map(|layer| layer.flops);
-        let affordable = FLOPS_PER_GROUP / flops.fold(1, u64::saturating_add);
-        let samples = affordable.clamp(2, SAMPLES_PER_GROUP) as usize;
-        let mut batches: Vec<(usize, Values, Values)> = Vec::new();
-        self.samples.each(machine.rows, samples, |batch| {
-            let expected =
-                machine.run_model(self.subject, &self.inference, self.store, &batch.scaled)?;
-            batches.push((batch.count, batch.raw.clone(), expected));
-            Ok(())
-        })?;
+        let mut seen = HashSet::new();
+        let layers = recipe.layers().map(written_name);
+        let layers: Vec<_> = layers.filter(|&layer| seen.insert(layer)).collect();
         let mut losses = Vec::new();
         for group in layers.chunks(layers.len().div_ceil(MOST_GROUPS).max(1)) {
-            let program = machine.compile_file(&quantizer.only(group)?, &[])?;
+            let file = recipe.only(|layer| group.contains(&written_name(layer)))?;
+            let program = machine.compile_file(&file, &[])?;
             let mut differences = vec![Difference::default(); self.subject.model.outputs.len()];
-            for (count, inputs, expected) in &batches {
+            for (inputs, expected) in &reference.batches {
                 let actual = machine.run_file(self.subject, &program, inputs, &mut |_| {})?;
                 for ((difference, actual), expected) in
                     differences.iter_mut().zip(actual).zip(expected)
                 {
-                    difference.add(&actual[..actual.len() / machine.rows * count], expected);
+                    difference.add(&actual, expected);
                 }
             }
             losses.push(LayerLoss {
-                layer: match group {
-                    [first, .., last] => format!("{first} to {last}"),
-                    _ => group.concat(),
-                },
+                layer: group.join(","),
                 output_error: differences
                     .iter()
                     .map(|it| it.relative())

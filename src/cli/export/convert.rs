@@ -2,17 +2,17 @@
 
 use std::path::{PathBuf, absolute};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::compare::{Comparison, Judge};
 use super::describe::Subject;
-use super::quantizer::{Quantizer, written_name};
+use super::layer_names::written_name;
+use super::quantizer::quantize;
 use super::report::Report;
 use super::runner::Machine;
 use super::samples::Samples;
 use super::{Args, Batch, Quantization};
-use crate::cli::{Globals, destination, load, tflite_model};
-use crate::data::Split;
+use crate::cli::{Globals, destination, load, tflite_predict};
 use crate::diagnostic::write_atomically;
 use crate::ir::{Op, Unary};
 use crate::model::Model;
@@ -23,14 +23,16 @@ const FLOAT_TOLERANCE: f32 = 1e-3;
 /// The same for a model that rounds its activations to FP16, which the file does not.
 const HALF_TOLERANCE: f32 = 3e-2;
 const FLOAT_CHECK_SAMPLES: usize = 64;
-/// Training samples that a quantized file is measured on when there is no other set.
-const TRAINING_CHECK_SAMPLES: usize = 1000;
 
 pub fn run(args: &Args, globals: &Globals) -> Result<()> {
     let options = &args.options;
     ensure!(
         !options.int8_io || options.quantize == Some(Quantization::Int8),
         "--int8-io needs --quantize int8"
+    );
+    ensure!(
+        (0.0..=100.0).contains(&options.tolerance),
+        "--tolerance is a percentage, from 0 to 100"
     );
     if globals.memory_limit.is_some() {
         tracing::warn!(
@@ -40,14 +42,20 @@ pub fn run(args: &Args, globals: &Globals) -> Result<()> {
     let mut model = load::frozen_model(&args.model, globals)?;
     model.settings.memory_limit = None;
     let path = checked_destination(args, &model)?;
-    let chosen = args.weights.choose(&model)?;
+    let mut chosen = args.weights.choose(&model)?;
+    chosen.metadata.fitted.assume_sound(&model);
     let subject = Subject::new(&model, &chosen.metadata.fitted, options)?;
+    let ids = subject.fitted.id_lists();
+    ensure!(
+        options.ids.is_none() || ids.is_some(),
+        "--ids: the model was trained on no column of ids"
+    );
     let batch = match options.batch {
         Batch::Fixed(size) => size,
         Batch::Free => 1,
     };
     let graph = subject.lower(batch)?;
-    let calls = tflite_model::calls_at_once(&graph, batch, usize::MAX);
+    let calls = tflite_predict::calls_at_once(&graph, batch, usize::MAX);
     let mut machine = Machine::new(globals.threads(), batch, calls)?;
     let inference = machine.compile_model(&subject)?;
     let store = chosen.load(&model)?;
@@ -62,10 +70,6 @@ pub fn run(args: &Args, globals: &Globals) -> Result<()> {
         tensor.name = written_name(&tensor.name).to_owned();
     }
     float.metadata = subject.metadata()?;
-    let quantizer = options
-        .quantize
-        .map(|mode| Quantizer::new(mode, &float, &subject, options, &mut machine));
-    let quantizer = quantizer.transpose()?;
 
     let judge = Judge {
         subject: &subject,
@@ -73,8 +77,9 @@ pub fn run(args: &Args, globals: &Globals) -> Result<()> {
         inference,
         store: &store,
     };
-    let (mut bytes, mut file) = written_and_read(float.clone())?;
-    let mut comparison = judge.compare(&mut machine, &file, FLOAT_CHECK_SAMPLES, false)?;
+    let mut written = Written::new(float.clone())?;
+    let (samples, most) = (&judge.samples, FLOAT_CHECK_SAMPLES);
+    let mut comparison = judge.compare(&mut machine, &written.file, samples, most, None)?;
     let rounds = graph
         .nodes
         .iter()
@@ -89,22 +94,26 @@ pub fn run(args: &Args, globals: &Globals) -> Result<()> {
         },
     )?;
 
-    let float_bytes = bytes.len();
-    let mut losses = Vec::new();
-    if let Some(quantizer) = &quantizer {
-        (bytes, file) = written_and_read(quantizer.whole()?)?;
-        let most = match judge.samples.set {
-            Some((Split::Train, _)) => TRAINING_CHECK_SAMPLES,
-            _ => usize::MAX,
-        };
-        comparison = judge.compare(&mut machine, &file, most, true)?;
-        losses = judge.layer_losses(&mut machine, quantizer)?;
+    let (float_bytes, mut findings) = (written.bytes.len(), None);
+    if let Some(mode) = options.quantize {
+        let quantized = quantize(mode, &float, &judge, options, &mut machine)?;
+        (written, comparison, findings) = (quantized.0, quantized.1, Some(quantized.2));
     }
 
+    let Written { bytes, file } = written;
     write_atomically(&path, |out| Ok(out.write_all(&bytes)?))?;
     if let Some(header) = &options.header {
         let stem = header.file_stem().unwrap_or_default().to_string_lossy();
         write_atomically(header, |out| micro::write_header(out, &file, &bytes, &stem))?;
+    }
+    match (&options.ids, &ids) {
+        (Some(path), Some(ids)) => {
+            write_atomically(path, |out| Ok(out.write_all(ids.as_bytes())?))?
+        }
+        (None, Some(_)) => tracing::info!(
+            "the export holds no list of ids; --ids FILE writes the one that an app and `predict` need"
+        ),
+        _ => {}
     }
     let report = Report {
         path: &path,
@@ -114,8 +123,7 @@ pub fn run(args: &Args, globals: &Globals) -> Result<()> {
         float_bytes,
         split: judge.samples.set.as_ref().map(|&(split, _)| split),
         comparison,
-        losses,
-        float_layers: quantizer.map(|it| it.float_layers()).unwrap_or_default(),
+        findings,
     };
     report.print(globals)
 }
@@ -123,26 +131,47 @@ pub fn run(args: &Args, globals: &Globals) -> Result<()> {
 fn checked_destination(args: &Args, model: &Model) -> Result<PathBuf> {
     let sources = args.weights.sources(model);
     let path = args.destination("tflite", &sources)?;
-    if let Some(header) = &args.options.header {
-        destination::check(header, "--header", &sources)?;
-        ensure!(
-            absolute(header)? != absolute(&path)?,
-            "--header and -o name the same file"
-        );
+    let mut taken = vec![("-o", absolute(&path)?)];
+    for (option, file) in [
+        ("--header", &args.options.header),
+        ("--ids", &args.options.ids),
+    ] {
+        let Some(file) = file else { continue };
+        destination::check(file, option, &sources)?;
+        let file = absolute(file)?;
+        if let Some((other, _)) = taken.iter().find(|(_, other)| *other == file) {
+            bail!("{option} and {other} name the same file");
+        }
+        taken.push((option, file));
     }
     Ok(path)
 }
 
 /// A model's bytes, and the model that they read back as.
-fn written_and_read(mut model: tflite::Model) -> Result<(Vec<u8>, tflite::Model)> {
-    model.tidy();
-    let bytes = model.to_bytes()?;
-    let file = tflite::Model::from_bytes(&bytes).context("the export does not read back")?;
-    Ok((bytes, file))
+pub struct Written {
+    pub bytes: Vec<u8>,
+    pub file: tflite::Model,
+}
+
+impl Written {
+    pub fn new(mut model: tflite::Model) -> Result<Self> {
+        model.tidy();
+        let bytes = model.to_bytes()?;
+        let file = tflite::Model::from_bytes(&bytes).context("the export does not read back")?;
+        Ok(Self { bytes, file })
+    }
 }
 
 fn check_match(model: &Model, comparison: &Comparison, tolerance: f32) -> Result<()> {
     for (difference, port) in comparison.differences.iter().zip(&model.outputs) {
+        if let Some(value) = difference.not_finite {
+            bail!(
+                "the trained model's `{}` gives {value}, so the export cannot be checked and \
+                 nothing was written\nhelp: its weights are damaged, or a layer gets values \
+                 outside its domain",
+                port.name
+            );
+        }
         ensure!(
             difference.largest <= tolerance * difference.scale.max(0.01),
             "the export does not match the trained model, so nothing was written: \

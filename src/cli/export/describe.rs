@@ -19,6 +19,9 @@ pub struct Reading {
     /// Each input's `[C, H, W]`, and whether the file wants its channels last.
     pub inputs: Vec<([usize; 3], bool)>,
     pub outputs: Vec<OutputForm>,
+    /// Of the lists of ids, which `fitted` is without.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ids_checksum: Option<u32>,
 }
 
 /// The function that is exported: the whole model, or one step of it.
@@ -51,12 +54,18 @@ impl<'a> Subject<'a> {
         };
         for (index, input) in inputs.iter().enumerate() {
             let turned = turned && !as_written[index];
-            let affine = fitted.input_affine(index);
+            let affine = fitted.input_affine(index).map(|affine| {
+                let [centring, rest] = affine.without_cancellation();
+                tflite::Affine {
+                    centre: centring.offset.iter().map(|offset| -offset).collect(),
+                    ..uncentred(&rest)
+                }
+            });
             interface.inputs.push(port(input, turned, affine)?);
         }
         for output in &outputs {
             let turned = turned && !as_written.contains(&true);
-            let affine = fitted.output_affine(&output.name);
+            let affine = fitted.output_affine(&output.name).map(uncentred);
             interface.outputs.push(port(output, turned, affine)?);
         }
         for state in &states {
@@ -91,20 +100,29 @@ impl<'a> Subject<'a> {
             predict::form(self.model, &model::Port { name, shape }, self.fitted)
         };
         let reading = Reading {
-            fitted: self.fitted.without_scaling(),
+            fitted: self.fitted.without_scaling().without_ids(),
+            ids_checksum: self
+                .fitted
+                .id_lists()
+                .map(|it| crc32fast::hash(it.as_bytes())),
             inputs: inputs.iter().map(|x| (x.shape, x.channels_last)).collect(),
             outputs: outputs.iter().map(form).collect(),
         };
         let stem = self.model.path.file_stem().unwrap_or_default();
         let mut metadata = Metadata {
             name: stem.to_string_lossy().into_owned(),
-            description: "Any scaling of the inputs and outputs is part of the graph.".to_owned(),
+            description: "The graph does all scaling that no input's description asks for."
+                .to_owned(),
             inputs: (0..inputs.len())
                 .map(|index| self.input_metadata(index))
                 .collect(),
             outputs: reading.outputs.iter().map(output_metadata).collect(),
             own: Some(serde_json::to_string(&reading)?),
+            ..Metadata::default()
         };
+        for (output, port) in metadata.outputs.iter_mut().zip(outputs) {
+            output.description += &port.describe_axes(Port::AXES);
+        }
         for state in &mut metadata.outputs[self.model.outputs.len()..] {
             state.description = "State, to pass to the next call.".to_owned();
         }
@@ -114,14 +132,15 @@ impl<'a> Subject<'a> {
     fn input_metadata(&self, index: usize) -> PortMetadata {
         let port = &self.interface.inputs[index];
         let [channels, height, width] = port.shape;
-        let description = match self.fitted.describe_input(index) {
+        let description = match self.fitted.describe_input(index, port) {
             _ if index >= self.model.inputs.len() => {
                 "State: zeros at first, then what the last call gave.".to_owned()
             }
             Some(description) => description,
-            None => {
-                format!("{channels}:{height}:{width} values, in the training data's own units.")
-            }
+            None => format!(
+                "{channels}:{height}:{width} values, in the training data's own units.{}",
+                port.describe_axes(Port::AXES)
+            ),
         };
         let is_image = port.channels_last && self.holds_pictures() && height > 1;
         let content = match channels {
@@ -146,9 +165,20 @@ impl<'a> Subject<'a> {
     }
 }
 
-fn port(port: &model::Port, channels_last: bool, affine: Option<&data::Affine>) -> Result<Port> {
+fn uncentred(affine: &data::Affine) -> tflite::Affine {
+    tflite::Affine {
+        shape: affine.shape,
+        centre: vec![0.0],
+        scale: affine.scale.clone(),
+        offset: affine.offset.clone(),
+    }
+}
+
+fn port(port: &model::Port, channels_last: bool, affine: Option<tflite::Affine>) -> Result<Port> {
     ensure!(
-        affine.is_none_or(|affine| affine.shape[1] <= port.shape[1]),
+        affine
+            .as_ref()
+            .is_none_or(|affine| affine.shape[1] <= port.shape[1]),
         "`{}` is standardized differently at each time step, so it cannot be streamed",
         port.name
     );
@@ -156,11 +186,7 @@ fn port(port: &model::Port, channels_last: bool, affine: Option<&data::Affine>) 
         name: port.name.clone(),
         shape: port.shape,
         channels_last,
-        affine: affine.map(|affine| tflite::Affine {
-            shape: affine.shape,
-            scale: affine.scale.clone(),
-            offset: affine.offset.clone(),
-        }),
+        affine,
     })
 }
 

@@ -1,8 +1,10 @@
 //! `trainer export`.
 
+mod agreement;
 mod compare;
 mod convert;
 mod describe;
+mod layer_names;
 mod quantizer;
 mod report;
 mod runner;
@@ -87,6 +89,17 @@ struct TfliteArgs {
         requires = "quantize"
     )]
     keep_float: Vec<String>,
+    /// Give dense layers a scale per unit, which needs a runtime from September 2024 or later
+    #[arg(long, requires = "quantize")]
+    per_channel_dense: bool,
+    /// Refuse a quantized file that changes more of the model's answers than this
+    #[arg(
+        long,
+        default_value = "3",
+        value_name = "PERCENT",
+        requires = "quantize"
+    )]
+    tolerance: f64,
     /// How many training samples int8 is calibrated on
     #[arg(long, default_value = "1000", value_name = "N", requires = "quantize")]
     calibration_samples: NonZeroUsize,
@@ -96,6 +109,9 @@ struct TfliteArgs {
     /// Also write a C header for TFLite Micro
     #[arg(long, value_name = "FILE")]
     header: Option<PathBuf>,
+    /// Also write the id of each value of the `ids` columns, as JSON
+    #[arg(long, value_name = "FILE")]
+    ids: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]

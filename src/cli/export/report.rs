@@ -6,19 +6,18 @@ use anyhow::Result;
 use serde_json::{Map, Value, json};
 use tracing::warn;
 
-use super::compare::{Comparison, LayerLoss};
-use super::{Quantization, TfliteArgs};
+use super::TfliteArgs;
+use super::compare::Comparison;
+use super::quantizer::Findings;
 use crate::cli::Globals;
 use crate::cli::output::{Table, print_json, print_line};
-use crate::cli::tflite_model::{describe_ends, ends_table};
+use crate::cli::tflite_model::{describe_inputs, describe_outputs, ends_table};
 use crate::data::Split;
-use crate::tflite::{self, micro};
+use crate::tflite::{self, micro::Needs};
 use crate::train::{OutputScores, format_figure};
 
 const LOSSES_PRINTED: usize = 5;
 const FLOAT_LAYERS_PRINTED: usize = 20;
-/// A drop in accuracy that is worth a warning.
-const LARGE_DROP: f64 = 0.02;
 
 pub struct Report<'a> {
     pub path: &'a Path,
@@ -29,37 +28,19 @@ pub struct Report<'a> {
     /// The set that was compared on; `None` for random inputs.
     pub split: Option<Split>,
     pub comparison: Comparison,
-    pub losses: Vec<LayerLoss>,
-    pub float_layers: Vec<(String, String)>,
+    pub findings: Option<Findings>,
 }
 
 impl Report<'_> {
     pub fn print(&self, globals: &Globals) -> Result<()> {
-        let obstacles = micro::obstacles(self.file);
-        let for_micro = self.options.header.is_some() && obstacles.is_empty();
-        let arena = for_micro.then(|| micro::arena_bytes(self.file));
+        let needs = Needs::of(self.file);
         if globals.json {
-            print_json(&self.as_json(&obstacles, arena))?;
+            print_json(&self.as_json(&needs))?;
         } else if !globals.quiet {
-            self.print_text(arena)?;
+            self.print_text(&needs)?;
         }
-        // fp16 and dynamic files are not meant for microcontrollers.
-        let may_be_for_micro = matches!(self.options.quantize, None | Some(Quantization::Int8));
-        if !obstacles.is_empty() && (may_be_for_micro || self.options.header.is_some()) {
-            warn!(
-                "TFLite Micro cannot run this file: {}",
-                obstacles.join("; ")
-            );
-        }
-        let accuracy = self
-            .scores()
-            .into_iter()
-            .find(|score| score.0 == "accuracy");
-        if let Some((_, before, after)) = accuracy.filter(|score| score.1 - score.2 > LARGE_DROP) {
-            let points = 100.0 * (before - after);
-            warn!(
-                "quantizing cost {points:.1} points; try --keep-float on the layers that lose most"
-            );
+        if let Some(warning) = needs.warning() {
+            warn!("{warning}");
         }
         Ok(())
     }
@@ -84,13 +65,13 @@ impl Report<'_> {
         kinds.map(|kind| self.file.op_name(kind)).collect()
     }
 
-    fn as_json(&self, obstacles: &[String], arena: Option<usize>) -> Map<String, Value> {
+    fn as_json(&self, needs: &Needs) -> Value {
         let mut keys = Map::new();
         let mut set = |key: &str, value: Value| keys.insert(key.to_owned(), value);
         set("file", self.path.to_string_lossy().into());
         set("bytes", self.bytes.into());
-        set("inputs", describe_ends(self.file, &self.file.inputs));
-        set("outputs", describe_ends(self.file, &self.file.outputs));
+        set("inputs", describe_inputs(self.file));
+        set("outputs", describe_outputs(self.file));
         set("ops", self.op_names().into());
         set(
             "split",
@@ -99,29 +80,36 @@ impl Report<'_> {
         );
         set("samples", self.comparison.samples.into());
         set("largest_difference", self.largest_difference().into());
-        if let Some(mode) = self.options.quantize {
-            set("quantize", json!(mode));
+        if let Some(findings) = &self.findings {
+            set("quantize", json!(self.options.quantize));
+            set("changed_answers", self.comparison.most_changed().1.into());
+            set("clips_spikes", findings.clips_spikes.into());
             set("float_bytes", self.float_bytes.into());
             for (name, before, after) in self.scores() {
                 set(&format!("float_{name}"), before.into());
                 set(name, after.into());
             }
-            set("layer_losses", json!(self.losses));
-            let layers = self.float_layers.iter();
+            set("layer_losses", json!(findings.losses));
+            let layers = findings.float_layers.iter();
             let layers = layers.map(|(layer, reason)| json!({"layer": layer, "reason": reason}));
             set("float_layers", layers.collect());
         }
-        set("micro_obstacles", obstacles.into());
-        if let Some(arena) = arena {
-            set("arena_bytes", arena.into());
-        }
-        keys
+        let mut report = keys.into();
+        needs.add_to(&mut report);
+        report
     }
 
-    fn print_text(&self, arena: Option<usize>) -> Result<()> {
+    fn print_text(&self, needs: &Needs) -> Result<()> {
         let (path, samples) = (self.path.display(), self.comparison.samples);
         print_line(format_args!("Wrote {path} ({} bytes)", self.bytes))?;
         print_line(format_args!("\n{}\n", ends_table(self.file)))?;
+        for (&input, preparation) in &self.file.metadata.preparations {
+            let name = &self.file.inputs[input].name;
+            print_line(format_args!(
+                "The columns of `{name}` have scales of their own, which the app applies; \
+                 --header writes the function.\n{preparation}\n"
+            ))?;
+        }
         print_line(format_args!("Ops: {}", self.op_names().join(", ")))?;
         let source = match self.split {
             Some(split) => format!("samples of the {split} set"),
@@ -132,11 +120,11 @@ impl Report<'_> {
              model is {:.2e}",
             self.largest_difference()
         ))?;
-        if self.options.quantize.is_some() {
-            self.print_quantization()?;
+        if let Some(findings) = &self.findings {
+            self.print_quantization(findings)?;
         }
         if let Some(header) = &self.options.header {
-            let arena = arena.map(|bytes| format!("; an arena of {bytes} bytes is enough"));
+            let arena = needs.arena_in_words().map(|words| format!("; {words}"));
             print_line(format_args!(
                 "\nWrote {}{}",
                 header.display(),
@@ -146,7 +134,14 @@ impl Report<'_> {
         Ok(())
     }
 
-    fn print_quantization(&self) -> Result<()> {
+    fn print_quantization(&self, findings: &Findings) -> Result<()> {
+        let changed = 100.0 * self.comparison.most_changed().1;
+        print_line(format_args!(
+            "Quantizing changes {changed:.1}% of the answers"
+        ))?;
+        if findings.clips_spikes {
+            print_line("A few values far beyond all others are clipped, to keep the rest precise")?;
+        }
         let mut table = Table::new(&["", "float", "quantized", ""], 1);
         let share = format!(
             "{:.0}%",
@@ -163,9 +158,9 @@ impl Report<'_> {
         }
         print_line(format_args!("\n{table}"))?;
 
-        if !self.losses.is_empty() {
+        if !findings.losses.is_empty() {
             let mut table = Table::new(&["layers that lose the most", "output error"], 1);
-            for loss in self.losses.iter().take(LOSSES_PRINTED) {
+            for loss in findings.losses.iter().take(LOSSES_PRINTED) {
                 table.row([
                     loss.layer.clone(),
                     format!("{:.3}%", 100.0 * loss.output_error),
@@ -173,12 +168,16 @@ impl Report<'_> {
             }
             print_line(format_args!("\n{table}"))?;
         }
-        if !self.float_layers.is_empty() {
+        if !findings.float_layers.is_empty() {
             let mut table = Table::new(&["layers with float ops", "because"], 2);
-            for (layer, reason) in self.float_layers.iter().take(FLOAT_LAYERS_PRINTED) {
+            for (layer, reason) in findings.float_layers.iter().take(FLOAT_LAYERS_PRINTED) {
                 table.row([layer.clone(), reason.clone()]);
             }
-            if let more @ 1.. = self.float_layers.len().saturating_sub(FLOAT_LAYERS_PRINTED) {
+            if let more @ 1.. = findings
+                .float_layers
+                .len()
+                .saturating_sub(FLOAT_LAYERS_PRINTED)
+            {
                 table.row([format!("and {more} more"), "--json lists all".to_owned()]);
             }
             print_line(format_args!("\n{table}"))?;

@@ -3,7 +3,8 @@
 use anyhow::{Context, Result};
 use tracing::warn;
 
-use crate::data::{Affine, Fitted, Set, Split};
+use super::runner::Values;
+use crate::data::{Fitted, Set, Split};
 use crate::model::{Model, Port};
 
 /// Samples in `[C, H, W]` order. Rows past `count` repeat the first, to fill the batch.
@@ -22,39 +23,51 @@ pub struct Samples<'a> {
     fitted: &'a Fitted,
     /// `None` gives random values.
     pub set: Option<(Split, Set)>,
+    /// Whether a part of the set is followed by the samples that lie far outside that part.
+    adds_extremes: bool,
 }
 
 impl<'a> Samples<'a> {
     /// The first of these sets that the model has.
-    fn open(model: &'a Model, fitted: &'a Fitted, splits: [Split; 3]) -> Result<Self> {
+    fn open(model: &Model, fitted: &Fitted, splits: [Split; 3]) -> Result<Option<(Split, Set)>> {
         let open = |split| {
-            Some(
-                Set::open(model, split, fitted)
-                    .transpose()?
-                    .map(|set| (split, set)),
-            )
+            let set = Set::open(model, split, fitted).transpose()?;
+            Some(set.map(|set| (split, set)))
         };
-        let set = splits.into_iter().find_map(open).transpose()?;
-        Ok(Self { model, fitted, set })
+        splits.into_iter().find_map(open).transpose()
     }
 
     pub fn for_calibration(model: &'a Model, fitted: &'a Fitted) -> Result<Self> {
         const ADVICE: &str = "--quantize int8 needs training data to calibrate on \
                               (--quantize dynamic needs none)";
         let splits = [Split::Train, Split::Valid, Split::Test];
-        let samples = Self::open(model, fitted, splits).context(ADVICE)?;
-        anyhow::ensure!(samples.set.is_some(), "{ADVICE}: add a [train_set] section");
-        Ok(samples)
+        let set = Self::open(model, fitted, splits).context(ADVICE)?;
+        anyhow::ensure!(set.is_some(), "{ADVICE}: add a [train_set] section");
+        Ok(Self {
+            model,
+            fitted,
+            set,
+            adds_extremes: true,
+        })
     }
 
     /// The set that `eval` takes. An export does not depend on it, so it may be missing.
     pub fn for_checking(model: &'a Model, fitted: &'a Fitted) -> Self {
         let opened = Self::open(model, fitted, [Split::Test, Split::Valid, Split::Train]);
-        opened.unwrap_or_else(|error| {
-            warn!("checking on random inputs, as the data cannot be read: {error:#}");
-            let set = None;
-            Self { model, fitted, set }
-        })
+        let set = opened.unwrap_or_else(|error| {
+            let training = Set::open(model, Split::Train, fitted).ok().flatten();
+            let instead = training
+                .as_ref()
+                .map_or("random inputs", |_| "the training set");
+            warn!("checking on {instead}, as data cannot be read: {error:#}");
+            training.map(|set| (Split::Train, set))
+        });
+        Self {
+            model,
+            fitted,
+            set,
+            adds_extremes: false,
+        }
     }
 
     /// Visits up to `most` samples, drawn from all over the set, in batches of `rows`.
@@ -67,6 +80,54 @@ impl<'a> Samples<'a> {
         let Some((_, set)) = &self.set else {
             return visit(&self.random(rows));
         };
+        let inputs = &self.model.inputs;
+        let seeks_extremes = self.adds_extremes && most < set.len();
+        let mut bounds: Vec<_> = inputs.iter().map(|x| Bounds::new(x.size())).collect();
+        self.load(set, rows, most, |count, values| {
+            for (bounds, values) in bounds.iter_mut().zip(&values).filter(|_| seeks_extremes) {
+                bounds.include(values);
+            }
+            visit(&self.batch(rows, count, values))
+        })?;
+        if !seeks_extremes {
+            return Ok(());
+        }
+        // A rare category or event that the draw missed would otherwise be clipped.
+        let mut left = most;
+        self.load(set, rows, usize::MAX, |count, values| {
+            let (mut extremes, mut found) = (vec![Vec::new(); values.len()], 0);
+            for row in 0..count {
+                let sample = values
+                    .iter()
+                    .map(|x| &x[row * (x.len() / count)..][..x.len() / count]);
+                let mut parts = bounds.iter().zip(sample.clone());
+                if left > 0 && parts.any(|(bounds, part)| bounds.is_far_outside(part)) {
+                    (left, found) = (left - 1, found + 1);
+                    bounds
+                        .iter_mut()
+                        .zip(sample.clone())
+                        .for_each(|(it, x)| it.include(x));
+                    extremes
+                        .iter_mut()
+                        .zip(sample)
+                        .for_each(|(it, x)| it.extend(x));
+                }
+            }
+            match found {
+                0 => Ok(()),
+                _ => visit(&self.batch(rows, found, extremes)),
+            }
+        })
+    }
+
+    /// `visit` gets the number of samples, and their values for each input and then each label.
+    fn load(
+        &self,
+        set: &Set,
+        rows: usize,
+        most: usize,
+        mut visit: impl FnMut(usize, Values) -> Result<()>,
+    ) -> Result<()> {
         let labels = self.model.labels.iter().map(|label| &label.port);
         let ports: Vec<_> = self.model.inputs.iter().chain(labels).collect();
         let mut loader = match most < set.len() {
@@ -84,16 +145,7 @@ impl<'a> Samples<'a> {
                 0..count,
                 &mut Vec::from_iter(values.iter_mut().map(Vec::as_mut_slice)),
             )?;
-            let mut labels = values.split_off(self.model.inputs.len());
-            for (values, label) in labels.iter_mut().zip(&self.model.labels) {
-                if let Some(units) = self.fitted.output_affine(&label.port.name) {
-                    units.apply(values);
-                }
-            }
-            for (values, port) in values.iter_mut().zip(&ports) {
-                (count..rows).for_each(|_| values.extend_from_within(..port.size()));
-            }
-            visit(&self.batch(count, values, labels))?;
+            visit(count, values)?;
         }
         Ok(())
     }
@@ -102,19 +154,29 @@ impl<'a> Samples<'a> {
     fn random(&self, rows: usize) -> Batch {
         let mut random = fastrand::Rng::with_seed(0);
         let values = |port: &Port| (0..rows * port.size()).map(|_| random.f32()).collect();
-        self.batch(
-            rows,
-            self.model.inputs.iter().map(values).collect(),
-            Vec::new(),
-        )
+        self.batch(rows, rows, self.model.inputs.iter().map(values).collect())
     }
 
-    fn batch(&self, count: usize, scaled: Vec<Vec<f32>>, labels: Vec<Vec<f32>>) -> Batch {
-        let mut raw = scaled.clone();
-        for (index, values) in raw.iter_mut().enumerate() {
-            if let Some(affine) = self.fitted.input_affine(index) {
-                inverse(affine).apply(values);
+    /// `scaled` holds `count` samples as a loader gives them.
+    fn batch(&self, rows: usize, count: usize, mut scaled: Values) -> Batch {
+        let mut labels = scaled.split_off(self.model.inputs.len());
+        for (values, label) in labels.iter_mut().zip(&self.model.labels) {
+            if let Some(units) = self.fitted.output_affine(&label.port.name) {
+                units.apply(values);
             }
+        }
+        let mut raw = Vec::new();
+        for (index, (values, port)) in scaled.iter_mut().zip(&self.model.inputs).enumerate() {
+            (count..rows).for_each(|_| values.extend_from_within(..port.size()));
+            let Some(affine) = self.fitted.input_affine(index) else {
+                raw.push(values.clone());
+                continue;
+            };
+            // Raw values far from 0 are coarser, and both sides must see the same ones.
+            let steps = affine.without_cancellation();
+            steps.iter().rev().for_each(|step| step.undo(values));
+            raw.push(values.clone());
+            steps.iter().for_each(|step| step.apply(values));
         }
         Batch {
             count,
@@ -125,11 +187,25 @@ impl<'a> Samples<'a> {
     }
 }
 
-fn inverse(affine: &Affine) -> Affine {
-    let mut inverse = affine.clone();
-    for (scale, offset) in inverse.scale.iter_mut().zip(&mut inverse.offset) {
-        *scale = if *scale == 0.0 { 0.0 } else { scale.recip() };
-        *offset *= -*scale;
+/// The lowest and highest value so far, at each place of an input.
+struct Bounds(Vec<[f32; 2]>);
+
+impl Bounds {
+    fn new(size: usize) -> Self {
+        Self(vec![[f32::INFINITY, f32::NEG_INFINITY]; size])
     }
-    inverse
+
+    fn include(&mut self, samples: &[f32]) {
+        for sample in samples.chunks(self.0.len()) {
+            for ([low, high], &value) in self.0.iter_mut().zip(sample) {
+                (*low, *high) = (low.min(value), high.max(value));
+            }
+        }
+    }
+
+    /// Whether a value lies outside by more than half the width.
+    fn is_far_outside(&self, sample: &[f32]) -> bool {
+        let mut places = self.0.iter().zip(sample);
+        places.any(|([low, high], value)| (2.0 * value - low - high).abs() > 2.0 * (high - low))
+    }
 }

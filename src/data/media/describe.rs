@@ -1,28 +1,44 @@
 //! What an app must do to a picture or a clip, in words.
 
-use std::fmt;
-
 use super::Media;
+use crate::tflite::Port;
 
-impl fmt::Display for Media {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+impl Media {
+    pub fn describe(self, port: &Port) -> String {
         match self {
-            Media::Images { crop, .. } => {
-                let fit = if *crop {
-                    "resized and cropped at the centre"
-                } else {
-                    "stretched"
-                };
-                write!(
-                    formatter,
-                    "An image {fit} to this size, grey or RGB, with values from 0 to 255."
-                )
-            }
-            Media::Clips { sample_rate } => write!(
-                formatter,
-                "Mono sound at {sample_rate} Hz with values from -1 to 1, cut or padded \
-                 with zeros at its end."
+            Media::Images { crop, deep } => describe_picture(port, crop, deep),
+            Media::Clips { sample_rate } => format!(
+                "Mono sound (the mean of the channels) at {sample_rate} Hz, with values from -1 to \
+                 1: a 16-bit sample is divided by 32768. A shorter clip is followed by zeros."
             ),
         }
     }
+}
+
+fn describe_picture(port: &Port, crop: bool, deep: bool) -> String {
+    let [channels, height, width] = port.shape;
+    let colours = match channels {
+        1 => "grey = 0.2126 R + 0.7152 G + 0.0722 B",
+        _ => "the channels R, G, B in that order",
+    };
+    let depth = match deep {
+        true => " A 16-bit value is divided by 257, and not rounded.",
+        false => "",
+    };
+    let fit = match crop {
+        true => "cropped at the centre to the input's proportions, and resized",
+        false => "stretched, whatever its proportions,",
+    };
+    let size = match height {
+        1 => format!("Its {width} pixels come row by row, and it is not resized."),
+        _ => format!(
+            "It is {fit} to a width of {width} and a height of {height}, by bilinear \
+             interpolation with antialiasing (a triangle filter, as Pillow's BILINEAR)."
+        ),
+    };
+    format!(
+        "An image with values from 0 to 255 and {colours}, upright as its EXIF says and on white \
+         where it is transparent.{depth} {size}{}",
+        port.describe_axes(Port::AXES)
+    )
 }

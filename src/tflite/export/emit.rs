@@ -11,9 +11,7 @@ use ndarray::{ArrayViewD, Axis, Slice};
 use super::Interface;
 use crate::ir::{Binary, Graph, Id, Node, Op, Reduction, Unary};
 use crate::tflite::format::{Builtin, Endpoint, Field, Model, Operator, Options, Tensor, Type};
-
-/// TFLite Micro joins at most this many tensors at once.
-const MOST_JOINED: usize = 10;
+use crate::tflite::micro::{MOST_JOINED, MOST_REDUCED_AXES};
 
 pub fn emit(graph: &Graph, interface: &Interface) -> Result<Model> {
     let mut emitter = Emitter {
@@ -237,9 +235,9 @@ impl Emitter<'_> {
                     Reduction::Max => Builtin::ReduceMax,
                     Reduction::Variance => bail!("TFLite has no variance"),
                 };
-                let inputs = [self.exact(x), self.integers(axes)];
-                let options = Options::default().with(Field::KeepDims, 1);
-                self.op(kind, &inputs, shape, options)
+                let x = self.exact(x);
+                let parts = axes.chunks(MOST_REDUCED_AXES);
+                parts.fold(x, |x, axes| self.reduce(kind, x, axes))
             }
             (Op::Softmax, &[x]) => {
                 let x = self.rows(x);
@@ -362,6 +360,18 @@ impl Emitter<'_> {
         }
         let number = self.exact(id);
         self.typed_op(Builtin::Cast, &[number], shape, Type::INT32)
+    }
+
+    fn reduce(&mut self, kind: Builtin, x: usize, axes: &[usize]) -> usize {
+        let mut shape = self.shape(x);
+        axes.iter().for_each(|&axis| shape[axis] = 1);
+        let inputs = [x, self.integers(axes)];
+        self.op(
+            kind,
+            &inputs,
+            &shape,
+            Options::default().with(Field::KeepDims, 1),
+        )
     }
 
     fn transpose(&mut self, x: usize, axes: &[usize]) -> usize {

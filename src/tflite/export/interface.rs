@@ -24,16 +24,19 @@ pub struct Port {
     pub affine: Option<Affine>,
 }
 
-/// `x · scale + offset`.
+/// `(x − centre) · scale + offset`.
 #[derive(Clone)]
 pub struct Affine {
-    /// The shape of both, which broadcasts to the port's.
+    /// The shape of each that has several values, which broadcasts to the port's.
     pub shape: [usize; 3],
+    pub centre: Vec<f32>,
     pub scale: Vec<f32>,
     pub offset: Vec<f32>,
 }
 
 impl Port {
+    pub const AXES: [&str; 3] = ["channels", "rows", "columns"];
+
     fn is_flat(&self) -> bool {
         self.shape.iter().filter(|&&size| size > 1).count() <= 1
     }
@@ -56,6 +59,23 @@ impl Port {
 
     pub fn size(&self) -> usize {
         self.shape.iter().product()
+    }
+
+    /// A sentence to append, on the file's axes, given names for C, H and W. A plain vector has none.
+    pub fn describe_axes(&self, names: [&str; 3]) -> String {
+        if self.is_flat() {
+            return String::new();
+        }
+        let order = if self.channels_last {
+            [1, 2, 0]
+        } else {
+            [0, 1, 2]
+        };
+        let axes = order.map(|axis| match self.shape[axis] {
+            1 => "1".to_owned(),
+            size => format!("{size} {}", names[axis]),
+        });
+        format!(" The axes are [batch, {}].", axes.join(", "))
     }
 
     /// Samples in `[C, H, W]` order, as the file takes them.
@@ -104,8 +124,13 @@ impl Port {
     fn converted(&self, builder: &mut Builder, mut x: Id) -> Result<Id> {
         if let Some(affine) = &self.affine {
             builder.set_layer(&format!("{}{SCALING}", self.name));
-            for (kind, values) in [(Binary::Mul, &affine.scale), (Binary::Add, &affine.offset)] {
+            for (kind, values, neutral) in [
+                (Binary::Sub, &affine.centre, 0.0),
+                (Binary::Mul, &affine.scale, 1.0),
+                (Binary::Add, &affine.offset, 0.0),
+            ] {
                 let constant = match values.iter().all(|&value| value == values[0]) {
+                    true if values[0] == neutral => continue,
                     true => builder.scalar(values[0]),
                     false => builder.constant(&values[..], &affine.shape)?,
                 };

@@ -1,15 +1,18 @@
 //! Standard TFLite metadata: a FlatBuffer inside the model, and label files in a zip after it.
 
+use std::collections::BTreeMap;
 use std::io::{Cursor, Read, Seek, SeekFrom, Write};
 
 use anyhow::{Result, ensure};
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
+use super::Preparation;
 use super::table::{Offset, Table, Value, Writer, read_root};
 
 const STANDARD_ENTRY: &str = "TFLITE_METADATA";
 const OWN_ENTRY: &str = "trainer";
+const PREPARATIONS_ENTRY: &str = "trainer_preparations";
 /// The `AssociatedFileType` that names each index of an output's last axis.
 const AXIS_LABELS: u8 = 2;
 /// In the union of `ProcessUnitOptions`.
@@ -25,6 +28,8 @@ pub struct Metadata {
     pub outputs: Vec<PortMetadata>,
     /// What `predict` needs in order to read data as training did.
     pub own: Option<String>,
+    /// By the index of the input.
+    pub preparations: BTreeMap<usize, Preparation>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -48,10 +53,15 @@ pub enum Content {
 
 impl Metadata {
     /// The entries of `Model.metadata`: a name and a buffer each.
-    pub(super) fn entries(&self) -> Vec<(&'static str, Vec<u8>)> {
+    pub(super) fn entries(&self) -> Result<Vec<(&'static str, Vec<u8>)>> {
         let standard = (!self.inputs.is_empty()).then(|| (STANDARD_ENTRY, self.flatbuffer()));
         let own = self.own.clone().map(|own| (OWN_ENTRY, own.into_bytes()));
-        standard.into_iter().chain(own).collect()
+        let preparations = (PREPARATIONS_ENTRY, serde_json::to_vec(&self.preparations)?);
+        let preparations = (!self.preparations.is_empty()).then_some(preparations);
+        Ok([standard, own, preparations]
+            .into_iter()
+            .flatten()
+            .collect())
     }
 
     fn flatbuffer(&self) -> Vec<u8> {
@@ -96,9 +106,13 @@ impl Metadata {
     /// Reads names, descriptions and labels. `entry` finds a buffer of `Model.metadata` by name.
     pub(super) fn read<'a>(entry: impl Fn(&str) -> Option<&'a [u8]>, file: &[u8]) -> Result<Self> {
         let own = entry(OWN_ENTRY).map(|own| String::from_utf8_lossy(own).into_owned());
+        let preparations = serde_json::from_slice(entry(PREPARATIONS_ENTRY).unwrap_or(b"{}"))?;
         let Some(standard) = entry(STANDARD_ENTRY) else {
-            let nothing = Self::default();
-            return Ok(Self { own, ..nothing });
+            return Ok(Self {
+                own,
+                preparations,
+                ..Self::default()
+            });
         };
         let mut files = LabelFiles {
             zip: ZipArchive::new(Cursor::new(file)).ok(),
@@ -121,6 +135,7 @@ impl Metadata {
                 inputs: ports(2)?,
                 outputs: ports(3)?,
                 own,
+                preparations,
             })
         })
     }

@@ -6,6 +6,7 @@
 mod builtin;
 mod metadata;
 mod model;
+mod preparation;
 mod read;
 mod table;
 mod tidy;
@@ -14,3 +15,4 @@ mod write;
 pub use builtin::{Activation, Builtin, Field, Options, Padding};
 pub use metadata::{Content, Metadata, PortMetadata};
 pub use model::{Endpoint, Model, Operator, Quantization, Tensor, Type};
+pub use preparation::Preparation;

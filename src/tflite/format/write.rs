@@ -12,7 +12,7 @@ const LARGEST_FILE: usize = i32::MAX as usize;
 
 impl Model {
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
-        let entries = self.metadata.entries();
+        let entries = self.metadata.entries()?;
         let mut buffers = Buffers::default();
         let data = self.tensors.iter().map(|tensor| tensor.data.as_deref());
         let tensor_buffers: Vec<_> = data
@@ -133,17 +133,34 @@ impl Model {
         let grouped = || operand(1).is_some_and(|filter| filter.shape[3] != input.shape[3]);
         let option = |field| operator.options.get(field);
         let dilated = option(Field::DilationHeight) > 1 || option(Field::DilationWidth) > 1;
+        let output = &self.tensors[operator.outputs[0]];
+        let scales = |x: &Tensor| x.quantization.clone().map_or(Vec::new(), |it| it.scales);
+        let per_channel = || operand(1).is_some_and(|filter| scales(filter).len() > 1);
+        let magnifies = || {
+            let factors = operator.operands().flat_map(|x| scales(&self.tensors[x]));
+            factors.product::<f32>() >= scales(output)[0]
+        };
+        let broadcasts_widely =
+            output.shape.len() > 4 && operand(1).is_some_and(|x| x.shape != input.shape);
         match operator.kind {
             Conv2D if grouped() => 6,
-            Conv2D if dynamic => 5,
-            DepthwiseConv2D if dynamic => 6,
+            Conv2D if dynamic && per_channel() => 5,
+            Conv2D if dynamic => 2,
+            DepthwiseConv2D if dynamic && per_channel() => 6,
+            DepthwiseConv2D if dynamic => 4,
             Conv2D | DepthwiseConv2D if int8 => 3,
             DepthwiseConv2D if dilated => 2,
-            FullyConnected if dynamic => 12,
+            FullyConnected if dynamic && per_channel() => 12,
+            FullyConnected if dynamic => 9,
             FullyConnected if int8 => 4,
             TransposeConv => 3,
             Dequantize if input.kind == Type::FLOAT16 => 3,
             ResizeBilinear | ResizeNearestNeighbor if option(Field::HalfPixel) != 0 => 3,
+            ResizeNearestNeighbor if option(Field::AlignCorners) != 0 => 3,
+            Mul if int8 && magnifies() => 3,
+            Sub | Maximum | Minimum if broadcasts_widely => 3,
+            Div if broadcasts_widely => 2,
+            Transpose if input.shape.len() > 5 => 6,
             Gather if option(Field::BatchDims) != 0 => 5,
             BroadcastTo => 2 + i32::from(int8),
             Transpose | StridedSlice | Pad | PadV2 if input.shape.len() > 4 => 4,

@@ -14,7 +14,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 
-use super::format::{Activation, Builtin, Model, Operator, Tensor, Type};
+use super::format::{Activation, Builtin, Model, Operator, Preparation, Tensor, Type};
 use crate::ir::{Binary, Builder, Graph, Id, Unary, element_count};
 use values::{Value, stacked};
 
@@ -82,8 +82,13 @@ impl Import<'_> {
             filters: HashMap::new(),
             constants_left: 8 * model.constant_bytes() + (1 << 22),
         };
-        for (input, &id) in model.inputs.iter().zip(inputs) {
-            let value = importer.batched(id, &model.tensors[input.tensor].shape)?;
+        for (index, (input, &id)) in model.inputs.iter().zip(inputs).enumerate() {
+            let tensor = &model.tensors[input.tensor];
+            let id = match model.metadata.preparations.get(&index) {
+                Some(preparation) => prepared(importer.builder, id, tensor, preparation)?,
+                None => id,
+            };
+            let value = importer.batched(id, &tensor.shape)?;
             importer.define(input.tensor, value, true)?;
         }
         for (position, operator) in operators {
@@ -101,6 +106,22 @@ impl Import<'_> {
         };
         self.results.iter().map(result).collect()
     }
+}
+
+/// Does the app's share of the scaling, so that every file takes values in their own units.
+fn prepared(builder: &mut Builder, x: Id, tensor: &Tensor, with: &Preparation) -> Result<Id> {
+    let name = &tensor.name;
+    ensure!(
+        with.fits(tensor.size()),
+        "the scaling of `{name}` is damaged"
+    );
+    let shape = [with.centres.len(), 1];
+    let repeats = builder.graph()[x].size() / (shape[0] * with.run);
+    let x = builder.reshape(x, &[repeats, shape[0], with.run])?;
+    let centres = builder.constant(&with.centres[..], &shape)?;
+    let factors = builder.constant(&with.factors[..], &shape)?;
+    let centred = builder.sub(x, centres)?;
+    builder.mul(centred, factors)
 }
 
 fn check_supported<'a>(model: &Model, operators: impl Iterator<Item = &'a Operator>) -> Result<()> {

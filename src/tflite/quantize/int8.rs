@@ -4,43 +4,39 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result, bail};
 
-use super::Plan;
 use super::plan::shares_grid;
-use super::values::{Grid, Range, channel_scales, per_channel};
+use super::values::{Grid, Range, filter_scales, per_channel};
+use super::{Plan, Recipe};
 use crate::tflite::format::{Builtin, Model, Operator, Type};
 
-/// Kernels rescale their result by less than 256; this leaves room for rounding.
-const LARGEST_RESCALE: f32 = 128.0;
+/// Kernels rescale their result by less than 256, and HARD_SWISH by less than 128.
+const LARGEST_RESCALE: f32 = 120.0;
 /// Leaves half of an int32 for the sum of products.
 const LARGEST_BIAS: f32 = (1 << 30) as f32;
 
-/// Makes the file's inputs and outputs int8.
-#[derive(Clone, Copy)]
-pub struct Int8Ends {
-    /// The last so many inputs and outputs are state, and each pair gets one scale and zero point.
-    pub states: usize,
-}
-
-/// `ranges` holds one for each tensor of `float`.
-pub fn int8(float: &Model, plan: &Plan, ranges: &[Range], ends: Option<Int8Ends>) -> Result<Model> {
+/// The last `states` inputs and outputs are state. As int8, each pair gets one scale and zero point.
+pub fn int8(recipe: &Recipe, plan: &Plan, states: usize) -> Result<Model> {
+    let (float, ranges) = (&recipe.float, &recipe.ranges);
     let mut quantizer = Quantizer {
         model: float.clone(),
         ranges: ranges.to_vec(),
         twins: vec![Vec::new(); float.tensors.len()],
         is_int8: vec![false; float.tensors.len()],
         filters: HashMap::new(),
+        dense_per_channel: recipe.dense_per_channel,
         layer: "",
     };
     quantizer.model.operators.clear();
     let pairs = float.outputs.iter().rev().zip(float.inputs.iter().rev());
-    let pairs = pairs.take(ends.map_or(0, |ends| ends.states));
+    let pairs = pairs.take(if plan.int8_inputs { states } else { 0 });
     let state_inputs: HashMap<_, _> = pairs.map(|(a, b)| (a.tensor, b.tensor)).collect();
     for (&output, &input) in &state_inputs {
         quantizer.ranges[input] = ranges[input].union(ranges[output]);
     }
+    quantizer.narrow_clipped_ranges(float, plan);
     quantizer.widen_step_ranges(float);
     quantizer.widen_joined_ranges(float, plan);
-    if ends.is_some() {
+    if plan.int8_inputs {
         quantizer.take_int8_inputs(float, plan)?;
     }
     let int8_inputs = quantizer.is_int8.clone();
@@ -57,7 +53,7 @@ pub fn int8(float: &Model, plan: &Plan, ranges: &[Range], ends: Option<Int8Ends>
 
     for (index, output) in float.outputs.iter().enumerate() {
         let state = state_inputs.get(&output.tensor).copied();
-        if ends.is_none() || state.is_some_and(|input| !int8_inputs[input]) {
+        if !plan.int8_outputs[index] || state.is_some_and(|input| !int8_inputs[input]) {
             quantizer.provide_float(output.tensor);
         } else {
             let grid = quantizer.grid_of(state.unwrap_or(output.tensor))?;
@@ -77,10 +73,27 @@ struct Quantizer<'a> {
     is_int8: Vec<bool>,
     /// Each float filter's finest scales, and its int8 form with those.
     filters: HashMap<usize, (Vec<f32>, usize)>,
+    dense_per_channel: bool,
     layer: &'a str,
 }
 
 impl Quantizer<'_> {
+    /// What a ReLU or a maximum is about to drop needs no room in the tensor that it reads.
+    fn narrow_clipped_ranges(&mut self, float: &Model, plan: &Plan) {
+        use Builtin::*;
+        let mut uses = float.uses();
+        float.inputs.iter().for_each(|it| uses[it.tensor] += 1);
+        for (operator, &quantized) in float.operators.iter().zip(&plan.quantized).rev() {
+            if let (Relu | Relu6 | MaxPool2D | Reshape | Transpose, Some(input)) =
+                (operator.kind, operator.input(0))
+                && quantized
+                && uses[input] == 1
+            {
+                self.ranges[input] = self.ranges[operator.outputs[0]];
+            }
+        }
+    }
+
     /// Gives one range to all inputs of a shared filter, so that time steps share their bias too.
     fn widen_step_ranges(&mut self, float: &Model) {
         let filter_and_input = |operator: &Operator| {
@@ -235,7 +248,7 @@ impl Quantizer<'_> {
             Ok(model.add(per_channel(&weights, Type::INT8, scales.to_vec(), axis)?))
         };
         if !self.filters.contains_key(&filter) {
-            let scales = channel_scales(&weights, axis)?;
+            let scales = filter_scales(operator.kind, &weights, self.dense_per_channel)?;
             let twin = add_filter(&mut self.model, &scales)?;
             self.filters.insert(filter, (scales, twin));
         }
@@ -243,9 +256,11 @@ impl Quantizer<'_> {
 
         // A large bias over tiny weights would overflow its int32, so it coarsens their scale.
         let biases = self.model.tensors[bias].floats()?;
-        let fitting =
-            |(scale, bias): (&f32, &f32)| scale.max(bias.abs() / grid.scale / LARGEST_BIAS);
-        let scales: Vec<_> = finest.iter().zip(&biases).map(fitting).collect();
+        let mut scales = finest.clone();
+        for (channel, bias) in biases.iter().enumerate() {
+            let scale = &mut scales[channel % finest.len()];
+            *scale = scale.max(bias.abs() / grid.scale / LARGEST_BIAS);
+        }
         if scales != finest {
             filter = add_filter(&mut self.model, &scales)?;
         }

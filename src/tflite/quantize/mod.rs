@@ -1,21 +1,98 @@
 //! Turns a float model into one with fp16 weights, int8 weights, or int8 throughout.
 
+mod calibration;
+mod ends;
 mod int8;
 mod plan;
 mod values;
 mod weights;
 
-pub use int8::{Int8Ends, int8};
-pub use plan::Plan;
-pub use values::Range;
-pub use weights::{dynamic, half};
+use anyhow::Result;
 
-use super::format::{Model, Type};
+use super::format::Model;
+use plan::Plan;
+use values::Range;
 
-/// The tensors whose ranges int8 needs.
-pub fn activations(model: &Model) -> Vec<usize> {
-    let inputs = model.inputs.iter().map(|input| input.tensor);
-    let results = model.operators.iter().flat_map(|op| op.outputs.clone());
-    let is_float = |&tensor: &usize| model.tensors[tensor].kind == Type::FLOAT32;
-    inputs.chain(results).filter(is_float).collect()
+pub use calibration::Calibration;
+
+#[derive(Clone, Copy)]
+pub enum Mode<'a> {
+    Half,
+    Dynamic,
+    Int8(Int8<'a>),
+}
+
+#[derive(Clone, Copy)]
+pub struct Int8<'a> {
+    pub calibration: &'a Calibration,
+    /// Whether the ranges leave out the few values that lie far beyond all others.
+    pub clips_spikes: bool,
+    /// Whether the file's inputs and outputs are int8 too.
+    pub ends: bool,
+}
+
+/// A float model, and how it is to be quantized.
+pub struct Recipe<'a> {
+    pub mode: Mode<'a>,
+    dense_per_channel: bool,
+    float: Model,
+    plan: Plan,
+    /// For each tensor, with int8.
+    ranges: Vec<Range>,
+}
+
+impl<'a> Recipe<'a> {
+    /// `kept` says which layers must stay float. With `dense_per_channel`, a dense layer has a scale
+    /// for each unit, which older runtimes misread or refuse.
+    pub fn new(
+        float: &Model,
+        mode: Mode<'a>,
+        dense_per_channel: bool,
+        kept: &dyn Fn(&str) -> bool,
+    ) -> Result<Self> {
+        let (mut float, mut ranges) = (float.clone(), Vec::new());
+        let plan = match mode {
+            Mode::Half => Plan::for_weights(&float, false, kept),
+            Mode::Dynamic => Plan::for_weights(&float, true, kept),
+            Mode::Int8(int8) => {
+                ranges = int8.calibration.ranges(int8.clips_spikes);
+                ends::arrange(&mut float, &mut ranges, int8, kept)?
+            }
+        };
+        Ok(Self {
+            mode,
+            dense_per_channel,
+            float,
+            plan,
+            ranges,
+        })
+    }
+
+    pub fn whole(&self) -> Result<Model> {
+        self.apply(&self.plan)
+    }
+
+    /// The model with only the chosen layers quantized, and float at both ends.
+    pub fn only(&self, chosen: impl Fn(&str) -> bool) -> Result<Model> {
+        self.apply(&self.plan.only(&self.float, chosen))
+    }
+
+    /// The layer of each quantized operator, in run order.
+    pub fn layers(&self) -> impl Iterator<Item = &str> {
+        let operators = self.float.operators.iter().zip(&self.plan.quantized);
+        operators.filter_map(|(operator, &quantized)| quantized.then_some(&*operator.layer))
+    }
+
+    /// The layers that keep float operators, each with the reason.
+    pub fn float_layers(&self) -> &[(String, String)] {
+        &self.plan.float_layers
+    }
+
+    fn apply(&self, plan: &Plan) -> Result<Model> {
+        match self.mode {
+            Mode::Half => weights::half(&self.float, plan),
+            Mode::Dynamic => weights::dynamic(&self.float, plan, self.dense_per_channel),
+            Mode::Int8(int8) => int8::int8(self, plan, int8.calibration.states),
+        }
+    }
 }

@@ -2,20 +2,20 @@
 
 use std::collections::{HashMap, HashSet};
 
-use anyhow::Result;
-
 use super::Range;
 use super::weights::weight_of;
-use crate::tflite::export::SCALING;
 use crate::tflite::format::{Builtin, Model, Operator, Type};
 
-/// A change of units may cost an int8 tensor this factor of its resolution before it stays float.
-const MOST_SCALING_LOSS: f32 = 4.0;
+/// Micro's int8 SOFTMAX aborts when this many classes are about equally likely.
+const MANY_CLASSES: usize = 512;
 
 #[derive(Clone)]
 pub struct Plan {
     /// For each operator.
     pub(super) quantized: Vec<bool>,
+    pub(super) int8_inputs: bool,
+    /// For each output.
+    pub(super) int8_outputs: Vec<bool>,
     /// The layers that keep float operators, each with the reason.
     pub float_layers: Vec<(String, String)>,
 }
@@ -45,16 +45,19 @@ impl Plan {
         Self::new(model, quantized.collect(), &holds, has_weight)
     }
 
-    /// `ranges` holds one for each tensor. With `float_ends`, the file's inputs and outputs are float.
+    /// `ranges` holds one for each tensor. `unscaled` are the operators that read or give values
+    /// that do not fit one int8 scale. With `int8_ends`, the other inputs and outputs are int8.
     pub fn for_int8(
         model: &Model,
         ranges: &[Range],
-        float_ends: bool,
+        unscaled: &[usize],
+        int8_ends: bool,
         kept: &dyn Fn(&str) -> bool,
-    ) -> Result<Self> {
+    ) -> Self {
         let mut holds = whole_holds(model, kept, true);
-        if float_ends {
-            hold_lossy_scalings(model, ranges, &mut holds)?;
+        for &index in unscaled {
+            let reason = "the unscaled values do not fit one int8 scale";
+            hold(&mut holds, &model.operators[index], reason, false);
         }
         let exact = feeds_integers(model);
         let on_floats = |operator: &Operator| {
@@ -83,8 +86,16 @@ impl Plan {
             on_floats(operator) && !exact && !held
         });
         let able: Vec<_> = able.collect();
-        let quantized = worthwhile(model, &able, float_ends && !holds.is_empty());
-        Ok(Self::new(model, quantized, &holds, on_floats))
+        let is_unscaled = |output| unscaled.iter().any(|&it| only_moves(model, it, output));
+        let outputs = model.output_tensors().into_iter();
+        let int8_outputs: Vec<_> = outputs.map(|y| int8_ends && !is_unscaled(y)).collect();
+        let float_outputs = int8_outputs.iter().map(|int8| !int8 && !holds.is_empty());
+        let quantized = worthwhile(model, &able, &Vec::from_iter(float_outputs));
+        Self {
+            int8_inputs: int8_ends,
+            int8_outputs,
+            ..Self::new(model, quantized, &holds, on_floats)
+        }
     }
 
     fn new<'a>(
@@ -104,19 +115,17 @@ impl Plan {
         }
         Self {
             quantized,
+            int8_inputs: false,
+            int8_outputs: vec![false; model.outputs.len()],
             float_layers,
         }
     }
 
-    /// The layer of each quantized operator, in run order.
-    pub fn layers<'a>(&self, model: &'a Model) -> impl Iterator<Item = &'a str> {
-        let operators = model.operators.iter().zip(&self.quantized);
-        operators.filter_map(|(operator, &quantized)| quantized.then_some(&*operator.layer))
-    }
-
-    /// This plan for the chosen layers only.
+    /// This plan for the chosen layers only, and with float inputs and outputs.
     pub fn only(&self, model: &Model, chosen: impl Fn(&str) -> bool) -> Self {
         let mut plan = self.clone();
+        plan.int8_inputs = false;
+        plan.int8_outputs.fill(false);
         for (quantized, operator) in plan.quantized.iter_mut().zip(&model.operators) {
             *quantized &= chosen(&operator.layer);
         }
@@ -149,32 +158,15 @@ fn whole_holds<'a>(model: &'a Model, kept: &dyn Fn(&str) -> bool, as_int8: bool)
     holds
 }
 
-/// Raw columns of very different sizes, or values far from 0, do not fit one int8 scale.
-fn hold_lossy_scalings<'a>(
-    model: &'a Model,
-    ranges: &[Range],
-    holds: &mut Holds<'a>,
-) -> Result<()> {
-    let layers = model.operators.chunk_by(|a, b| a.layer == b.layer);
-    for operators in layers.filter(|operators| operators[0].layer.ends_with(SCALING)) {
-        let (first, last) = (&operators[0], &operators[operators.len() - 1]);
-        let before = first.input(0).map_or(0.0, |tensor| ranges[tensor].width());
-        let after = ranges[last.outputs[0]].width();
-        let product = operators.iter().find(|op| op.kind == Builtin::Mul);
-        let factors = match product.and_then(|op| op.input(1)) {
-            Some(factors) => model.tensors[factors].floats()?,
-            None => vec![1.0],
-        };
-        let is_lossy = |factor: &f32| {
-            let ratio = before * factor.abs() / after;
-            ratio.max(ratio.recip()) > MOST_SCALING_LOSS
-        };
-        if factors.iter().any(is_lossy) {
-            let reason = "the unscaled values do not fit one int8 scale";
-            hold(holds, first, reason, true);
+/// Whether `tensor` is the result of this operator, at most in another order.
+fn only_moves(model: &Model, operator: usize, mut tensor: usize) -> bool {
+    for later in model.operators[operator + 1..].iter().rev() {
+        if later.outputs == [tensor] && matches!(later.kind, Builtin::Reshape | Builtin::Transpose)
+        {
+            tensor = later.input(0).unwrap_or(tensor);
         }
     }
-    Ok(())
+    model.operators[operator].outputs == [tensor]
 }
 
 /// For each operator, whether its result becomes integers, as an embedding's ids do.
@@ -192,13 +184,15 @@ fn has_int8_kernel(model: &Model, operator: &Operator) -> bool {
         Conv2D | DepthwiseConv2D | FullyConnected | TransposeConv => {
             weight_of(model, operator).is_some()
         }
-        Add | Sub | Mul | Mean | Sum | Relu | Relu6 | LeakyRelu | Elu | HardSwish | Gelu
-        | Logistic | Tanh | Softmax => true,
+        Softmax => model.tensors[operator.outputs[0]].shape.last() < Some(&MANY_CLASSES),
+        Add | Sub | Mul | Mean | Sum | Relu | LeakyRelu | Elu | HardSwish | Gelu | Logistic
+        | Tanh => true,
         kind => shares_grid(kind),
     }
 }
 
-/// Whether the op's int8 kernel needs one scale and zero point for its inputs and output.
+/// Whether the op's int8 kernel needs one scale and zero point for its inputs and output. RELU6
+/// does so in Micro only.
 pub(super) fn shares_grid(kind: Builtin) -> bool {
     use Builtin::*;
     matches!(
@@ -213,6 +207,7 @@ pub(super) fn shares_grid(kind: Builtin) -> bool {
             | Pad
             | PadV2
             | ReduceMax
+            | Relu6
             | Reshape
             | ResizeBilinear
             | ResizeNearestNeighbor
@@ -224,11 +219,11 @@ pub(super) fn shares_grid(kind: Builtin) -> bool {
 
 /// Of the operators that are `able` to run in int8: those with weights, those that only lead to
 /// int8 operators, and those that continue from one. Rounding any other would gain nothing.
-fn worthwhile(model: &Model, able: &[bool], float_outputs: bool) -> Vec<bool> {
+fn worthwhile(model: &Model, able: &[bool], float_outputs: &[bool]) -> Vec<bool> {
     let mut quantized = vec![false; able.len()];
     let mut read_as_float = vec![false; model.tensors.len()];
-    for output in &model.outputs {
-        read_as_float[output.tensor] = float_outputs;
+    for (output, &is_float) in model.outputs.iter().zip(float_outputs) {
+        read_as_float[output.tensor] = is_float;
     }
     for (index, operator) in model.operators.iter().enumerate().rev() {
         let has_weight = weight_of(model, operator).is_some();

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use crate::tflite::format::{Quantization, Tensor, Type};
+use crate::tflite::format::{Builtin, Quantization, Tensor, Type};
 
 /// Runtimes multiply scales together, and the products must stay normal floats.
 const SMALLEST_SCALE: f32 = 1e-9;
@@ -35,6 +35,19 @@ impl Range {
 
     pub fn width(self) -> f32 {
         self.high - self.low
+    }
+
+    /// The largest distance from 0.
+    pub fn size(self) -> f32 {
+        self.high.max(-self.low)
+    }
+
+    pub fn within(self, bound: f32) -> Self {
+        Self::of(&[self.low.max(-bound), self.high.min(bound)])
+    }
+
+    pub fn times(self, factor: f32) -> Self {
+        Self::of(&[self.low * factor, self.high * factor])
     }
 
     /// The grid that covers this range in steps no finer than `finest`.
@@ -78,8 +91,10 @@ impl Grid {
     }
 }
 
-/// For each index along `axis`, the scale that maps its largest weight to 127.
-pub fn channel_scales(filter: &Tensor, axis: usize) -> Result<Vec<f32>> {
+/// For each output channel, the scale that maps its largest weight to 127. A dense layer has one for
+/// all, unless `dense_per_channel`.
+pub fn filter_scales(kind: Builtin, filter: &Tensor, dense_per_channel: bool) -> Result<Vec<f32>> {
+    let axis = kind.weighted().map_or(0, |layout| layout.channel_axis);
     let mut scales = vec![0f32; filter.shape[axis]];
     for (value, channel) in filter.floats()?.into_iter().zip(filter.indices_along(axis)) {
         scales[channel] = scales[channel].max(value.abs() / 127.0);
@@ -87,16 +102,20 @@ pub fn channel_scales(filter: &Tensor, axis: usize) -> Result<Vec<f32>> {
     // A dead channel's scale stays within reach of the others', as the kernels' multipliers need.
     let largest = scales.iter().copied().fold(0.0, f32::max);
     let floor = if largest > 0.0 { largest * 1e-4 } else { 1e-3 };
+    if kind == Builtin::FullyConnected && !dense_per_channel {
+        scales = vec![largest];
+    }
     Ok(scales
         .iter()
         .map(|scale| scale.max(floor).max(SMALLEST_SCALE))
         .collect())
 }
 
-/// A filter in int8, or a bias in int32, with zero points of 0 and a scale per index along `axis`.
+/// A filter in int8, or a bias in int32, with zero points of 0 and one scale, or one per index
+/// along `axis`.
 pub fn per_channel(float: &Tensor, kind: Type, scales: Vec<f32>, axis: usize) -> Result<Tensor> {
     let values = float.floats()?.into_iter().zip(float.indices_along(axis));
-    let steps = values.map(|(value, channel)| (value / scales[channel]).round());
+    let steps = values.map(|(value, channel)| (value / scales[channel % scales.len()]).round());
     let tensor = match kind {
         Type::INT8 => float
             .clone()

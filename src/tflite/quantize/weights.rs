@@ -7,7 +7,7 @@ use anyhow::Result;
 use half::f16;
 
 use super::Plan;
-use super::values::{Range, channel_scales, per_channel};
+use super::values::{Range, filter_scales, per_channel};
 use crate::tflite::format::{Builtin, Field, Model, Operator, Tensor, Type};
 
 /// The operator's filter or embedding table, if it has a constant one: its position and tensor.
@@ -46,7 +46,7 @@ pub fn half(float: &Model, plan: &Plan) -> Result<Model> {
 }
 
 /// Stores weights as int8, which the kernels read directly. Activations stay float.
-pub fn dynamic(float: &Model, plan: &Plan) -> Result<Model> {
+pub fn dynamic(float: &Model, plan: &Plan, dense_per_channel: bool) -> Result<Model> {
     let mut model = float.clone();
     model.operators.clear();
     let mut twins = HashMap::new();
@@ -61,7 +61,10 @@ pub fn dynamic(float: &Model, plan: &Plan) -> Result<Model> {
         let twin = match twins.entry(index) {
             Entry::Occupied(entry) => *entry.get(),
             Entry::Vacant(entry) => *entry.insert(model.add(match axis {
-                Some(axis) => per_channel(weight, Type::INT8, channel_scales(weight, axis)?, axis)?,
+                Some(axis) => {
+                    let scales = filter_scales(operator.kind, weight, dense_per_channel)?;
+                    per_channel(weight, Type::INT8, scales, axis)?
+                }
                 None => Range::of(&weight.floats()?).grid(0.0).tensor(weight)?,
             })),
         };
