@@ -58,6 +58,20 @@ fn a_time_column_of_any_usual_name_or_spelling_splits_the_log() {
     for (name, stamp) in stamps {
         assert_eq!(keys(&table(1, name, stamp), &[]), format!("time = {name}"));
     }
+    // The ends of all recordings are not the latest rows.
+    let restarting = table(1, "millis", |row| (row % 8 * 20).to_string());
+    assert_eq!(keys(&restarting, &[]), "ignore = millis; ordered = true");
+    let timed = table(1, "c", |row| (row % 2).to_string());
+    let times = ["time".to_owned()]
+        .into_iter()
+        .chain((0..ROWS).map(|row| format!("{row}.5")));
+    let timed = String::from_iter(
+        timed
+            .lines()
+            .zip(times)
+            .map(|(line, time)| format!("{line},{time}\n")),
+    );
+    assert_eq!(keys(&timed, &[]), "time = time");
     let apart = |row| format!("{:02}.05.2025,{:02}.00.00", 1 + row / 30, row % 24);
     assert_eq!(
         keys(&table(1, "Date,Time", apart), &[]),
@@ -77,6 +91,10 @@ fn a_log_without_times_is_split_by_recording_or_in_order() {
     assert_eq!(
         keys(&table(1, "sessionId", |row| (row / 30).to_string()), &[]),
         "group = sessionId"
+    );
+    assert_eq!(
+        keys(&table(30, "bout", |row| (row / 30).to_string()), &[]),
+        "group = bout"
     );
     let stamped = table(1, "c", level).replace('\n', "\n08:15:00.250 -> ");
     assert_eq!(keys(&stamped, &[]), "ordered = true");

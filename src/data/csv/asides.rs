@@ -9,12 +9,12 @@ use super::dialect::Dialect;
 use super::records::trim;
 use super::unit::is_amount;
 
-const COMMENT_MARKS: [&str; 6] = ["#", "//", "%", ";", "--", "!"];
+const COMMENT_MARKS: [&str; 7] = ["#", "//", "%", ";", "--", "!", "```"];
 
 /// Whether a line that starts with this cell may be a comment.
 #[inline]
 pub fn has_comment_mark(cell: &str) -> bool {
-    cell.starts_with(['#', '/', '%', ';', '-', '!'])
+    cell.starts_with(['#', '/', '%', ';', '-', '!', '`'])
         && COMMENT_MARKS.iter().any(|mark| cell.starts_with(mark))
         && !is_missing(cell)
         && !is_placeholder(cell)

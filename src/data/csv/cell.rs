@@ -145,19 +145,27 @@ pub fn spelling(cell: &str, decimal: Decimal) -> Cow<'_, str> {
     }
 }
 
+/// Without what differs by a slip: letter case, full-width letters and a full stop at the end.
 /// Single letters keep their case, since telling `A` from `a` is a task of its own.
-pub fn fold_case(word: &str) -> Cow<'_, str> {
+pub fn fold_word(word: &str) -> Cow<'_, str> {
+    let stem = word
+        .strip_suffix('.')
+        .filter(|it| it.ends_with(char::is_alphabetic));
+    let word = match stem.unwrap_or(word) {
+        word if word.is_ascii() => Cow::from(word),
+        word => String::from_iter(word.nfkc()).into(),
+    };
     match word.chars().nth(1).is_some() && word.chars().any(char::is_uppercase) {
         true => word.to_lowercase().into(),
-        false => word.into(),
+        false => word,
     }
 }
 
 /// What is the same in cells that usually mean the same: `Male` is `male` and `1.0` is `1`.
 pub fn category_key(cell: &str, decimal: Decimal) -> Cow<'_, str> {
     match spelling(cell, decimal) {
-        Cow::Borrowed(word) => fold_case(word),
-        Cow::Owned(word) => fold_case(&word).into_owned().into(),
+        Cow::Borrowed(word) => fold_word(word),
+        Cow::Owned(word) => fold_word(&word).into_owned().into(),
     }
 }
 

@@ -49,10 +49,9 @@ pub fn fit(
 ) -> Result<Schema> {
     let labels = select(sheet, keys, "label")?;
     let missing = Missing::named(keys.get::<Option<&str>>("missing").unwrap_or_default());
-    match missing {
-        Missing::Error => sheet.expect_gaps(labels.iter().copied()),
-        _ => sheet.expect_gaps(0..sheet.header().len()),
-    };
+    if missing != Missing::Error {
+        sheet.expect_gaps();
+    }
     let sheet = &*sheet;
     let fitter = Fitter { sheet, keys, ports };
     if labels.is_empty() && !ports.labels.is_empty() {

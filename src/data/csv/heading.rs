@@ -63,7 +63,8 @@ impl Heading {
         const MOST_ROWS: usize = 2;
         while let [row, rest @ ..] = &rows[self.first_data..]
             && self.units.len() < MOST_ROWS
-            && !row.cells.iter().any(is_amount)
+            // A ratio has the unit 1.
+            && !row.cells.iter().any(|cell| is_amount(cell) && !matches!(cell, "1" | "(1)"))
             && has_word_above_numbers(row, rest)
             && !(0..row.len()).any(|column| recurs(row, rest, column))
         {

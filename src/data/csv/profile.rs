@@ -35,8 +35,8 @@ pub struct Content {
     pub unit: String,
     /// A bit for each of `MISSING_WORDS` that is a category here.
     pub real_words: u8,
-    /// Those that are written like the other categories.
-    pub fitting_words: u8,
+    /// Those that are written like the other categories, or unlike the missing numbers.
+    pub surely_real_words: u8,
 }
 
 impl Profile {
@@ -79,9 +79,8 @@ impl Profile {
             }
         }
         let numeric = || tallies.iter().filter(|tally| tally.is_numeric());
-        let marks_numbers =
-            |word: usize| numeric().any(|it| it.numbers > 0 && it.missing[word] > 0);
-        let marks_numbers = std::array::from_fn(marks_numbers);
+        let number_gaps = |word: usize| numeric().any(|it| it.numbers > 0 && it.missing[word] > 0);
+        let number_gaps = std::array::from_fn(number_gaps);
         let shown = numeric().fold([0; 2], |[points, commas], tally| {
             [points + tally.shown[0], commas + tally.shown[1]]
         });
@@ -103,7 +102,7 @@ impl Profile {
             decimal: settle_decimal(hints, delimiter, shown, unshown),
             columns: tallies
                 .iter()
-                .map(|it| it.content(rows, &marks_numbers))
+                .map(|it| it.content(rows, &number_gaps))
                 .collect(),
             totals: TotalRows::Lines(totals.lines()),
             cut_line,
@@ -180,7 +179,8 @@ pub struct Tally {
     upper: u64,
     pairs: u64,
     placeholders: u64,
-    missing: [u32; MISSING_WORDS.len()],
+    /// By `MISSING_WORDS`, then all other missing cells.
+    missing: [u32; MISSING_WORDS.len() + 1],
 }
 
 impl Tally {
@@ -189,9 +189,8 @@ impl Tally {
     #[inline]
     fn add(&mut self, cell: &str) {
         if is_missing(cell) {
-            if let Some(word) = missing_word(cell) {
-                self.missing[word] = self.missing[word].saturating_add(1);
-            }
+            let count = &mut self.missing[missing_word(cell).unwrap_or(MISSING_WORDS.len())];
+            *count = count.saturating_add(1);
         } else if let Some(value) = Decimal::Either.parse(cell) {
             self.has_bare |= value != 0.0;
             self.add_number(cell, value);
@@ -285,8 +284,8 @@ impl Tally {
         }
     }
 
-    /// `marks_numbers` tells, for each of `MISSING_WORDS`, if the file's columns of numbers have it.
-    fn content(&self, rows: u64, marks_numbers: &[bool; MISSING_WORDS.len()]) -> Content {
+    /// `number_gaps` tells how the file's columns of numbers spell their missing cells.
+    fn content(&self, rows: u64, number_gaps: &[bool; MISSING_WORDS.len() + 1]) -> Content {
         let mut content = Content {
             is_numeric: self.is_numeric(),
             unit: self.unit().to_owned(),
@@ -298,10 +297,12 @@ impl Tally {
             let is_alike = most(if is_upper { self.upper } else { self.lower });
             // As Namibia and North America are.
             let is_code = word.len() == 2 && is_alike && most(self.pairs);
-            let is_common = 10 * u64::from(self.missing[index]) >= rows && !marks_numbers[index];
+            let count = u64::from(self.missing[index]);
+            let is_common = count * if is_alike { 20 } else { 10 } >= rows && !number_gaps[index];
             let is_real = self.words > 0 && !content.is_numeric && (is_code || is_common);
+            let is_sure = is_alike || *word == "null" || number_gaps.contains(&true);
             content.real_words |= u8::from(is_real) << index;
-            content.fitting_words |= u8::from(is_real && (is_alike || *word == "null")) << index;
+            content.surely_real_words |= u8::from(is_real && is_sure) << index;
         }
         content
     }

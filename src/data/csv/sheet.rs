@@ -147,15 +147,15 @@ impl Sheet {
         Ok(())
     }
 
-    /// Where cells are expected to be missing, as in a label, a word like `NA` is a category only
-    /// if it is written like the others. Gives whether that changes anything.
-    pub fn expect_gaps(&mut self, columns: impl Iterator<Item = usize>) -> bool {
-        let contents = &mut Rc::make_mut(&mut self.rules).profile.columns;
-        columns.fold(false, |changed, column| {
-            let content = &mut contents[column];
-            let before = std::mem::replace(&mut content.real_words, content.fitting_words);
-            changed || before != content.real_words
-        })
+    /// Once some cells are known to be missing, it takes more for a word like `NA` to be a category.
+    /// Gives whether that changes anything.
+    pub fn expect_gaps(&mut self) -> bool {
+        let mut changed = false;
+        for content in &mut Rc::make_mut(&mut self.rules).profile.columns {
+            changed |= content.real_words != content.surely_real_words;
+            content.real_words = content.surely_real_words;
+        }
+        changed
     }
 
     /// Reads a column as it was read in training, whatever this file suggests.

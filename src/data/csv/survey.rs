@@ -1,8 +1,8 @@
 //! One pass over a file that counts the values of its columns.
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 
-use super::cell::{fold_case, spelling};
+use super::cell::{fold_word, spelling};
 use super::names::{Lookup, Names};
 use super::sheet::Sheet;
 use crate::data::quoted;
@@ -76,7 +76,7 @@ impl ColumnSurvey {
     fn finish(&mut self) {
         let spellings = std::mem::take(&mut self.spellings).names;
         let counts = std::mem::take(&mut self.counts);
-        let keys: Names = spellings.iter().map(fold_case).collect();
+        let keys: Names = spellings.iter().map(fold_word).collect();
         let number = |index: u32| {
             keys[index as usize]
                 .parse()
@@ -154,6 +154,10 @@ pub fn survey(sheet: &Sheet, surveys: &mut [ColumnSurvey], needed: &[usize]) -> 
     }
     let name = sheet.path().display();
     ensure!(rows + lacking > 0, "{name} has no rows of data");
+    if let (0, &[column]) = (rows, needed) {
+        let column = quoted(&sheet.header().names()[column]);
+        bail!("the column {column} of {name} is empty");
+    }
     ensure!(
         rows > 0,
         "every row of {name} has a missing cell; `ignore` the columns that are empty"

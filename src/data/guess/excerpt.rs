@@ -30,7 +30,7 @@ pub struct Series {
 /// With fewer rows, any pattern may be chance.
 const LEAST_ROWS: usize = 10;
 /// A column with no more values than this may be one of categories.
-const FEW: usize = 10;
+pub const FEW: usize = 10;
 
 impl Excerpt {
     pub fn of(sheet: &Sheet) -> Result<Self> {
@@ -149,6 +149,11 @@ impl Series {
         next.zip(self.present()).map(|(next, own)| next - own)
     }
 
+    pub fn range(&self) -> f64 {
+        let [least, most] = [f64::min, f64::max].map(|pick| self.present().reduce(pick));
+        most.unwrap_or(0.0) - least.unwrap_or(0.0)
+    }
+
     pub fn is_whole(&self) -> bool {
         self.is_numeric && self.present().all(|value| value.fract() == 0.0)
     }
@@ -164,6 +169,24 @@ impl Series {
         let [up, down] =
             [1.0, -1.0].map(|way| self.steps().filter(|step| step * way > 0.0).count());
         up.max(down) >= LEAST_ROWS.max(9 * up.min(down))
+    }
+
+    /// Whether it mostly goes up, but from the start again and again.
+    pub fn starts_again(&self) -> bool {
+        let [up, down] =
+            [1.0, -1.0].map(|way| self.steps().filter(|step| step * way > 0.0).count());
+        // Lines that merely came a little late do not count.
+        let far = 0.2 * self.range();
+        let falls = self.steps().any(|step| step < -far);
+        !self.has_dates && falls && up >= LEAST_ROWS.max(3 * down)
+    }
+
+    /// Whether it goes up by one after each long run, as the number of a recording does.
+    pub fn counts_runs(&self) -> bool {
+        self.is_whole()
+            && self.distinct > 1
+            && LEAST_ROWS * self.distinct <= self.filled
+            && self.steps().all(|step| step == 0.0 || step == 1.0)
     }
 
     /// Whether it is sorted, and most of its steps are about the same.
@@ -188,10 +211,8 @@ impl Series {
         if self.filled < LEAST_ROWS || !self.is_whole() {
             return false;
         }
-        let [least, most] =
-            [f64::min, f64::max].map(|pick| self.present().reduce(pick).unwrap_or(0.0));
         // So many measurements in this range would have had ties.
-        let likely_ties = (self.filled * self.filled) as f64 / (2.0 * (most - least + 1.0));
+        let likely_ties = (self.filled * self.filled) as f64 / (2.0 * (self.range() + 1.0));
         let breaks = self.steps().filter(|&step| step != 1.0).count();
         self.distinct == self.filled && likely_ties >= 12.0 || 80 * breaks < self.filled
     }

@@ -3,7 +3,7 @@
 use anyhow::{Result, anyhow, bail, ensure};
 
 use super::excerpt::Excerpt;
-use super::roles::is_stamp;
+use super::roles::is_bookkeeping;
 use super::{Task, describe_classes};
 use crate::data::csv::{ColumnSurvey, Sheet};
 use crate::data::quoted;
@@ -16,10 +16,9 @@ pub fn find_labels(sheet: &Sheet, excerpt: &Excerpt, names: &[String]) -> Result
     let (header, path) = (sheet.header(), sheet.path().display());
     if names.is_empty() {
         let usual = LABEL_NAMES.iter().find_map(|name| header.find(name).ok());
-        // A logger may end each row with the time.
-        let is_no_time =
-            |&column: &usize| !is_stamp(&header.names()[column], &excerpt.series[column]);
-        let last = header.named_columns().filter(is_no_time).last();
+        let may_be_label =
+            |&column: &usize| !is_bookkeeping(&header.names()[column], &excerpt.series[column]);
+        let last = header.named_columns().filter(may_be_label).last();
         return Ok(Vec::from_iter(
             usual.or(last).or(header.named_columns().last()),
         ));

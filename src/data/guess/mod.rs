@@ -3,6 +3,7 @@
 mod excerpt;
 mod folder;
 mod label;
+mod name;
 mod roles;
 mod table;
 

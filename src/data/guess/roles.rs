@@ -1,27 +1,9 @@
 //! Tells time stamps, row numbers and recordings from measurements, and whether a table is a log.
 
-use super::excerpt::{Excerpt, Series};
+use super::excerpt::{Excerpt, FEW, Series};
+use super::name::Name;
 use crate::data::csv::{ColumnSurvey, Sheet, Stamp};
 
-/// A word of a name that only a time stamp has.
-const STAMP_WORDS: &str =
-    "timestamp timestamps stamp datetime millis micros unix unixtime uptime utc zeitstempel";
-/// Words that name a time stamp if they are all that there is of a name, but for a unit.
-const TIME_WORDS: &str = "time date ts elapsed epoch tick ticks clock zeit datum temps tiempo fecha tempo tijd 时间 時間 時刻";
-/// A duration or a temperature may have these too.
-const UNIT_WORDS: &str =
-    "t s sec secs second seconds ms msec milliseconds us µs microseconds ns min minutes";
-const ROW_WORDS: &str = "row rows rowname rownames rownum rowid index idx ix i n no nr num number \
-     serial sno srno slno seq sequence sample record entry obs observation line count counter \
-     frame packet key pk case item instance x unnamed";
-/// What may follow any of the other words.
-const NUMBER_WORDS: &str = "id no nr num number name names index idx 0";
-/// Whose rows they are.
-const PERSON_WORDS: &str =
-    "subject subj user person participant patient volunteer speaker wearer driver animal customer";
-/// When they were made.
-const RECORDING_WORDS: &str = "recording rec session trial take run experiment exp utterance file \
-     filename sequence series segment clip episode trip capture device unit engine machine sample";
 /// With fewer, one group is too large a share to hold out.
 const LEAST_GROUPS: usize = 5;
 
@@ -47,66 +29,20 @@ pub enum Structure {
     Ordered,
 }
 
-/// A column's name as lower-case words: `userID (raw)` has `user`, `id` and `raw`.
-struct Name(Vec<String>);
-
-impl Name {
-    fn new(name: &str) -> Self {
-        let (mut spaced, mut previous) = (String::new(), ' ');
-        for letter in name.chars() {
-            if previous.is_lowercase() && letter.is_uppercase() {
-                spaced.push(' ');
-            }
-            spaced.push(if letter.is_alphanumeric() {
-                letter
-            } else {
-                ' '
-            });
-            previous = letter;
-        }
-        Self(spaced.split_whitespace().map(str::to_lowercase).collect())
-    }
-
-    fn has(&self, lists: &[&str]) -> bool {
-        self.0.iter().any(|word| is_among(word, lists))
-    }
-
-    fn has_only(&self, lists: &[&str]) -> bool {
-        self.0.iter().all(|word| is_among(word, lists))
-    }
-
-    /// Whether it is one of these words, as in `trial`, `trial_no` or `trialid`.
-    fn is_a(&self, list: &str) -> bool {
-        let is_joined = |word: &String| {
-            word.strip_suffix("id")
-                .is_some_and(|it| is_among(it, &[list]))
-        };
-        self.has(&[list]) && self.has_only(&[list, NUMBER_WORDS])
-            || matches!(&self.0[..], [word] if is_joined(word))
-    }
-
-    fn is_an_id(&self) -> bool {
-        self.0
-            .last()
-            .is_some_and(|word| is_among(word, &["id uid uuid guid"]))
-    }
-}
-
-fn is_among(word: &str, lists: &[&str]) -> bool {
-    lists
-        .iter()
-        .any(|list| list.split(' ').any(|it| it == word))
-}
-
 /// Whether the column's values must be counted to tell its role.
-pub fn may_be_group(name: &str) -> bool {
+pub fn may_be_group(name: &str, series: &Series) -> bool {
     let name = Name::new(name);
-    name.is_an_id() || name.is_a(PERSON_WORDS) || name.is_a(RECORDING_WORDS)
+    name.is_an_id() || name.is_a_person() || name.is_a_recording() || series.counts_runs()
 }
 
-/// Whether the column is no label, unless the user says so.
-pub fn is_stamp(name: &str, series: &Series) -> bool {
-    series.has_dates || Name::new(name).has(&[STAMP_WORDS])
+/// Whether the column keeps the books, and so is no label unless the user says so.
+pub fn is_bookkeeping(name: &str, series: &Series) -> bool {
+    let name = Name::new(name);
+    let is_regular = series.ticks() || series.is_a_grid() || series.counts_rows();
+    series.has_dates
+        || name.is_a_stamp()
+        || (name.may_be_time() || name.is_a_number() || name.is_an_id()) && is_regular
+        || name.is_a_recording() && series.comes_in_runs()
 }
 
 pub struct Roles<'a> {
@@ -133,68 +69,73 @@ impl Roles<'_> {
             Vec::from_iter(found.map(|(survey, _)| *survey))
         };
         let columns = |role| Vec::from_iter(with(&roles, role).iter().map(|it| it.column));
-        let (times, inputs) = (columns(Role::Time), columns(Role::Input));
-        let is_log = self.sheet.has_stamps() || self.excerpt.has_near_copies(&inputs, self.labels);
+        let (mut times, inputs) = (columns(Role::Time), columns(Role::Input));
+        let series = |survey: &ColumnSurvey| &self.excerpt.series[survey.column];
         let mut groups = [Role::Person, Role::Recording]
             .map(|role| with(&roles, role))
             .concat();
-        let has_recordings = groups
-            .iter()
-            .any(|it| self.excerpt.series[it.column].comes_in_runs());
+        let is_log = self.sheet.has_stamps() || self.excerpt.has_near_copies(&inputs, self.labels);
+        let is_ordered =
+            is_log || !times.is_empty() || groups.iter().any(|it| series(it).comes_in_runs());
         if is_log {
-            let in_runs = |it: &&ColumnSurvey| self.excerpt.series[it.column].comes_in_runs();
-            groups.extend(with(&roles, Role::Id).into_iter().filter(in_runs));
+            // Under any name, what numbers the stretches of a log tells its recordings.
+            let is_calendar = |it: &ColumnSurvey| self.name(it).is_of_the_calendar();
+            let ids = with(&roles, Role::Id)
+                .into_iter()
+                .filter(|it| series(it).comes_in_runs());
+            let counters = with(&roles, Role::Input)
+                .into_iter()
+                .filter(|it| series(it).counts_runs() && !is_calendar(it));
+            groups.extend(ids.chain(counters));
         }
+        // The latest times of such a clock are the ends of all recordings.
+        times.retain(|&column| !self.excerpt.series[column].starts_again());
         let structure = match groups.into_iter().find(|survey| self.can_split_by(survey)) {
             Some(group) => Structure::Groups(group.column),
             None if !times.is_empty() => Structure::Timed(self.time_columns(&times, surveys)),
-            None if is_log || has_recordings => Structure::Ordered,
+            None if is_ordered => Structure::Ordered,
             None => Structure::Independent,
         };
         (roles, structure)
     }
 
+    fn name(&self, survey: &ColumnSurvey) -> Name {
+        Name::new(&self.sheet.header().names()[survey.column])
+    }
+
     fn role(&self, survey: &ColumnSurvey) -> Role {
-        let (header, series) = (self.sheet.header(), &self.excerpt.series[survey.column]);
-        let name = Name::new(&header.names()[survey.column]);
-        let is_time_name = name.has(&[STAMP_WORDS])
-            || name.has(&[TIME_WORDS]) && name.has_only(&[TIME_WORDS, UNIT_WORDS]);
-        if series.has_dates || series.has_clock {
-            let is_time = is_time_name || series.is_sorted() || series.is_a_grid();
-            return if is_time && series.distinct > 1 {
-                Role::Time
-            } else {
-                Role::Date
-            };
-        }
-        if series.is_numeric && is_time(&name, is_time_name, series, header.is_written) {
+        let (name, series) = (self.name(survey), &self.excerpt.series[survey.column]);
+        let is_named = self.sheet.header().is_written;
+        if is_time(&name, series, is_named) {
             return Role::Time;
         }
-        let distinct = survey.counts.len() as u64;
-        let repeats = survey.has_too_many && series.comes_in_runs()
-            || !survey.has_too_many && 2 * distinct <= self.rows;
-        // Two or three kinds of device or user are categories.
+        // A few times of day may be shifts, or ratios such as 16:10.
+        if series.has_dates || series.has_clock && series.distinct > FEW {
+            return Role::Date;
+        }
+        let distinct = survey.counts.len();
+        let repeats =
+            series.comes_in_runs() || !survey.has_too_many && 2 * distinct as u64 <= self.rows;
+        // A few kinds of device or user are categories, and so are a dozen that come in any order.
         let is_group = repeats
-            && (series.is_whole() || !series.is_numeric)
-            && (distinct >= LEAST_GROUPS as u64 || series.is_numeric && distinct > 2);
-        if is_group
-            && name.is_a(PERSON_WORDS)
-            && (series.comes_in_runs() || name.is_an_id() || distinct > 20)
-        {
-            return Role::Person;
-        }
-        if is_group && name.is_a(RECORDING_WORDS) && series.comes_in_runs() {
-            return Role::Recording;
-        }
-        let is_row_name = header.is_written && name.has_only(&[ROW_WORDS, NUMBER_WORDS]);
-        // `x` and `count` are what R and loggers call row numbers, and measurements too.
-        let is_unique = series.is_whole()
-            && series.distinct == series.filled
-            && series.filled > 3
-            && !name.has(&["x n i count"]);
-        if series.counts_rows() || is_row_name && (is_unique || series.counts_on()) {
+            && (series.is_whole() && distinct > 2
+                || !series.is_numeric && distinct >= LEAST_GROUPS)
+            && (series.comes_in_runs() || name.is_an_id() || distinct > 2 * FEW);
+        // Rows may have been copied, or files joined.
+        let is_nearly_unique = series.distinct == series.filled && series.filled > 3
+            || series.distinct > 5 * FEW
+                && 4 * series.distinct >= series.filled
+                && series.range() < 1.05 * series.distinct as f64;
+        let numbers_rows =
+            name.is_a_number() && !name.may_count() && series.is_whole() && is_nearly_unique
+                || (name.is_a_number() || name.may_count()) && series.counts_on();
+        if is_named && numbers_rows && !series.comes_in_runs() || series.counts_rows() {
             Role::RowNumber
-        } else if series.is_numeric && (name.is_an_id() || name.has(&["unnamed"])) {
+        } else if is_group && name.is_a_person() {
+            Role::Person
+        } else if is_group && name.is_a_recording() {
+            Role::Recording
+        } else if series.is_numeric && name.is_an_id() {
             Role::Id
         } else {
             Role::Input
@@ -231,11 +172,17 @@ impl Roles<'_> {
     }
 }
 
-/// Of a column of numbers. The less its name says, the more its values must.
-fn is_time(name: &Name, is_time_name: bool, series: &Series, is_named: bool) -> bool {
-    let may_be = name.has(&[TIME_WORDS]) || !name.0.is_empty() && name.has_only(&[UNIT_WORDS]);
-    series.distinct > 1 && name.has(&[STAMP_WORDS])
-        || series.is_unix_time() && (may_be || series.is_sorted())
-        || is_time_name && (series.is_sorted() || series.is_a_grid())
-        || (may_be || !is_named && !series.counts_rows()) && series.ticks()
+/// The less a column's name says, the more its values must.
+fn is_time(name: &Name, series: &Series, is_named: bool) -> bool {
+    let is_in_order = series.is_sorted() || series.is_a_grid();
+    if series.has_dates || series.has_clock {
+        return series.distinct > 1 && (name.is_time() || is_in_order);
+    }
+    let is_regular = series.ticks() || series.is_a_grid();
+    series.is_numeric
+        && (name.is_a_stamp() && series.distinct > 1
+            || name.is_time() && (is_in_order || series.starts_again())
+            || name.may_be_time() && (is_regular || series.is_unix_time())
+            || series.is_unix_time() && series.is_sorted()
+            || !is_named && series.ticks() && !series.counts_rows())
 }

@@ -34,7 +34,6 @@ pub fn guess(
     );
     let excerpt = Excerpt::of(&sheet)?;
     let label_columns = find_labels(&sheet, &excerpt, label_names)?;
-    sheet.expect_gaps(label_columns.iter().copied());
     let named = |key| select(&sheet, given, key).map(HashSet::<_>::from_iter);
     let (categories, unwanted, matching_case) =
         (named("categories")?, named("ignore")?, named("match_case")?);
@@ -42,8 +41,9 @@ pub fn guess(
     let count = |sheet: &Sheet| -> Result<_> {
         let survey_of = |column| {
             let name = &sheet.header().names()[column];
-            let is_rich =
-                is_label.contains(&column) || categories.contains(&column) || may_be_group(name);
+            let is_rich = is_label.contains(&column)
+                || categories.contains(&column)
+                || may_be_group(name, &excerpt.series[column]);
             let most = match sheet.is_numeric(column) {
                 _ if is_rich => MOST_CLASSES,
                 true => 1,
@@ -59,7 +59,7 @@ pub fn guess(
     let ([rows, unlabelled], mut surveys) = count(&sheet)?;
     // As training will, once `missing` is set.
     let has_gaps = unlabelled > 0 || surveys.iter().any(|survey| survey.missing > 0);
-    if has_gaps && sheet.expect_gaps(0..sheet.header().len()) {
+    if has_gaps && sheet.expect_gaps() {
         (_, surveys) = count(&sheet)?;
     }
     let is_text = |column| !sheet.is_numeric(column) || categories.contains(&column);
