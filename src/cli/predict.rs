@@ -34,6 +34,9 @@ pub struct Args {
     /// For a .tflite that takes ids: the list that `export --ids` wrote
     #[arg(long, value_name = "FILE")]
     ids: Option<PathBuf>,
+    /// How the tables' text is encoded, such as windows-1252 [default: as the training file's]
+    #[arg(long, value_name = "NAME")]
+    encoding: Option<String>,
     /// Write to this .dat or .csv file instead of printing
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
@@ -47,6 +50,7 @@ impl Args {
 }
 
 pub fn run(args: Args, globals: &Globals) -> Result<()> {
+    let encoding = args.encoding.as_deref();
     if tflite_model::is_tflite(&args.model) {
         let has_weights = args.weights.weights.is_some() || args.weights.out.is_some();
         anyhow::ensure!(
@@ -55,7 +59,7 @@ pub fn run(args: Args, globals: &Globals) -> Result<()> {
         );
         args.check_output(std::slice::from_ref(&args.model))?;
         let (ids, output) = (args.ids.as_deref(), args.output.as_deref());
-        return tflite_predict::predict(&args.model, &args.inputs, ids, output, globals);
+        return tflite_predict::predict(&args.model, &args.inputs, ids, encoding, output, globals);
     }
     anyhow::ensure!(
         args.ids.is_none(),
@@ -65,6 +69,7 @@ pub fn run(args: Args, globals: &Globals) -> Result<()> {
     args.check_output(&args.weights.sources(&model))?;
     let mut chosen = args.weights.choose(&model)?;
     chosen.metadata.fitted.assume_sound(&model);
+    chosen.metadata.fitted.read_tables_in(encoding)?;
     let fitted = &chosen.metadata.fitted;
     let limit = model.settings.memory_limit;
     let set = Set::for_prediction(limit, &model.inputs, &args.inputs, fitted);

@@ -26,6 +26,7 @@ pub fn predict(
     path: &Path,
     inputs: &[PathBuf],
     ids: Option<&Path>,
+    encoding: Option<&str>,
     output: Option<&Path>,
     globals: &Globals,
 ) -> Result<()> {
@@ -54,6 +55,7 @@ pub fn predict(
             affine: None,
         });
     }
+    reading.fitted.read_tables_in(encoding)?;
     reading.fitted.check_media(inputs, &ports[0])?;
     if arrays == 0 || ids.is_some() {
         restore_ids(&mut reading, path, ids)?;

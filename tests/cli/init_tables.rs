@@ -192,4 +192,8 @@ fn ways_to_read_a_table_are_passed_on_to_the_model_file() {
     project.ok(&["train", "--max-steps", "2"]);
     let inherited = project.json(&["predict", "model.ini", "t.csv"]);
     assert_eq!(inherited.len(), 28);
+    project.write("new.log", "höhe;wind;ort\n950;-200;Zürich\n");
+    let again = project.json(&["predict", "model.ini", "new.log", "--encoding", "utf-8"]);
+    assert_eq!(again[0]["values"], inherited[0]["values"]);
+    assert!(again[0]["values"].is_array(), "{}", again[0]);
 }

@@ -22,7 +22,7 @@ impl Heading {
         let (width, _) = usual_width(rows, Row::filled_width);
         let expected: Vec<_> = hints.names.iter().map(|name| fold_name(name)).collect();
         let is_named = |row: &Row| {
-            let is_expected = |cell: &str| expected.iter().any(|name| *name == fold_name(cell));
+            let is_expected = |cell: &str| expected.contains(&fold_name(cell));
             row.cells.iter().any(is_expected)
         };
         let (first, was_named) = find_first_row(rows, width, is_named);

@@ -1,6 +1,6 @@
 //! What the keys and the training file tell of a file before it is read.
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Error, Result, bail};
 use encoding_rs::{Encoding, UTF_8};
 use serde::{Deserialize, Serialize};
 
@@ -8,6 +8,7 @@ use super::cell::{Decimal, is_number};
 use super::schema::{Form, Schema};
 use super::totals::names_a_summary;
 use crate::config::Properties;
+use crate::data::Fitted;
 
 /// At a tie the earlier wins: commas between semicolons are decimal commas.
 pub const DELIMITERS: [(&str, u8); 5] = [
@@ -106,7 +107,20 @@ impl Hints {
     }
 }
 
-pub fn encoding_named(name: &str) -> Result<&'static Encoding, String> {
+impl Fitted {
+    /// For tables to predict from, if they are not in the training file's encoding.
+    pub fn read_tables_in(&mut self, encoding: Option<&str>) -> Result<()> {
+        if let Some(encoding) = encoding {
+            encoding_named(encoding).map_err(Error::msg)?;
+            let schema = self.table.as_mut();
+            let schema = schema.context("--encoding is for a model that was trained on a table")?;
+            schema.text_encoding = Some(encoding.to_owned());
+        }
+        Ok(())
+    }
+}
+
+fn encoding_named(name: &str) -> Result<&'static Encoding, String> {
     Encoding::for_label_no_replacement(name.as_bytes()).ok_or_else(|| {
         format!(
             "`{name}` is not a known encoding; some are utf-8, windows-1252, windows-1251, \

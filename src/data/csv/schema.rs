@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::cell::Decimal;
-use super::hints::{Markers, encoding_named};
+use super::hints::Markers;
 use super::names::Names;
 use crate::data::scaling::Affine;
 use crate::model::Port;
@@ -197,12 +197,6 @@ impl Schema {
             && (self.samples != Samples::Rows || self.steps == 1)
             && self.padding.as_ref().is_none_or(|row| row.len() == width)
             && self.features.iter().all(can_fill)
-    }
-
-    /// For files in another encoding than the training file's.
-    pub fn read_in(&mut self, encoding: &str) -> Result<(), String> {
-        self.text_encoding = Some(encoding_named(encoding)?.name().to_owned());
-        Ok(())
     }
 
     pub fn input_names(&self) -> Vec<String> {

@@ -76,7 +76,10 @@ impl ColumnSurvey {
     fn finish(&mut self) {
         let spellings = std::mem::take(&mut self.spellings).names;
         let counts = std::mem::take(&mut self.counts);
-        let keys: Names = spellings.iter().map(fold_word).collect();
+        let keys = match spellings.iter().all(|word| fold_word(word) == word) {
+            true => spellings.clone(),
+            false => spellings.iter().map(fold_word).collect(),
+        };
         let number = |index: u32| {
             keys[index as usize]
                 .parse()

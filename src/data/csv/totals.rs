@@ -37,6 +37,7 @@ pub struct Totals {
 
 impl Totals {
     const MOST_CATEGORIES: usize = 100;
+    const MOST_AT_THE_END: usize = 3;
 
     pub fn new(categories: &[String], width: usize) -> Self {
         Self {
@@ -52,12 +53,16 @@ impl Totals {
     pub fn admits(&mut self, sheet: &Sheet, tallies: &[Tally], rows: u64) -> bool {
         let first = (0..tallies.len()).find(|&column| !sheet.cell(column).is_empty());
         let first = first.filter(|&column| names_a_summary(sheet.cell(column)));
-        let Some(first) = first.filter(|_| rows > 0) else {
+        let Some(first) = first else {
             self.settle_pending();
             return true;
         };
         let name = sheet.cell(first).to_lowercase();
-        if self.pending.iter().any(|(other, _)| *other == name) {
+        if rows == 0 {
+            self.categories.push(name.clone());
+        }
+        let is_repeated = self.pending.iter().any(|(other, _)| *other == name);
+        if is_repeated || self.pending.len() == Self::MOST_AT_THE_END {
             self.settle_pending();
         }
         let is_category = self.categories.contains(&name);

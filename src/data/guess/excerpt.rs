@@ -80,6 +80,8 @@ impl Excerpt {
     /// Whether a row is much more like the next one than like others of its kind, in these columns.
     pub fn has_near_copies(&self, inputs: &[usize], labels: &[usize]) -> bool {
         const LEAST_PAIRS: usize = 30;
+        /// Sensors may take turns to write a row.
+        const MOST_SOURCES: usize = 4;
         let of = |columns: &[usize]| Vec::from_iter(columns.iter().map(|&it| &self.series[it]));
         let (inputs, labels) = (of(inputs), of(labels));
         let all = || inputs.iter().chain(&labels);
@@ -89,47 +91,44 @@ impl Excerpt {
             .iter()
             .filter(|it| !it.is_numeric || it.distinct <= 3 * FEW);
         let kinds = Vec::from_iter(inputs.iter().filter(is_kind).chain(few_labels));
+        let kind_of = |row: usize| {
+            mix(&Vec::from_iter(
+                kinds.iter().map(|it| it.values[row].to_bits()),
+            ))
+        };
+        let kinds = Vec::from_iter((0..self.rows).map(kind_of));
         let mut members: HashMap<u64, Vec<usize>> = HashMap::new();
-        for row in 0..self.rows {
-            let cells = Vec::from_iter(kinds.iter().map(|it| it.values[row].to_bits()));
-            members.entry(mix(&cells)).or_default().push(row);
+        for (row, &kind) in kinds.iter().enumerate() {
+            members.entry(kind).or_default().push(row);
         }
         // Nor is one that is sorted by a measurement, where rows a little apart are as alike.
         let is_measured = |it: &&&Series| it.is_numeric && it.distinct > FEW;
         let is_sorted = all().filter(is_measured).any(|it| it.is_sorted());
-        let mut triples = Vec::new();
-        for rows in members.values() {
-            for (place, pair) in rows.windows(2).enumerate() {
-                let other = match is_sorted {
-                    true => rows.get(place + 2 + rows.len() / 25),
-                    false => rows.get(mix(&[pair[0] as u64]) as usize % rows.len()),
-                };
-                let other = other.filter(|_| pair[0] + 1 == pair[1]);
-                triples.extend(other.map(|&other| [pair[0], pair[1], other]));
-            }
-        }
-        triples.sort_unstable();
-        let closeness = |series: &&Series| {
-            let cells = triples
-                .iter()
-                .map(|rows| rows.map(|row| series.values[row]));
-            let distances =
-                cells.map(|[own, next, other]| [next, other].map(|it| (it - own).abs()));
-            let distances = distances.filter(|[near, far]| !(near + far).is_nan());
-            let [near, far] = distances.fold([0.0; 2], |sums, [near, far]| {
-                [sums[0] + near, sums[1] + far]
-            });
-            near / far
+        let other_than = |row: usize| {
+            let rows = &members[&kinds[row]];
+            let place = match is_sorted {
+                true => rows.partition_point(|&it| it < row) + MOST_SOURCES + 1 + rows.len() / 25,
+                false => mix(&[row as u64]) as usize % rows.len(),
+            };
+            rows.get(place).copied()
         };
-        let measured = inputs
-            .iter()
-            .filter(is_measured)
-            .filter(|it| !it.is_sorted());
-        let ratios = Vec::from_iter(measured.map(closeness));
-        let below = |limit: f64| ratios.iter().filter(|&&ratio| ratio < limit).count();
-        triples.len() >= LEAST_PAIRS
-            && (below(0.6) >= ratios.len().div_ceil(2).max(1)
-                || below(0.25) >= ratios.len().div_ceil(10).max(1))
+        let measured = Vec::from_iter(
+            inputs
+                .iter()
+                .filter(is_measured)
+                .filter(|it| !it.is_sorted()),
+        );
+        (1..=MOST_SOURCES).any(|stride| {
+            let rows = (stride..self.rows).filter(|&row| kinds[row] == kinds[row - stride]);
+            let triples =
+                Vec::from_iter(rows.filter_map(|row| Some([row, row - stride, other_than(row)?])));
+            let ratios = Vec::from_iter(measured.iter().map(|it| it.nearness(&triples)));
+            let are_below = |limit: f64, one_in: usize| {
+                let below = ratios.iter().filter(|&&ratio| ratio < limit).count();
+                below > 0 && one_in * below >= ratios.len()
+            };
+            triples.len() >= LEAST_PAIRS && (are_below(0.6, 2) || are_below(0.25, 10))
+        })
     }
 }
 
@@ -147,6 +146,18 @@ impl Series {
     fn steps(&self) -> impl Iterator<Item = f64> + Clone {
         let next = self.present().skip(1);
         next.zip(self.present()).map(|(next, own)| next - own)
+    }
+
+    /// How far rows are from their neighbours, as a share of how far they are from others.
+    fn nearness(&self, triples: &[[usize; 3]]) -> f64 {
+        let (mut near, mut far) = (0.0, 0.0);
+        for [own, neighbour, other] in triples.iter().map(|rows| rows.map(|row| self.values[row])) {
+            if !(own + neighbour + other).is_nan() {
+                near += (own - neighbour).abs();
+                far += (own - other).abs();
+            }
+        }
+        near / far
     }
 
     pub fn range(&self) -> f64 {
