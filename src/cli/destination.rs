@@ -7,12 +7,12 @@ use anyhow::{Result, ensure};
 use crate::data::is_media;
 use crate::model::Model;
 
-/// The model file, its data and its `.tflite` backbones.
+/// The model file, its data and its backbones.
 pub fn files_of(model: &Model) -> Vec<PathBuf> {
     let keys = model.spelt_out().into_iter();
     keys.filter(|it| matches!(&*it.key, "path" | "label_path" | "model_path"))
         .map(|it| model.path.with_file_name(it.value))
-        .chain([model.path.clone()])
+        .chain(model.included.iter().chain([&model.path]).cloned())
         .collect()
 }
 

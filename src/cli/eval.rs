@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 use serde_json::Value;
 
 use super::Globals;
-use super::load::{self, WeightArgs};
+use super::load::WeightArgs;
 use super::output::{Table, print_json, print_line};
 use super::progress::Progress;
 use crate::cpu::Engine;
@@ -36,11 +36,10 @@ pub struct Args {
 }
 
 pub fn run(args: Args, globals: &Globals) -> Result<()> {
-    let model = load::frozen_model(&args.model, globals)?;
-    let chosen = args.weights.choose(&model)?;
+    let (model, chosen) = args.weights.open(&args.model, globals)?.frozen().choose()?;
     let (split, set) = open_set(&model, &chosen.metadata.fitted, args.split)
         .map_err(|error| chosen.first_cause(&model, error))?;
-    let options = train::options(&model, globals.threads());
+    let options = train::options(&model, &chosen.metadata.fitted, globals.threads())?;
     let mut evaluator = Evaluator::new(&model, &chosen.metadata.fitted, set, &options)?;
     let store = chosen.load(&model)?;
     let mut engine = Engine::new(globals.threads())?;

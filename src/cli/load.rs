@@ -2,13 +2,15 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail};
-use tracing::{info, warn};
+use anyhow::{Result, bail, ensure};
+use tracing::info;
 
 use super::{Globals, destination};
+use crate::config::{Override, Remembered, read_sections};
 use crate::data;
+use crate::diagnostic::{Diagnostics, is_same_file};
 use crate::model::{Extensions, Model};
-use crate::train::{self, Metadata, RunDirectory, WeightFiles};
+use crate::train::{self, Metadata, Origin, RunDirectory, WeightFiles};
 use crate::weights::{Initializer, Store, WeightSpec};
 
 pub const EXTENSIONS: Extensions = Extensions {
@@ -17,19 +19,13 @@ pub const EXTENSIONS: Extensions = Extensions {
 };
 
 pub fn model(path: &Path, globals: &Globals) -> Result<Model> {
-    let mut model = Model::load(path, &globals.set, &EXTENSIONS)?;
-    let limit = &mut model.settings.memory_limit;
-    *limit = globals.memory_limit.or(*limit);
-    Ok(model)
+    with_overrides(path, &globals.set, globals)
 }
 
-/// With nothing to train, 16-bit weights need no 32-bit master copy.
-pub fn frozen_model(path: &Path, globals: &Globals) -> Result<Model> {
-    let mut model = model(path, globals)?;
-    model
-        .weights
-        .iter_mut()
-        .for_each(|weight| weight.trainable = false);
+fn with_overrides(path: &Path, overrides: &[Override], globals: &Globals) -> Result<Model> {
+    let mut model = Model::load(path, overrides, &EXTENSIONS)?;
+    let limit = &mut model.settings.memory_limit;
+    *limit = globals.memory_limit.or(*limit);
     Ok(model)
 }
 
@@ -52,65 +48,175 @@ impl WeightArgs {
         Some(WeightFiles { base, adapter })
     }
 
-    pub fn directory(&self, model: &Model) -> RunDirectory {
-        RunDirectory::new(self.out.as_deref(), &model.path)
+    pub fn directory(&self, model_file: &Path) -> RunDirectory {
+        RunDirectory::new(self.out.as_deref(), model_file)
     }
 
-    /// The weights that were given, else those that training saved.
-    fn find(&self, model: &Model) -> Option<WeightFiles> {
-        let directory = self.directory(model);
-        let saved = [
-            Some(directory.best()),
-            Some(directory.last()),
-            model.settings.save_path.clone(),
-        ];
-        let mut saved = saved.into_iter().flatten();
-        let found = saved.find(|path| !model.weights.is_empty() && path.exists());
-        self.given().or(found.map(|base| WeightFiles {
-            base,
-            adapter: None,
-        }))
+    /// Finds the weights, and loads the model file as they were trained in it.
+    pub fn open(&self, path: &Path, globals: &Globals) -> Result<Trained> {
+        let (directory, is_of_run) = self.run_directory(path)?;
+        let origin = Origin::read(&directory)?;
+        let other = origin.as_ref().filter(|it| it.is_of_another(path));
+        let other_model = other
+            .filter(|_| self.out.is_none())
+            .map(|it| it.model.clone());
+        let saved = |base: Option<PathBuf>| {
+            Some(WeightFiles {
+                base: base.filter(|it| it.exists())?,
+                adapter: None,
+            })
+        };
+        let mut files = self.given();
+        if files.is_none() && other_model.is_none() {
+            files = saved(Some(directory.best())).or(saved(Some(directory.last())));
+        }
+        let mut plain = None;
+        if files.is_none() {
+            files = saved(
+                plain
+                    .insert(model(path, globals)?)
+                    .settings
+                    .save_path
+                    .clone(),
+            );
+        }
+        let mut metadata = files
+            .as_ref()
+            .map(WeightFiles::metadata)
+            .transpose()?
+            .flatten();
+        let of_files = origin.iter().filter(|_| is_of_run && other.is_none());
+        let of_network = metadata.iter().flat_map(Metadata::overrides);
+        let recalled = recall(
+            of_network.chain(of_files.flat_map(|it| &it.overrides)),
+            path,
+            globals,
+        )?;
+        let model = match plain {
+            Some(model) if recalled.is_empty() => model,
+            _ => with_overrides(path, &[&recalled[..], &globals.set].concat(), globals)?,
+        };
+        let is_given = self.weights.is_some();
+        if model.weights.is_empty() && !is_given {
+            (files, metadata) = (None, None);
+        }
+        let pretrained = origin.map_or(Vec::new(), |origin| origin.pretrained);
+        Ok(Trained {
+            model,
+            directory,
+            pretrained,
+            files,
+            metadata,
+            is_given,
+            other_model,
+        })
     }
 
-    /// The model's files and the weights that `choose` takes.
-    pub fn sources(&self, model: &Model) -> Vec<PathBuf> {
-        let mut sources = destination::files_of(model);
-        sources.extend(self.find(model).map(|files| files.base));
-        sources.extend(self.adapter.clone());
-        let directory = self.directory(model);
-        sources.extend([directory.best(), directory.last()]);
-        sources
-    }
-
-    /// Picks the trained weights, and says which. Only their description is read yet.
-    pub fn choose(&self, model: &Model) -> Result<Chosen> {
-        let directory = self.directory(model);
-        let Some(files) = self.find(model) else {
-            // A .tflite backbone brings its values with it.
-            if !model
-                .weights
-                .iter()
-                .all(|weight| matches!(weight.initializer, Initializer::Values(_)))
-            {
-                return Err(untrained(
-                    model,
-                    &format!("{} holds no checkpoint", directory.path.display()),
-                ));
-            }
-            let metadata = Metadata::refit(model)?;
-            return Ok(Chosen {
-                files: None,
-                metadata,
+    /// The run directory that goes with the weights, and whether they may be that run's own.
+    fn run_directory(&self, model_file: &Path) -> Result<(RunDirectory, bool)> {
+        let directory = self.directory(model_file);
+        let Some(file) = &self.weights else {
+            return Ok(match self.out {
+                Some(_) => (directory, true),
+                None => (directory.latest_run_of(model_file)?, true),
             });
         };
-        let mut path = files.base.display().to_string();
-        if let Some(adapter) = &self.adapter {
+        let folder = RunDirectory {
+            path: Path::new(".").join(file).with_file_name(""),
+        };
+        let is_own = [folder.best(), folder.last()]
+            .iter()
+            .any(|it| is_same_file(it, file));
+        Ok((if is_own { folder } else { directory }, is_own))
+    }
+}
+
+/// Those overrides of a run that neither an edit nor this command has replaced.
+fn recall<'a>(
+    remembered: impl Iterator<Item = &'a Remembered>,
+    path: &Path,
+    globals: &Globals,
+) -> Result<Vec<Override>> {
+    let file = read_sections(path, &mut Diagnostics::default())?;
+    let recalled: Vec<_> = remembered
+        .filter_map(|it| it.recall(&file, &globals.set))
+        .collect();
+    if !recalled.is_empty() {
+        info!(
+            "As in training: {}",
+            Vec::from_iter(recalled.iter().map(Override::to_string)).join(" ")
+        );
+    }
+    Ok(recalled)
+}
+
+/// A model, and where its weights are.
+pub struct Trained {
+    pub model: Model,
+    pub directory: RunDirectory,
+    /// The files that its run started from.
+    pub pretrained: Vec<PathBuf>,
+    files: Option<WeightFiles>,
+    metadata: Option<Metadata>,
+    /// Whether the user named the weights.
+    is_given: bool,
+    /// The model file of that name whose run is in the default directory, if it is not this one.
+    other_model: Option<PathBuf>,
+}
+
+impl Trained {
+    /// With nothing to train, 16-bit weights need no 32-bit master copy.
+    pub fn frozen(mut self) -> Self {
+        let weights = self.model.weights.iter_mut();
+        weights.for_each(|weight| weight.trainable = false);
+        self
+    }
+
+    /// The files that no output may replace.
+    pub fn sources(&self) -> Vec<PathBuf> {
+        let mut sources = destination::files_of(&self.model);
+        if let Some(WeightFiles { base, adapter }) = &self.files {
+            sources.extend([base].into_iter().chain(adapter).cloned());
+        }
+        [
+            sources,
+            self.directory.weight_files(),
+            self.pretrained.clone(),
+        ]
+        .concat()
+    }
+
+    /// Says which weights are taken, and refuses those of another model. No tensor is read yet.
+    pub fn choose(self) -> Result<(Model, Chosen)> {
+        let Self {
+            model,
+            files,
+            metadata,
+            ..
+        } = self;
+        let Some(WeightFiles { base, adapter }) = &files else {
+            // A .tflite backbone brings its values with it.
+            let has_values = |it: &WeightSpec| matches!(it.initializer, Initializer::Values(_));
+            let run = self
+                .other_model
+                .map(|other| format!("a run of {}", other.display()));
+            let held = run.as_deref().unwrap_or("no checkpoint");
+            let cause = format!("{} holds {held}", self.directory.path.display());
+            ensure!(
+                model.weights.iter().all(has_values),
+                untrained(&model, &cause)
+            );
+            let metadata = Metadata::refit(&model)?;
+            return Ok((model, Chosen { files, metadata }));
+        };
+        let mut path = base.display().to_string();
+        if let Some(adapter) = adapter {
             path += &format!(" with the adapter {}", adapter.display());
         }
-        let metadata = match files.metadata()? {
-            Some(metadata) if metadata.untrained && self.weights.is_none() => {
+        let metadata = match metadata {
+            Some(metadata) if metadata.untrained && !self.is_given => {
                 bail!(untrained(
-                    model,
+                    &model,
                     &format!("{path} was saved before the first step")
                 ))
             }
@@ -123,13 +229,25 @@ impl WeightArgs {
             }
             None => {
                 info!("Using {path}");
-                Metadata::refit(model)?
+                Metadata::refit(&model)?
             }
         };
-        Ok(Chosen {
-            files: Some(files),
-            metadata,
-        })
+        let (changes, base) = (metadata.changed_inference(&model)?, base.clone());
+        let chosen = Chosen { files, metadata };
+        if changes.is_empty() {
+            return Ok((model, chosen));
+        }
+        let (changes, file) = (changes.join("\n  "), model.path.display());
+        let difference =
+            format!("{file} is not the model that {path} was trained as:\n  {changes}");
+        match chosen.misfit(&model) {
+            Some(error) => bail!("{error:#}\n{difference}"),
+            None => bail!(
+                "{difference}\nhelp: undo that, or train the changed model with `trainer train {file} \
+                 --weights {}`; adding `--max-steps 0` takes the weights as they are",
+                base.display()
+            ),
+        }
     }
 }
 
@@ -156,27 +274,21 @@ impl Chosen {
         if let Some(report) = loaded.report {
             info!("{report}");
         }
-        let changes = self.metadata.changed_layers(model);
-        if !changes.is_empty() {
-            warn!(
-                "the layers have changed since these weights were trained, \
-                 so the results may be wrong:\n  {}",
-                changes.join("\n  ")
-            );
-        }
         Ok(loaded.store)
     }
 
     /// Another model's checkpoint makes sound data look wrong, so its own error comes first.
     pub fn first_cause(&self, model: &Model, data_error: anyhow::Error) -> anyhow::Error {
+        self.misfit(model).unwrap_or(data_error)
+    }
+
+    /// Why the weights do not load, if there is the memory to try.
+    fn misfit(&self, model: &Model) -> Option<anyhow::Error> {
         let bytes: u64 = model.weights.iter().map(WeightSpec::stored_bytes).sum();
         let may_load = model
             .settings
             .memory_limit
             .is_none_or(|limit| bytes < limit);
-        let files = self.files.as_ref().filter(|_| may_load);
-        files
-            .and_then(|files| files.load(model).err())
-            .unwrap_or(data_error)
+        self.files.as_ref().filter(|_| may_load)?.load(model).err()
     }
 }

@@ -12,6 +12,7 @@ mod predict;
 mod predictions;
 mod profile;
 mod progress;
+mod signals;
 mod tflite_model;
 mod tflite_predict;
 mod train;
@@ -35,10 +36,9 @@ Examples:
   trainer predict model.ini new.csv           Print classes with probabilities
   trainer export --tflite                     Write model.tflite
 
-Exit status: 0 done, 1 bad input or a failed run, 2 wrong usage, 130 interrupted after saving.";
+Exit status: 0 done, 1 bad input or a failed run, 2 wrong usage, 128 + N stopped by signal N after saving.";
 
 const SHARED_OPTIONS: &str = "Options of every command";
-const INTERRUPTED: u8 = 130;
 const MOST_THREADS: u64 = 1024;
 
 #[derive(Parser)]
@@ -165,7 +165,9 @@ pub fn main() -> ExitCode {
     match run(parse_arguments()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if output::is_closed_pipe(&error) => ExitCode::SUCCESS,
-        Err(error) if error.is::<Interrupted>() => INTERRUPTED.into(),
+        Err(error) if error.is::<Interrupted>() => {
+            signals::exit_status().map_or(ExitCode::FAILURE, ExitCode::from)
+        }
         Err(error) => {
             // With stderr closed too, the exit status is all that can be said.
             let _ = writeln!(io::stderr(), "error: {error:#}");

@@ -10,11 +10,16 @@ use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::registry::LookupSpan;
 
+use crate::diagnostic::stdout_holds_a_file;
+
 /// Prints a result and a line break. Unlike `println!`, it does not panic on a closed pipe.
 pub fn print_line(text: impl Display) -> Result<()> {
-    let mut stdout = io::stdout().lock();
-    writeln!(stdout, "{text}")
-        .and_then(|()| stdout.flush())
+    let out: &mut dyn Write = match stdout_holds_a_file() {
+        true => &mut io::stderr().lock(),
+        false => &mut io::stdout().lock(),
+    };
+    writeln!(out, "{text}")
+        .and_then(|()| out.flush())
         .context("cannot write to stdout")
 }
 

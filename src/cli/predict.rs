@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use super::load::{self, WeightArgs};
+use super::load::WeightArgs;
 use super::predictions::{self, Meaning, OutputForm};
 use super::progress::Progress;
 use super::{Globals, destination, tflite_model, tflite_predict};
@@ -65,24 +65,20 @@ pub fn run(args: Args, globals: &Globals) -> Result<()> {
         args.ids.is_none(),
         "the weights hold their own ids; --ids is for a .tflite file"
     );
-    let model = load::frozen_model(&args.model, globals)?;
-    args.check_output(&args.weights.sources(&model))?;
-    let mut chosen = args.weights.choose(&model)?;
+    let trained = args.weights.open(&args.model, globals)?.frozen();
+    args.check_output(&trained.sources())?;
+    let (model, mut chosen) = trained.choose()?;
     chosen.metadata.fitted.assume_sound(&model);
     chosen.metadata.fitted.read_tables_in(encoding)?;
     let fitted = &chosen.metadata.fitted;
     let limit = model.settings.memory_limit;
     let set = Set::for_prediction(limit, &model.inputs, &args.inputs, fitted);
     let feed = Feed::new(set.map_err(|error| chosen.first_cause(&model, error))?);
-    let options = train::options(&model, globals.threads());
+    let options = train::options(&model, fitted, globals.threads())?;
     let lower = |rows| model.lower(Mode::Infer, rows);
-    let pass = Pass::compile(
-        &lower,
-        model.settings.batch_size,
-        feed.set.len(),
-        &model.weights,
-        &options,
-    )?;
+    let (rows, samples) = (model.settings.batch_size, feed.set.len());
+    let compile = |options: &_| Pass::compile(&lower, rows, samples, &model.weights, options);
+    let pass = Pass::alone(compile, &options)?;
     let store = chosen.load(&model)?;
     let mut engine = Engine::new(globals.threads())?;
 

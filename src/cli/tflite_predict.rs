@@ -11,7 +11,7 @@ use super::export::Reading;
 use super::predictions::{self, Meaning, OutputForm};
 use super::tflite_model::{has_extension, open};
 use crate::compile::Options;
-use crate::cpu::{Engine, Inference};
+use crate::cpu::{Engine, Inference, held_bytes};
 use crate::data::{Fitted, Set};
 use crate::ir::Graph;
 use crate::model;
@@ -77,11 +77,12 @@ pub fn predict(
     let options = Options {
         threads: globals.threads(),
         memory_limit: globals.memory_limit,
+        reserved_bytes: held_bytes(globals.memory_limit),
         ..Options::default()
     };
     let graph = tflite::runnable_graph(&file, &file.output_tensors(), calls)?;
     let inference = Inference::compile(&graph, &[], &options)?;
-    inference.memory().check_machine()?;
+    inference.demand().check(&options)?;
     let (mut engine, no_weights) = (Engine::new(options.threads)?, Store::initialize(&[], 0));
 
     predictions::deliver(&reading.outputs, output, globals.json, |emit| {

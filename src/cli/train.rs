@@ -1,9 +1,8 @@
 //! `trainer train`.
 
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicBool, Ordering};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail, ensure};
 use serde::Serialize;
 use serde_json::{Map, Value};
 use tracing::info;
@@ -11,7 +10,7 @@ use tracing::info;
 use super::load::{self, WeightArgs};
 use super::output::{print_json, print_line};
 use super::progress::Progress;
-use super::{Globals, INTERRUPTED, destination, profile};
+use super::{Globals, destination, profile, signals};
 use crate::data::Split;
 use crate::train::{
     self, Ending, EpochRecord, Event, Interrupted, Metric, Outcome, Request, format_figure,
@@ -42,20 +41,11 @@ pub struct Args {
     profile: bool,
 }
 
-/// Whether there is anything to save before Ctrl-C ends the process.
-static IS_TRAINING: AtomicBool = AtomicBool::new(false);
-static IS_STOPPING: AtomicBool = AtomicBool::new(false);
-
 pub fn run(args: Args, globals: &Globals) -> Result<()> {
-    ctrlc::set_handler(|| {
-        IS_STOPPING.store(true, Ordering::SeqCst);
-        if !IS_TRAINING.load(Ordering::SeqCst) {
-            std::process::exit(INTERRUPTED.into());
-        }
-    })
-    .context("cannot listen for Ctrl-C")?;
+    signals::listen()?;
     let model = load::model(&args.model, globals)?;
-    let sources = destination::files_of(&model);
+    let mut sources = destination::files_of(&model);
+    sources.extend(args.weights.adapter.clone());
     for (key, copy) in [
         ("`save_path`", &model.settings.save_path),
         ("`save_best_path`", &model.settings.save_best_path),
@@ -66,7 +56,7 @@ pub fn run(args: Args, globals: &Globals) -> Result<()> {
     }
     let epochs = model.settings.epochs;
     let request = Request {
-        directory: args.weights.directory(&model),
+        directory: args.weights.directory(&args.model),
         weights: args.weights.given(),
         resume: args.resume,
         seed: globals.seed,
@@ -77,10 +67,18 @@ pub fn run(args: Args, globals: &Globals) -> Result<()> {
     let mut progress = Progress::new(globals, epochs);
     let outcome = train::fit(model, &request, &mut |event| {
         progress.update(&event);
-        show(event, epochs, globals)
+        match event {
+            Event::Pass { .. } => signals::defer(),
+            Event::Progress { .. } if signals::exit_status().is_some() => bail!(Interrupted),
+            // The run directory gets every line too, so losing stdout is no reason to lose the run.
+            _ => drop(show(event, epochs, globals)),
+        }
+        Ok(())
     })?;
     drop(progress);
-    conclude(&outcome, &request, globals)
+    let concluded = conclude(&outcome, &request, globals);
+    ensure!(outcome.ending != Ending::Interrupted, Interrupted);
+    concluded
 }
 
 fn show(event: Event, epochs: usize, globals: &Globals) -> Result<()> {
@@ -90,9 +88,7 @@ fn show(event: Event, epochs: usize, globals: &Globals) -> Result<()> {
         Event::Epoch { record, .. } if globals.json => print_event("epoch", record)?,
         Event::Epoch { .. } if globals.quiet => {}
         Event::Epoch { record, best } => print_line(epoch_line(record, epochs, best))?,
-        Event::Pass { .. } => IS_TRAINING.store(true, Ordering::SeqCst),
-        Event::Progress { .. } if IS_STOPPING.load(Ordering::SeqCst) => bail!(Interrupted),
-        Event::Progress { .. } => {}
+        Event::Pass { .. } | Event::Progress { .. } => {}
     }
     Ok(())
 }
@@ -141,7 +137,7 @@ fn conclude(outcome: &Outcome, request: &Request, globals: &Globals) -> Result<(
             "{}. Saved in {folder}; --resume goes on from there.",
             outcome.summary()
         );
-        bail!(Interrupted);
+        return Ok(());
     }
     if globals.json {
         return print_event("done", &final_keys(outcome)?);

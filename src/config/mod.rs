@@ -6,7 +6,7 @@ mod reader;
 mod section;
 mod value;
 
-pub use overrides::Override;
+pub use overrides::{Override, Remembered};
 pub use property::{Properties, Property, Table, Unset};
 pub use reader::read_sections;
 pub use section::{Entry, Section};

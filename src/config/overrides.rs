@@ -1,6 +1,9 @@
 //! `--set SECTION.KEY=VALUE`.
 
+use std::fmt;
 use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
 
 use super::{Entry, Section};
 use crate::diagnostic::Span;
@@ -39,7 +42,53 @@ impl FromStr for Override {
     }
 }
 
+/// A `--set` of an earlier command, with what it replaced.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Remembered {
+    pub section: String,
+    pub key: String,
+    pub value: String,
+    /// The file's own value: empty without the key, and `None` without the section.
+    written: Option<String>,
+}
+
+fn written(file: &[Section], section: &str, key: &str) -> Option<String> {
+    let section = file.iter().find(|it| it.name == section)?;
+    Some(section.get(key).map_or("", |entry| &entry.value).to_owned())
+}
+
+impl Remembered {
+    /// `None` if the key has been edited in `file` since, or is among the `newer` overrides.
+    pub fn recall(&self, file: &[Section], newer: &[Override]) -> Option<Override> {
+        // Another `type` takes other keys.
+        let replaces = |new: &Override| {
+            new.section == self.section && [&*self.key, "type"].contains(&&*new.entry.key)
+        };
+        let stands =
+            written(file, &self.section, &self.key) == self.written && !newer.iter().any(replaces);
+        let text = format!("{}.{}={}", self.section, self.key, self.value);
+        text.parse().ok().filter(|_| stands)
+    }
+}
+
+impl fmt::Display for Override {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Entry { key, value, .. } = &self.entry;
+        write!(formatter, "--set {}.{key}={value}", self.section)
+    }
+}
+
 impl Override {
+    /// `file` holds the sections as they are written.
+    pub fn remember(&self, file: &[Section]) -> Remembered {
+        Remembered {
+            section: self.section.clone(),
+            key: self.entry.key.clone(),
+            value: self.entry.value.clone(),
+            written: written(file, &self.section, &self.entry.key),
+        }
+    }
+
     /// Sets the key, adding the section at the end if it is missing. An empty value removes the key.
     pub fn apply(&self, sections: &mut Vec<Section>) {
         let found = sections.iter().position(|s| s.name == self.section);

@@ -5,17 +5,24 @@ use serde::Serialize;
 
 use super::allocator::return_free_memory;
 use super::executable::Executable;
+use super::machine;
 use crate::compile::{Options, Storage};
 use crate::weights::WeightSpec;
 
 /// The resident code, stacks and heap of a run with the smallest model.
 const PROCESS_BYTES: u64 = 10 << 20;
+/// The part of that which is heap by the time that the data has been read.
+const USUAL_HEAP_BYTES: u64 = 2 << 20;
 /// A prepared step, and what is left on the heap from compiling it.
 const STEP_BYTES: u64 = 4 << 10;
 /// A long recurrence has its peak while it is compiled: so much for each op of its graph, and for each
 /// step of the like program that a shorter part or batch may have beside it.
 const NODE_BYTES: u64 = 1 << 10;
 const FINISHED_STEP_BYTES: u64 = 3 << 9;
+/// The programs of a small model that wait for their turn fit within `PROCESS_BYTES`.
+const USUAL_WAITING_BYTES: u64 = 1 << 20;
+/// How far the peak differs between two runs of one command.
+const PEAK_SPREAD_BYTES: u64 = 1 << 20;
 const THREAD_BYTES: u64 = 64 << 10;
 /// Plans are chosen for this many threads whatever the real number, so that results do not depend on it.
 const PLANNED_THREADS: usize = 2;
@@ -39,25 +46,12 @@ impl MemoryUse {
     }
 
     /// Refuses what the kernel would kill. Compiling leaves this out, so that any model can be inspected.
-    pub fn check_machine(&self) -> Result<()> {
-        let machine = machine_memory();
+    fn check_machine(&self) -> Result<()> {
+        let machine = machine::available_bytes();
         ensure!(
             self.total() <= machine,
-            "the model is too large for this machine, which has {} MB: it needs at least {}; use smaller layers, inputs or batches",
+            "the model is too large for this machine, which gives it {} MB: it needs at least {}; use smaller layers, inputs or batches",
             machine >> 20,
-            self.describe()
-        );
-        Ok(())
-    }
-
-    /// Refuses if this, the least that any plan needs, is over the user's limit.
-    pub(super) fn check_limit(&self, options: &Options) -> Result<()> {
-        let fits = options
-            .memory_limit
-            .is_none_or(|limit| self.total() <= limit);
-        ensure!(
-            fits,
-            "the memory limit cannot be met; the smallest that can is {}",
             self.describe()
         );
         Ok(())
@@ -73,11 +67,84 @@ impl MemoryUse {
     }
 }
 
+/// What a compiled program asks of the memory.
+#[derive(Clone, Copy, Default)]
+pub struct Demand {
+    /// With the threads that plans are chosen for, which is what a limit must allow.
+    planned: MemoryUse,
+    /// With the threads that it will run on.
+    pub actual: MemoryUse,
+    /// Its steps, code and constants, which stay while another program runs.
+    waiting: u64,
+}
+
+impl Demand {
+    /// Of programs that take turns, and the most that one must leave for the others. They were planned with
+    /// `reserved` bytes set aside for that.
+    pub fn in_turn(programs: &[Self], reserved: u64) -> (Self, u64) {
+        let waiting: u64 = programs.iter().map(|program| program.waiting).sum();
+        let others =
+            |program: &Self| (waiting - program.waiting).saturating_sub(USUAL_WAITING_BYTES);
+        let largest = |memory: fn(&Self) -> MemoryUse| {
+            let among_others = programs.iter().map(|program| MemoryUse {
+                process: memory(program).process + others(program),
+                data: memory(program).data - reserved,
+                ..memory(program)
+            });
+            among_others
+                .max_by_key(MemoryUse::total)
+                .unwrap_or_default()
+        };
+        let (planned, actual) = (largest(|it| it.planned), largest(|it| it.actual));
+        (
+            Self {
+                planned,
+                actual,
+                waiting,
+            },
+            programs.iter().map(others).max().unwrap_or(0),
+        )
+    }
+
+    /// Whether it fits as it was planned, and with all of its threads.
+    pub fn fits(&self, options: &Options) -> bool {
+        self.planned.total().max(self.actual.total()) <= budget(options)
+    }
+
+    /// Refuses if this, the least that any plan needs, is over the user's limit, or if reading the
+    /// data and compiling have been.
+    pub fn check_limit(&self, memory_limit: Option<u64>) -> Result<()> {
+        let Some(limit) = memory_limit else {
+            return Ok(());
+        };
+        let (needed, peak) = (self.planned.total(), machine::peak_bytes());
+        let least = match peak + PEAK_SPREAD_BYTES {
+            least if least > needed => format!(
+                "{}MB (to read the files and compile the model)",
+                least.div_ceil(1 << 20)
+            ),
+            _ => self.planned.describe(),
+        };
+        ensure!(
+            needed.max(peak) <= limit,
+            "the memory limit cannot be met; the smallest that can is {least}"
+        );
+        Ok(())
+    }
+
+    /// Also refuses what the machine has no room for.
+    pub fn check(&self, options: &Options) -> Result<()> {
+        self.check_limit(options.memory_limit)?;
+        self.actual.check_machine()
+    }
+}
+
 /// The memory of some programs that take turns on one engine.
 #[derive(Clone, Copy)]
 pub struct Footprint {
     without_threads: MemoryUse,
     per_thread: u64,
+    waiting: u64,
     /// The peak before the first step.
     pub while_compiling: u64,
     /// So many teams of threads can each have an arena.
@@ -125,7 +192,8 @@ impl Footprint {
         });
         Self {
             without_threads,
-            while_compiling: PROCESS_BYTES + compiling.max().unwrap_or(0),
+            waiting: without_threads.process - PROCESS_BYTES + largest(constants),
+            while_compiling: PROCESS_BYTES + options.reserved_bytes + compiling.max().unwrap_or(0),
             lanes,
             per_thread: largest(|program| program.steps.scratch.per_thread) + THREAD_BYTES,
         }
@@ -148,6 +216,14 @@ impl Footprint {
         self.with_threads(PLANNED_THREADS)
     }
 
+    pub fn demand(&self, threads: usize) -> Demand {
+        Demand {
+            planned: self.planned(),
+            actual: self.with_threads(threads),
+            waiting: self.waiting,
+        }
+    }
+
     /// The most threads that fit.
     pub fn threads_within(&self, budget: u64) -> usize {
         const MOST_THREADS: usize = 1 << 12;
@@ -163,7 +239,7 @@ pub fn budget(options: &Options) -> u64 {
     options
         .memory_limit
         .unwrap_or(u64::MAX)
-        .min(machine_memory())
+        .min(machine::available_bytes())
 }
 
 /// Under a limit, what one plan has left on the heap must not add to the next, or to the run.
@@ -173,11 +249,18 @@ pub fn tidy_heap(options: &Options) {
     }
 }
 
-fn machine_memory() -> u64 {
-    let mut system = sysinfo::System::new();
-    system.refresh_memory();
-    let bytes = system
-        .cgroup_limits()
-        .map_or(system.total_memory(), |limits| limits.total_memory);
-    if bytes == 0 { u64::MAX } else { bytes }
+/// What the heap holds beyond a small model's needs: vocabularies, groups, names, a huge model file.
+/// It is measured, since users' data decides it, and in whole megabytes, so that plans repeat.
+pub fn held_bytes(memory_limit: Option<u64>) -> u64 {
+    if memory_limit.is_some() {
+        return_free_memory();
+    }
+    machine::heap_bytes()
+        .saturating_sub(USUAL_HEAP_BYTES)
+        .next_multiple_of(1 << 20)
+}
+
+/// Refuses if the process has already been over the limit.
+pub fn check_peak(memory_limit: Option<u64>) -> Result<()> {
+    Demand::default().check_limit(memory_limit)
 }

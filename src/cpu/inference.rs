@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use super::context::Moment;
 use super::engine::{Engine, unshared};
 use super::executable::Executable;
-use super::footprint::{Footprint, MemoryUse, budget, tidy_heap};
+use super::footprint::{Demand, Footprint, budget, tidy_heap};
 use super::simd::Isa;
 use super::workspace::{Run, Weights};
 use crate::compile::{Options, Strategy, compile};
@@ -18,15 +18,12 @@ pub struct Inference {
     program: Executable,
     rows: usize,
     most_threads: usize,
-    planned: MemoryUse,
-    memory: MemoryUse,
+    demand: Demand,
 }
 
 impl Inference {
     pub fn compile(graph: &Graph, weights: &[WeightSpec], options: &Options) -> Result<Self> {
-        let inference = Self::compile_for(graph, weights, options, Isa::detect()?)?;
-        inference.planned.check_limit(options)?;
-        Ok(inference)
+        Self::compile_for(graph, weights, options, Isa::detect()?)
     }
 
     /// For `most_rows` samples at a time, or for fewer if the memory needs that.
@@ -37,9 +34,8 @@ impl Inference {
         options: &Options,
     ) -> Result<Self> {
         for split in Strategy::splits(most_rows).take_while(|split| split.rows > 1) {
-            let inference =
-                Self::compile_for(&lower(split.rows)?, weights, options, Isa::detect()?)?;
-            if inference.planned.total() <= budget(options) {
+            let inference = Self::compile(&lower(split.rows)?, weights, options)?;
+            if inference.demand.fits(options) {
                 return Ok(inference);
             }
         }
@@ -70,8 +66,7 @@ impl Inference {
             program,
             rows,
             most_threads,
-            planned: footprint.planned(),
-            memory: footprint.with_threads(options.threads.min(most_threads)),
+            demand: footprint.demand(options.threads.min(most_threads)),
         })
     }
 
@@ -79,8 +74,8 @@ impl Inference {
         self.rows
     }
 
-    pub fn memory(&self) -> MemoryUse {
-        self.memory
+    pub fn demand(&self) -> Demand {
+        self.demand
     }
 }
 

@@ -12,6 +12,7 @@ mod executable;
 mod footprint;
 mod gather;
 mod inference;
+mod machine;
 mod map;
 mod nest;
 mod offsets;
@@ -35,7 +36,7 @@ mod winograd;
 mod workspace;
 
 pub use engine::Engine;
-pub use footprint::MemoryUse;
+pub use footprint::{Demand, MemoryUse, check_peak, held_bytes};
 pub use gather::IndexOutOfRange;
 pub use inference::Inference;
 pub use step::{LossScale, StepState};

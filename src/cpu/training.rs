@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use super::executable::Executable;
-use super::footprint::{Footprint, MemoryUse, budget, tidy_heap};
+use super::footprint::{Demand, Footprint, MemoryUse, budget, tidy_heap};
 use super::simd::Isa;
 use crate::compile::{Learner, Options, Strategy, compile_training};
 use crate::ir::{Graph, Node, Op};
@@ -23,7 +23,7 @@ pub struct Training {
     pub(super) scales_loss: bool,
     pub(super) swap_folder: Option<PathBuf>,
     pub(super) most_threads: usize,
-    memory: MemoryUse,
+    demand: Demand,
 }
 
 pub(super) struct Plan {
@@ -176,14 +176,14 @@ impl Planner<'_> {
             }
             return Ok(best);
         }
-        let (strategy, memory) = smallest.expect("the whole batch is always tried");
-        memory.check_limit(self.options)?;
+        let (strategy, _) = smallest.expect("the whole batch is always tried");
         self.plan(strategy)
     }
 }
 
 impl Training {
-    /// `lower` gives the forward graph for that many rows of the batch.
+    /// `lower` gives the forward graph for that many rows of the batch. If no plan fits the memory,
+    /// this gives the smallest; check its `demand`.
     pub fn compile(
         lower: &dyn Fn(usize) -> Result<Graph>,
         batch: usize,
@@ -245,7 +245,7 @@ impl Training {
             scales_loss: options.half_activations,
             swap_folder: options.swap_folder.clone(),
             most_threads,
-            memory: footprint.with_threads(options.threads.min(most_threads)),
+            demand: footprint.demand(options.threads.min(most_threads)),
         })
     }
 
@@ -254,7 +254,7 @@ impl Training {
         self.plan.rows
     }
 
-    pub fn memory(&self) -> MemoryUse {
-        self.memory
+    pub fn demand(&self) -> Demand {
+        self.demand
     }
 }

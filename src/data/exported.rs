@@ -28,6 +28,7 @@ impl Fitted {
         if let Some(table) = &mut fitted.table {
             table.pad_for(&self.scaling);
         }
+        fitted.holdout = None;
         fitted.scaling.clear();
         fitted
             .outputs

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::csv::Schema;
-use super::listed;
 use super::media::Media;
 use super::scaling::Affine;
+use super::split::Holdout;
 
 /// It travels in the checkpoint.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -23,6 +23,8 @@ pub struct Fitted {
     /// this skipped them, and must find the same samples again.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(super) refuses_unread: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) holdout: Option<Holdout>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -55,49 +57,12 @@ impl Fitted {
         self.outputs.get(name)?.value_names.as_deref()
     }
 
-    /// One line for each input or output whose values stand for something else than in `saved`.
-    pub fn changes_since(&self, saved: &Self) -> Vec<String> {
-        let mut changes = Vec::new();
-        if let (Some(before), Some(now)) = (&saved.table, &self.table) {
-            changes.extend(change(
-                "the inputs",
-                &before.input_names(),
-                &now.input_names(),
-            ));
-            changes.extend(change(
-                "the labels",
-                &before.label_names(),
-                &now.label_names(),
-            ));
-            return changes;
-        }
-        for name in self.outputs.keys() {
-            if let (Some(before), Some(now)) = (saved.classes(name), self.classes(name)) {
-                changes.extend(change(&format!("the classes of `{name}`"), before, now));
-            }
-        }
-        changes
+    /// For a checkpoint of format 1, which does not record its split.
+    pub fn assume_split_by_position(&mut self) {
+        self.holdout.get_or_insert(Holdout::ByPosition);
     }
 
     pub(super) fn output_mut(&mut self, name: &str) -> &mut Output {
         self.outputs.entry(name.to_owned()).or_default()
     }
-}
-
-/// Shows both lists from their first difference on.
-fn change(what: &str, before: &[String], now: &[String]) -> Option<String> {
-    let pairs = before.iter().zip(now);
-    let same = pairs.take_while(|(before, now)| before == now).count();
-    let rest = |names: &[String]| match &names[same..] {
-        [] => "none".to_owned(),
-        rest => listed(rest),
-    };
-    (before != now).then(|| {
-        format!(
-            "{what} from number {} on were {}, and are now {}",
-            same + 1,
-            rest(before),
-            rest(now)
-        )
-    })
 }

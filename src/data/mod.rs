@@ -24,13 +24,14 @@ mod split;
 mod storage;
 #[cfg(test)]
 mod tests;
+mod watch;
 
 pub use fitted::Fitted;
 pub use guess::{Guess, Input, READING_KEYS, Task, VALIDATION_SHARE};
 pub use keys::parse_section;
 pub use loader::{Epoch, Loader};
 pub use media::is_media;
-pub use open::{Sets, Split, memory_bytes, repeats_exactly};
+pub use open::{Basis, Sets, Split, memory_bytes, repeats_exactly};
 pub use scaling::Affine;
 pub use set::Set;
 

@@ -19,6 +19,7 @@ use super::scaling::{Affine, Moments, channel_shape};
 use super::set::{Set, for_each_sample};
 use super::source::{Chain, Source};
 use super::split::{Splitter, split_key};
+use super::watch::Watch;
 use crate::config::Properties;
 use crate::model::{Model, Port};
 
@@ -52,17 +53,41 @@ pub struct Sets {
     pub fitted: Fitted,
 }
 
+/// What has been fitted before a run reads its data.
+pub enum Basis {
+    Nothing,
+    /// By the run that made its starting weights. What still applies is kept.
+    Earlier(Fitted),
+    /// By this run, before it was stopped.
+    Same(Fitted),
+}
+
 impl Sets {
     pub fn open(model: &Model) -> Result<Self> {
+        Self::open_on(Basis::Nothing, model)
+    }
+
+    pub fn open_on(basis: Basis, model: &Model) -> Result<Self> {
         let keys = section(model, Split::Train).context(
             "the model has no training data; add a [train_set] section with `type` and `path`",
         )?;
         check_sections(model, keys)?;
         let ports = Ports::of(model);
-        let mut fitted = Fitted::default();
+        let is_resumed = matches!(basis, Basis::Same(_));
+        let (mut fitted, earlier) = match basis {
+            Basis::Nothing => Default::default(),
+            Basis::Earlier(earlier) => (Fitted::default(), earlier),
+            Basis::Same(fitted) => (fitted, Fitted::default()),
+        };
+        fitted.holdout = split_key(keys).and(fitted.holdout.or(earlier.holdout.clone()));
+        let watch = Watch::start(keys);
         let (train, held_out) = open_section(keys, &ports, &mut fitted)?;
-        fit_scaling(keys, &ports, Some(&*train), &mut fitted)?;
-        let set = |source| Set::checked(source, &ports, &fitted).map(|set| set.with_keys(keys));
+        if !is_resumed {
+            fit_scaling(keys, &ports, Some(&*train), &mut fitted)?;
+        }
+        let set = |source| {
+            Set::checked(source, &ports, &fitted).map(|set| set.with_keys(keys, watch.clone()))
+        };
         Ok(Self {
             train: Set {
                 augmentation: Augmentation::new(keys, model, &fitted)?,
@@ -117,6 +142,7 @@ impl Set {
         let ports = Ports::of(model);
         // A set of another form than the training set's may have to fit something for itself.
         let mut fitted = fitted.clone();
+        let watch = Watch::start(keys);
         let (source, held_out) = open_section(keys, &ports, &mut fitted)?;
         let source = held_out.filter(|_| split == Split::Valid).unwrap_or(source);
         let differs = |key| training.is_some_and(|training| disagrees(keys, training, key));
@@ -124,7 +150,7 @@ impl Set {
             fitted.scaling = fixed_scaling(keys, &ports, &fitted)?;
         }
         Ok(Some(
-            Self::checked(source, &ports, &fitted)?.with_keys(keys),
+            Self::checked(source, &ports, &fitted)?.with_keys(keys, watch),
         ))
     }
 
@@ -218,7 +244,7 @@ fn open_section(keys: &Properties, ports: &Ports, fitted: &mut Fitted) -> Result
         table,
         stratified,
     }
-    .split(key)?;
+    .split(key, &mut fitted.holdout)?;
     Ok((train, Some(valid)))
 }
 

@@ -1,14 +1,15 @@
 //! A training, validation or test set: samples, and how they are prepared for the model.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 
 use super::augment::Augmentation;
 use super::fitted::Fitted;
 use super::ports::{Ports, class_of, describe};
 use super::scaling::Affine;
 use super::source::Source;
+use super::watch::Watch;
 use crate::config::Properties;
 use crate::model::Port;
 
@@ -23,6 +24,7 @@ pub struct Set {
     pub(super) drop_last: bool,
     pub(super) buffer_size: usize,
     pub(super) checksum: u32,
+    watch: Arc<Mutex<Watch>>,
 }
 
 impl Set {
@@ -57,11 +59,13 @@ impl Set {
             drop_last: false,
             buffer_size: 1,
             checksum: checksum.finalize(),
+            watch: Arc::default(),
         })
     }
 
-    pub(super) fn with_keys(self, keys: &Properties) -> Self {
+    pub(super) fn with_keys(self, keys: &Properties, watch: Watch) -> Self {
         Self {
+            watch: Arc::new(watch.into()),
             shuffle: keys.get("shuffle"),
             drop_last: keys.get("drop_last"),
             buffer_size: keys.get("buffer_size"),
@@ -82,6 +86,29 @@ impl Set {
     /// Text that changes if any sample does.
     pub fn fingerprint(&self) -> String {
         format!("{} samples, checksum {:08x}", self.len(), self.checksum)
+    }
+
+    /// Refuses if the samples are no longer those that were checked at the start.
+    pub fn check_unchanged(&self) -> Result<()> {
+        let mut watch = self.watch.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut now = watch.clone();
+        let touched = now.touched();
+        if touched.is_empty() {
+            return Ok(());
+        }
+        let mut checksum = crc32fast::Hasher::new();
+        let read = for_each_sample(&*self.source, &self.ports, |_, sample| {
+            checksum.update(bytemuck::cast_slice(sample));
+            Ok(())
+        });
+        ensure!(
+            read.is_ok() && checksum.finalize() == self.checksum,
+            "{} was rewritten while it was being read, so nothing that came of it since is kept\n\
+             help: restore it and use --resume, or start again on the new data",
+            touched.join(" or ")
+        );
+        *watch = now;
+        Ok(())
     }
 
     /// How often each class is the answer, over the rows of this label. A label of one value has

@@ -4,9 +4,16 @@ mod atomic;
 mod report;
 mod span;
 
-pub use atomic::{TEMPORARY_PREFIX, write_atomically};
+use std::path::Path;
+
+pub use atomic::{TEMPORARY_PREFIX, stdout_holds_a_file, write_atomically};
 pub use report::{Diagnostic, Diagnostics};
 pub use span::Span;
+
+/// Whether both paths lead to one file that exists.
+pub fn is_same_file(first: &Path, second: &Path) -> bool {
+    matches!((first.canonicalize(), second.canonicalize()), (Ok(first), Ok(second)) if first == second)
+}
 
 /// The candidate that `word` is most likely a misspelling of.
 pub fn did_you_mean<'a>(

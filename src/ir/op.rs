@@ -114,6 +114,12 @@ pub struct ParamRef {
     pub slot: usize,
 }
 
+impl ParamRef {
+    pub fn values_of(weight: usize) -> Self {
+        Self { weight, slot: 0 }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Unary {
     Neg,

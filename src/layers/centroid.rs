@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::preprocess::length;
 use super::{Context, LayerType, Loss, Order, Tensor};
 use crate::config::{Kind, Property};
-use crate::ir::{Binary, Reduction};
+use crate::ir::{Binary, ParamRef, Reduction};
 use crate::weights::{Initializer, Role, WeightSpec};
 
 /// The score of a class with no samples: below any distance, yet finite.
@@ -41,10 +41,11 @@ fn centroid_knn(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         let divisor = cx.with_scalar(Binary::Max, after, f32::MIN_POSITIVE)?;
         cx.effects
             .updates
-            .insert(means_index, cx.ops.div(sums, divisor)?);
-        cx.effects
-            .updates
-            .insert(counts_index, cx.ops.reshape(after, &[classes])?);
+            .insert(ParamRef::values_of(means_index), cx.ops.div(sums, divisor)?);
+        cx.effects.updates.insert(
+            ParamRef::values_of(counts_index),
+            cx.ops.reshape(after, &[classes])?,
+        );
     }
 
     let x = cx.ops.reshape(x, &[cx.rows, 1, features])?;

@@ -8,7 +8,7 @@ use anyhow::{Error, Result, ensure};
 use super::{ClassWeights, Declared, LayerType, Order, Shape, Tensor, spell};
 use crate::config::Properties;
 use crate::diagnostic::Diagnostic;
-use crate::ir::{Binary, Builder, Id};
+use crate::ir::{Binary, Builder, Id, ParamRef};
 use crate::weights::TensorType;
 
 /// The most values in a constant that a layer computes for itself: 256 MB.
@@ -58,8 +58,8 @@ pub struct ModelOptions<'a> {
 #[derive(Default)]
 pub struct Effects {
     pub weights: Declared,
-    /// The latest value of each statistic that has changed, by weight.
-    pub updates: BTreeMap<usize, Id>,
+    /// The latest value of each statistic that has changed.
+    pub updates: BTreeMap<ParamRef, Id>,
     /// Each regularized weight, with its constant summed over the layers that use it.
     pub penalties: BTreeMap<Id, f32>,
     pub reported_losses: Vec<Id>,

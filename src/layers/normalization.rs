@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::keys::{AXIS, BIAS_DECAY, INITIALIZER, WEIGHT_DECAY};
 use super::{Context, LayerType, Order, Tensor};
 use crate::config::{Kind, Property, Table};
-use crate::ir::{Id, Reduction, Unary};
+use crate::ir::{Binary, Id, Op, ParamRef, Reduction, Unary};
 use crate::weights::{Role, WeightSpec};
 
 const GAMMA: Table = &[
@@ -33,7 +33,7 @@ const BATCH: Table = &[
     Property::new(
         "momentum",
         Kind::Fraction,
-        "The share of the moving statistics that each step keeps.",
+        "The share of the moving statistics that each step keeps; less at first, unless they were loaded.",
     )
     .default("0.99"),
     Property::new(
@@ -99,6 +99,29 @@ fn inverse_deviation(cx: &mut Context, variance: Id) -> Result<Id> {
     cx.ops.unary(Unary::Rsqrt, padded)
 }
 
+/// The share of the moving statistics that this update keeps: `momentum`, or less while they are young.
+///
+/// After `t` updates, statistics that started fresh have the youth `k / (t + k)`, and take at least
+/// that share from the batch. So the first update replaces their initial values, and later ones
+/// average over about the last `t / k`. Loaded statistics have the youth 0, which stays 0.
+fn kept_share(cx: &mut Context, mean: usize, size: &[usize], momentum: f32) -> Result<Id> {
+    const K: f32 = 9.0;
+    let slot = ParamRef {
+        weight: mean,
+        slot: 1,
+    };
+    let youth = match cx.effects.updates.get(&slot) {
+        Some(&latest) => latest,
+        None => cx.ops.apply(Op::Param(slot), &[], size)?,
+    };
+    let one = cx.ops.scalar(1.0);
+    let ageing = cx.ops.scale(youth, 1.0 / K)?;
+    let ageing = cx.ops.add(one, ageing)?;
+    cx.effects.updates.insert(slot, cx.ops.div(youth, ageing)?);
+    let most = cx.ops.sub(one, youth)?;
+    cx.with_scalar(Binary::Min, most, momentum)
+}
+
 fn batch_normalization(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     let shape = inputs[0].shape;
     let momentum: f32 = cx.keys.get("momentum");
@@ -126,16 +149,27 @@ fn batch_normalization(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor
         return cx.output(y, order);
     }
     let axes = Vec::from_iter(0..cx.ops.shape(x).len() - 1);
+    let one = cx.ops.scalar(1.0);
+    let kept_share = kept_share(cx, mean.0, &size, momentum)?;
+    let taken_share = cx.ops.sub(one, kept_share)?;
     for ((index, stored), kind) in [(mean, Reduction::Mean), (variance, Reduction::Variance)] {
         // A shared layer moves the statistics once per use.
-        let moving = cx.effects.updates.get(&index).copied().unwrap_or(stored);
+        let statistic = ParamRef::values_of(index);
+        let moving = cx
+            .effects
+            .updates
+            .get(&statistic)
+            .copied()
+            .unwrap_or(stored);
         let current = cx.ops.reduce(kind, x, &axes)?;
         let current = cx.ops.reshape(current, &size)?;
         let (kept, taken) = (
-            cx.ops.scale(moving, momentum)?,
-            cx.ops.scale(current, 1.0 - momentum)?,
+            cx.ops.mul(moving, kept_share)?,
+            cx.ops.mul(current, taken_share)?,
         );
-        cx.effects.updates.insert(index, cx.ops.add(kept, taken)?);
+        cx.effects
+            .updates
+            .insert(statistic, cx.ops.add(kept, taken)?);
     }
     let y = cx.ops.norm(x, gamma, beta, &axes, cx.keys.get("epsilon"))?;
     cx.output(y, order)

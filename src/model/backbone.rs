@@ -88,8 +88,12 @@ pub const UNROLL_KEYS: Table = &[
     Property::new("dynamic_time_seq", Kind::Bool, "No effect."),
 ];
 
-/// `sections` are the layer sections of the file at `path`.
-pub fn read_layers(path: &Path, sections: &[Section], errors: &mut Diagnostics) -> Net {
+/// `sections` are the layer sections of the file at `path`. Also gives the files that they include.
+pub fn read_layers(
+    path: &Path,
+    sections: &[Section],
+    errors: &mut Diagnostics,
+) -> (Net, Vec<PathBuf>) {
     let mut reader = Reader {
         errors,
         open_files: vec![identity(path)],
@@ -97,7 +101,8 @@ pub fn read_layers(path: &Path, sections: &[Section], errors: &mut Diagnostics) 
         layers_read: 0,
         clashes: 0,
     };
-    reader.net_of(sections)
+    let net = reader.net_of(sections);
+    (net, reader.files.into_keys().collect())
 }
 
 fn identity(path: &Path) -> PathBuf {

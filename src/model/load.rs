@@ -1,12 +1,12 @@
 //! From a file to a checked model, reporting all of its mistakes at once.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 
 use super::net::Net;
 use super::{LayerSummary, MODEL_KEYS, Model, Settings, backbone, passes, survey};
-use crate::config::{Entry, Override, Properties, Section, Table, read_sections};
+use crate::config::{Entry, Override, Properties, Remembered, Section, Table, read_sections};
 use crate::diagnostic::{Diagnostic, Diagnostics, Span};
 use crate::layers::Optimizer;
 
@@ -40,6 +40,8 @@ struct Parsed {
     optimizer: Option<Optimizer>,
     data: Vec<Properties>,
     net: Net,
+    included: Vec<PathBuf>,
+    overrides: Vec<Remembered>,
     errors: Diagnostics,
 }
 
@@ -50,6 +52,8 @@ impl Model {
             optimizer,
             data,
             mut net,
+            included,
+            overrides,
             mut errors,
         } = parse(path, overrides, extensions)?;
         let mut written = Net::default();
@@ -68,6 +72,8 @@ impl Model {
         }
         let mut model = Self {
             path: path.to_owned(),
+            included,
+            overrides,
             settings,
             optimizer,
             data,
@@ -123,6 +129,7 @@ fn parse(path: &Path, overrides: &[Override], extensions: &Extensions) -> Result
             path.display()
         );
     };
+    let remembered = overrides.iter().map(|it| it.remember(&sections)).collect();
     for change in overrides {
         change.apply(&mut sections);
     }
@@ -145,7 +152,7 @@ fn parse(path: &Path, overrides: &[Override], extensions: &Extensions) -> Result
         .collect();
     let settings = settings(model, extensions, &mut errors);
 
-    let net = backbone::read_layers(path, &sections, &mut errors);
+    let (net, included) = backbone::read_layers(path, &sections, &mut errors);
     if net.nodes.is_empty() {
         errors.push(Diagnostic::new(
             &settings.keys.span,
@@ -158,6 +165,8 @@ fn parse(path: &Path, overrides: &[Override], extensions: &Extensions) -> Result
         optimizer,
         data,
         net,
+        included,
+        overrides: remembered,
         errors,
     })
 }

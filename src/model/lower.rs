@@ -8,7 +8,7 @@ use super::net::{Link, Net, Node};
 use super::{Model, Port};
 use crate::config::Connection;
 use crate::diagnostic::Diagnostic;
-use crate::ir::{Builder, Graph, Id, Op, ParamRef, Unary};
+use crate::ir::{Builder, Graph, Id, Op, Unary};
 use crate::layers::{Context, Declared, Effects, Mode, ModelOptions, Order, Shape, Tensor, spell};
 
 const MOST_OPS: usize = 1_000_000;
@@ -289,12 +289,8 @@ impl<'a> Lowering<'a> {
     }
 
     pub fn finish(self, outputs: Vec<Id>) -> Graph {
-        let updates = self
-            .effects
-            .updates
-            .iter()
-            .map(|(&weight, &value)| (ParamRef { weight, slot: 0 }, value));
-        self.ops.finish(outputs, updates.collect())
+        self.ops
+            .finish(outputs, self.effects.updates.into_iter().collect())
     }
 }
 

@@ -14,7 +14,7 @@ mod survey;
 #[cfg(test)]
 mod tests;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 pub use crate::layers::ClassWeights;
 pub use backbone::{BACKBONE_KEYS, UNROLL_KEYS};
@@ -25,7 +25,7 @@ pub use settings::{MODEL_KEYS, Settings};
 pub use spelling::SpeltKey;
 pub use survey::LayerSummary;
 
-use crate::config::Properties;
+use crate::config::{Properties, Remembered};
 use crate::layers::{Loss, Optimizer, Shape};
 use crate::weights::WeightSpec;
 use net::Net;
@@ -55,6 +55,9 @@ pub struct Label {
 
 pub struct Model {
     pub path: PathBuf,
+    /// The INI files that it includes, however deep.
+    pub included: Vec<PathBuf>,
+    pub overrides: Vec<Remembered>,
     pub settings: Settings,
     pub optimizer: Option<Optimizer>,
     /// The sections `train_set`, `valid_set` and `test_set` that it has.
@@ -73,6 +76,12 @@ pub struct Model {
 }
 
 impl Model {
+    /// Each layer that runs a `.tflite` file, with that file.
+    pub fn tflite_backbones(&self) -> impl Iterator<Item = (&str, &Path)> {
+        let nodes = self.written.nodes.iter();
+        nodes.filter_map(|node| Some((node.name(), node.keys().get::<Option<_>>("model_path")?)))
+    }
+
     /// Every stored value: statistics too, and shared weights once.
     pub fn parameters(&self) -> u64 {
         self.layers.iter().map(|layer| layer.parameters).sum()

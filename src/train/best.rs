@@ -56,14 +56,34 @@ impl fmt::Display for Metric {
 pub struct Best {
     pub epoch: usize,
     rank: (f64, f64),
+    /// Whether the run's first validation found a rare class.
+    #[serde(default)]
+    has_rare_class: bool,
 }
 
 impl Best {
-    /// The new best, if `record` was validated and beats `best`.
-    pub fn improved(best: Option<Self>, record: &EpochRecord, metric: Metric) -> Option<Self> {
-        let (epoch, rank) = (record.epoch, metric.rank(record)?);
+    /// The new best, if `record` was validated and beats `best`. `chosen` is the user's metric.
+    pub fn improved(
+        best: Option<Self>,
+        record: &EpochRecord,
+        chosen: Option<Metric>,
+        has_rare_class: bool,
+    ) -> Option<Self> {
+        let has_rare_class = best.map_or(has_rare_class, |best| best.has_rare_class);
+        // Accuracy would favour an epoch that never names the rare class.
+        let usual = if has_rare_class {
+            Metric::F1
+        } else {
+            Metric::Accuracy
+        };
+        let usual = record.valid(usual).map_or(Metric::Loss, |_| usual);
+        let (epoch, rank) = (record.epoch, chosen.unwrap_or(usual).rank(record)?);
         let beaten = best.is_none_or(|best| rank < best.rank);
-        beaten.then_some(Self { epoch, rank })
+        beaten.then_some(Self {
+            epoch,
+            rank,
+            has_rare_class,
+        })
     }
 }
 
@@ -79,7 +99,7 @@ mod tests {
                 "valid_accuracy": accuracy, "valid_loss": loss,
             });
             let record = serde_json::from_value(record).unwrap();
-            best = Best::improved(best, &record, metric).or(best);
+            best = Best::improved(best, &record, Some(metric), false).or(best);
         }
         best.unwrap().epoch
     }

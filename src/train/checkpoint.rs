@@ -2,14 +2,16 @@
 //!
 //! None of it depends on the clock, on paths or on `epochs`, so equal runs write equal bytes.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::EpochRecord;
 use super::best::Best;
 use super::recipe::Recipe;
+use crate::config::Remembered;
 use crate::cpu::LossScale;
 use crate::data::Fitted;
 use crate::layers::Optimizer;
@@ -26,9 +28,9 @@ pub struct Metadata {
     /// Whether the weights are still as their initializers left them.
     pub untrained: bool,
     pub fitted: Fitted,
-    /// The layers that the weights were trained in, unless `resume` has them.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub(super) forward_pass: Option<Recipe>,
+    /// What the weights were made from. A best checkpoint of version 1 has only its layers.
+    #[serde(alias = "forward_pass", skip_serializing_if = "Option::is_none")]
+    pub(super) recipe: Option<Recipe>,
     /// Only `last.safetensors` and its copy have this.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) resume: Option<Resume>,
@@ -44,15 +46,40 @@ pub struct Resume {
     pub loss_scale: LossScale,
     pub best: Option<Best>,
     pub last_epoch: Option<EpochRecord>,
-    pub recipe: Recipe,
+    /// See `Store::youth`.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub youth: BTreeMap<String, f32>,
+    /// Where version 1 has it.
+    #[serde(default, skip_serializing)]
+    recipe: Option<Recipe>,
+}
+
+impl Resume {
+    pub fn new(loss_scale: LossScale) -> Self {
+        Self {
+            batch: 0,
+            loss_sum: 0.0,
+            loss_scale,
+            best: None,
+            last_epoch: None,
+            youth: BTreeMap::new(),
+            recipe: None,
+        }
+    }
 }
 
 impl Metadata {
     /// None for a weight file that `train` did not write.
     pub fn read(path: &Path) -> Result<Option<Self>> {
-        let metadata = weights::read_metadata(path)?.filter(|value| !value.is_null());
-        let metadata = metadata.map(serde_json::from_value).transpose();
-        metadata.with_context(|| format!("cannot read what {} says about its run", path.display()))
+        let Some((version, mut metadata)) = weights::read_metadata::<Self>(path)? else {
+            return Ok(None);
+        };
+        if version == 1 {
+            let resumed = metadata.resume.as_mut().and_then(|it| it.recipe.take());
+            metadata.recipe = resumed.or(metadata.recipe);
+            metadata.fitted.assume_split_by_position();
+        }
+        Ok(Some(metadata))
     }
 
     /// For weights that bring none.
@@ -65,22 +92,29 @@ impl Metadata {
     }
 
     pub fn without_resume(self) -> Self {
-        let resumed = self.resume.map(|resume| resume.recipe.forward_pass());
         Self {
-            forward_pass: resumed.or(self.forward_pass),
             resume: None,
             ..self
         }
     }
 
     /// One line for each edit since training that changes what the weights compute.
-    pub fn changed_layers(&self, model: &Model) -> Vec<String> {
-        let changes = |saved| {
-            Recipe::of_settings(model)
-                .forward_pass()
-                .changed_settings(saved)
-        };
-        self.forward_pass.as_ref().map(changes).unwrap_or_default()
+    pub fn changed_inference(&self, model: &Model) -> Result<Vec<String>> {
+        let changes = self.recipe.as_ref().map(|it| it.changed_inference(model));
+        changes.unwrap_or(Ok(Vec::new()))
+    }
+
+    /// The `--set` values that shaped the network.
+    pub fn overrides(&self) -> &[Remembered] {
+        self.recipe.as_ref().map_or(&[], |recipe| &recipe.overrides)
+    }
+
+    pub fn save_adapter(&self, path: &Path, store: &Store) -> Result<()> {
+        let base = self
+            .recipe
+            .as_ref()
+            .and_then(|recipe| recipe.base.as_deref());
+        weights::save_adapter(path, store, base, self)
     }
 
     /// The count that a `.bin` file ends with.
@@ -107,7 +141,7 @@ impl Metadata {
                 } else {
                     &[]
                 };
-                weights::save_checkpoint(path, store, state, &serde_json::to_value(self)?)
+                weights::save_checkpoint(path, store, state, self)
             }
         }
     }

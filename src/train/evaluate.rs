@@ -3,10 +3,11 @@
 use anyhow::{Result, ensure};
 use serde_json::{Map, Value};
 
+use super::memory::within_memory;
 use super::programs::Lowering;
 use super::{Feed, Listener, Metric, OutputScores, Pass, Scorer, Stage, Target, Task};
 use crate::compile::Options;
-use crate::cpu::Engine;
+use crate::cpu::{Demand, Engine};
 use crate::data::{Affine, Fitted, Set};
 use crate::layers::{Loss, Mode};
 use crate::model::{Label, Model, Port};
@@ -36,6 +37,12 @@ impl Evaluation {
         })
     }
 
+    /// Of the output that the accuracy comes from.
+    pub fn has_rare_class(&self) -> bool {
+        let scores = self.outputs.iter().find(|scores| scores.accuracy.is_some());
+        scores.is_some_and(|scores| scores.has_rare_class)
+    }
+
     /// The metrics as JSON, with `prefix` before each name.
     pub fn figures(&self, prefix: &str) -> Map<String, Value> {
         let entry = |(metric, value): (Metric, f64)| (format!("{prefix}{metric}"), value.into());
@@ -53,8 +60,15 @@ pub struct Evaluator {
 impl Evaluator {
     pub fn new(model: &Model, fitted: &Fitted, set: Set, options: &Options) -> Result<Self> {
         let lowering = Lowering::whole(model, Mode::Eval);
-        let (feed, rows) = (Feed::new(set), model.settings.batch_size);
-        Self::with_lowering(&lowering, fitted, feed, rows, options)
+        let rows = model.settings.batch_size;
+        let compile = |options: &_| {
+            Self::with_lowering(&lowering, fitted, Feed::new(set.clone()), rows, options)
+        };
+        within_memory(options, compile, |evaluator| evaluator.demands().collect())
+    }
+
+    pub(super) fn demands(&self) -> impl Iterator<Item = Demand> {
+        self.pass.demands().chain(self.feed.demands())
     }
 
     pub(super) fn with_lowering(

@@ -9,7 +9,7 @@ use std::sync::{Mutex, PoisonError};
 use anyhow::{Context, Result, anyhow};
 
 use super::{Listener, Pass, Stage};
-use crate::cpu::{Engine, IndexOutOfRange};
+use crate::cpu::{Demand, Engine, IndexOutOfRange};
 use crate::data::{Loader, Set};
 use crate::weights::Store;
 
@@ -34,6 +34,10 @@ impl Feed {
     pub(super) fn through(self, front: Pass, folder: PathBuf) -> Self {
         let front = Some((front, folder));
         Self { front, ..self }
+    }
+
+    pub(super) fn demands(&self) -> impl Iterator<Item = Demand> {
+        self.front.iter().flat_map(|(front, _)| front.demands())
     }
 
     /// Runs the frozen layers over the set, if they have yet to. The order is fixed, so that a

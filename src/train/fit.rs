@@ -16,12 +16,12 @@ use super::run_directory::LockedRun;
 use super::settings::{Settings, prepare_copies};
 use super::start::{Earlier, State};
 use super::{
-    Ending, EpochRecord, Event, Interrupted, Listener, Metadata, Outcome, Request, Stage,
+    Ending, EpochRecord, Event, Interrupted, Listener, Metadata, Origin, Outcome, Request, Stage,
     WeightFiles, report,
 };
 use crate::cpu::Engine;
-use crate::data::{Epoch, Fitted, Loader, Set, Sets, Split};
-use crate::diagnostic::write_atomically;
+use crate::data::{Epoch, Loader, Set, Sets, Split};
+use crate::diagnostic::{is_same_file, write_atomically};
 use crate::model::{ClassWeights, Model};
 use crate::weights::{Store, Values};
 
@@ -31,8 +31,11 @@ pub fn fit(mut model: Model, request: &Request, listener: Listener) -> Result<Ou
     // A folder that exists is claimed before it is read; a new one is made only for a run that starts.
     let lock = || request.directory.clone().lock();
     let claimed = request.directory.path.exists().then(lock).transpose()?;
-    let earlier = Earlier::find(&model, request)?;
-    let sets = Sets::open(&model)?;
+    let mut earlier = Earlier::find(&model, request)?;
+    let sets = match &mut earlier {
+        Some(earlier) => earlier.open_sets(&model, &request.directory)?,
+        None => request.open_sets(&model)?,
+    };
     if matches!(model.settings.class_weights, ClassWeights::Balanced) {
         model.settings.class_weights = ClassWeights::Given(balanced_weights(&sets.train)?);
     }
@@ -45,8 +48,14 @@ pub fn fit(mut model: Model, request: &Request, listener: Listener) -> Result<Ou
     prepare_copies(&model)?;
     let directory = claimed.map_or_else(lock, Ok)?;
 
+    let mut origin = Origin::new(&model, request.weights.as_ref());
     let mut state = match earlier {
-        Some(earlier) => earlier.restore(&model, &sets, &programs.optimizer, &directory)?,
+        Some(earlier) => {
+            if let Some(first) = Origin::read(&directory)? {
+                origin.pretrained = first.pretrained;
+            }
+            earlier.restore(&model, &programs.optimizer, &directory)?
+        }
         None => {
             let state = State::fresh(&model, &sets, &programs.optimizer, request, listener)?;
             if let Some(folder) = directory.set_aside_earlier_run()? {
@@ -55,6 +64,16 @@ pub fn fit(mut model: Model, request: &Request, listener: Listener) -> Result<Ou
             state
         }
     };
+    let copies = [&model.settings.save_path, &model.settings.save_best_path];
+    if let Some(base) = origin.pretrained.first()
+        && copies
+            .into_iter()
+            .flatten()
+            .any(|copy| is_same_file(copy, base))
+    {
+        directory.keep_base(base)?;
+    }
+    origin.write(&directory)?;
     state
         .store
         .allocate_state(programs.optimizer.state_names().len());
@@ -62,7 +81,11 @@ pub fn fit(mut model: Model, request: &Request, listener: Listener) -> Result<Ou
     let run = Run {
         model: &model,
         engine: Engine::new(request.threads)?,
-        fitted: sets.fitted,
+        metadata: Metadata {
+            fitted: sets.fitted,
+            recipe: Some(std::mem::take(&mut state.recipe)),
+            ..Metadata::default()
+        },
         unsaved: !directory.last().exists(),
         full_steps: 0,
         request,
@@ -116,7 +139,8 @@ struct Run<'a> {
     settings: Settings,
     programs: Programs,
     engine: Engine,
-    fitted: Fitted,
+    /// As of the latest checkpoint.
+    metadata: Metadata,
     state: State,
     /// Whether `state` is ahead of the last checkpoint.
     unsaved: bool,
@@ -139,6 +163,8 @@ impl Run<'_> {
         match trained.and_then(|ending| self.save_last().map(|()| ending)) {
             Ok(ending) => self.conclude(ending),
             Err(error) => {
+                // Rewritten data is the cause of whatever went wrong in reading it.
+                self.programs.training_feed.set.check_unchanged()?;
                 let cause = error.downcast::<Diverged>()?;
                 self.conclude(Ending::Diverged)?;
                 Err(self.divergence(&cause))
@@ -249,7 +275,8 @@ impl Run<'_> {
     }
 
     fn finish_epoch(&mut self, mut record: EpochRecord) -> Result<()> {
-        self.check_weights()?;
+        self.check_progress()?;
+        let mut has_rare_class = false;
         if let Some(validation) = &mut self.programs.validation {
             let store = &self.state.store;
             let evaluation = validation.run(self.model, &mut self.engine, store, self.listener)?;
@@ -258,9 +285,15 @@ impl Run<'_> {
                 bail!(Diverged(format!("the validation loss is {loss}")));
             }
             record.validation = evaluation.figures("valid_");
+            has_rare_class = evaluation.has_rare_class();
         }
         let State { resume, epochs, .. } = &mut self.state;
-        let improved = Best::improved(resume.best, &record, self.settings.best_metric);
+        let improved = Best::improved(
+            resume.best,
+            &record,
+            self.settings.best_metric,
+            has_rare_class,
+        );
         *epochs += 1;
         (resume.batch, resume.loss_sum) = (0, 0.0);
         resume.best = improved.or(resume.best);
@@ -285,8 +318,9 @@ impl Run<'_> {
 
     fn save_last(&mut self) -> Result<()> {
         if self.unsaved {
-            self.check_weights()?;
+            self.check_progress()?;
             self.state.resume.loss_scale = self.state.step.loss_scale;
+            self.state.resume.youth = self.state.store.youth();
             let copy = self.model.settings.save_path.as_deref();
             self.save(
                 &self.directory.last(),
@@ -298,25 +332,19 @@ impl Run<'_> {
         Ok(())
     }
 
-    fn save(&self, path: &Path, copy: Option<&Path>, resume: Option<Resume>) -> Result<()> {
-        let State { store, step, .. } = &self.state;
-        let metadata = Metadata {
-            seed: step.seed,
-            epoch: self.state.epochs,
-            steps: step.step,
-            untrained: step.step == 0 && !self.state.pretrained,
-            fitted: self.fitted.clone(),
-            forward_pass: resume
-                .is_none()
-                .then(|| self.state.resume.recipe.forward_pass()),
-            resume,
-        };
+    fn save(&mut self, path: &Path, copy: Option<&Path>, resume: Option<Resume>) -> Result<()> {
+        let (State { store, step, .. }, metadata) = (&self.state, &mut self.metadata);
+        (metadata.seed, metadata.steps) = (step.seed, step.step);
+        metadata.epoch = self.state.epochs;
+        metadata.untrained = step.step == 0 && !self.state.pretrained;
+        metadata.resume = resume;
         let mut paths = copy.into_iter().chain([path]);
         paths.try_for_each(|path| metadata.save(path, store, &self.programs.optimizer))
     }
 
-    /// A step with a finite loss can still have had gradients that were not.
-    fn check_weights(&self) -> Result<()> {
+    /// Refuses steps that were taken on other data, or whose gradients were not finite though the loss was.
+    fn check_progress(&self) -> Result<()> {
+        self.programs.training_feed.set.check_unchanged()?;
         // A fold, unlike `all`, is vectorized.
         let is_finite = |values: &Vec<f32>| {
             values

@@ -59,6 +59,8 @@ pub struct OutputScores {
     /// Errors of each named column, when there are several.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub columns: Vec<ColumnScores>,
+    #[serde(skip)]
+    pub has_rare_class: bool,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -185,6 +187,7 @@ impl<'a> Scorer<'a> {
             output: self.target.output.clone(),
             f1: self.mean_f1(),
             classes: self.class_scores(),
+            has_rare_class: self.has_rare_class(),
             ..OutputScores::default()
         };
         let right_rows = share(self.right_rows, self.rows);
@@ -205,6 +208,17 @@ impl<'a> Scorer<'a> {
         }
         scores.confusion = self.confusion;
         scores
+    }
+
+    /// Whether a class that occurs has less than half of an even share of the labels.
+    fn has_rare_class(&self) -> bool {
+        let counts = self.classes.iter().map(|class| class.labelled);
+        let mut present = counts.filter(|&count| count > 0);
+        let choices = match self.target.task {
+            Task::MultiLabel { .. } => 2,
+            _ => present.clone().count() as u64,
+        };
+        present.any(|count| 2 * count * choices < self.rows)
     }
 
     fn mean_f1(&self) -> Option<f64> {

@@ -4,9 +4,10 @@ use std::ops::Range;
 
 use anyhow::Result;
 
+use super::memory::within_memory;
 use super::{Event, Feed, Listener, Stage};
 use crate::compile::Options;
-use crate::cpu::{Engine, Inference};
+use crate::cpu::{Demand, Engine, Inference};
 use crate::ir::Graph;
 use crate::weights::{Store, WeightSpec};
 
@@ -26,12 +27,23 @@ impl Pass {
         options: &Options,
     ) -> Result<Self> {
         let full = Inference::fitting(lower, most_rows.min(samples), specs, options)?;
-        full.memory().check_machine()?;
         let remainder = match samples % full.rows() {
             0 => None,
             rows => Some(Inference::compile(&lower(rows)?, specs, options)?),
         };
         Ok(Self { full, remainder })
+    }
+
+    /// For a command that runs no other program. It refuses what the memory has no room for.
+    pub fn alone(compile: impl Fn(&Options) -> Result<Self>, options: &Options) -> Result<Self> {
+        within_memory(options, compile, |pass| pass.demands().collect())
+    }
+
+    pub(super) fn demands(&self) -> impl Iterator<Item = Demand> {
+        [&self.full]
+            .into_iter()
+            .chain(&self.remainder)
+            .map(Inference::demand)
     }
 
     /// Gives `visit` each batch's place in the set, and the graph's outputs for it.
@@ -63,6 +75,6 @@ impl Pass {
             done += rows;
             listener(Event::Progress { done, loss: None })?;
         }
-        Ok(())
+        feed.set.check_unchanged()
     }
 }

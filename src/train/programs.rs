@@ -2,34 +2,21 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 
 use super::evaluate::require_loss;
+use super::memory::{options, within_memory};
 use super::{Evaluator, Feed, Pass, Request};
 use crate::compile::{FrozenFront, Options};
-use crate::cpu::{Inference, MemoryUse, Training};
-use crate::data::{self, Set, Sets};
-use crate::ir::Graph;
+use crate::cpu::{Demand, Inference, MemoryUse, Training};
+use crate::data::{self, Fitted, Set, Sets};
+use crate::ir::{Graph, Id, Node, Op};
 use crate::layers::{Mode, Optimizer};
 use crate::model::Model;
 use crate::weights::Role;
 
 /// Past this, recomputing the frozen layers is kinder than filling the disk.
 const MOST_CACHE_BYTES: u64 = 8 << 30;
-
-/// How the model's settings ask for it to be compiled.
-pub fn options(model: &Model, threads: usize) -> Options {
-    let settings = &model.settings;
-    Options {
-        memory_limit: settings.memory_limit,
-        reserved_bytes: data::memory_bytes(model),
-        reuse_buffers: settings.memory_optimization,
-        swap_folder: settings.swap_folder.clone(),
-        half_activations: settings.half_activations,
-        threads,
-        ..Options::default()
-    }
-}
 
 /// Plans with the frozen front cut off, where it may be. If the memory limit refuses one half, the
 /// whole model is planned instead, so that the limit which the refusal names is enough for all of it.
@@ -51,19 +38,25 @@ pub fn memory_use(model: &Model, threads: usize) -> Result<MemoryUse> {
 }
 
 fn peak_memory(model: &Model, threads: usize, may_cut: bool) -> Result<MemoryUse> {
-    let (batch, options) = (model.settings.batch_size, options(model, threads));
+    let (batch, options) = (
+        model.settings.batch_size,
+        options(model, &Fitted::default(), threads)?,
+    );
     let optimizer = model.optimizer.clone().unwrap_or_default();
     let lowering = Lowering::cut(model, Mode::Train { batch }, batch, may_cut)?;
-    let training = lowering.training(batch, &optimizer, &options)?.memory();
+    let training = lowering.training(batch, &optimizer, &options)?.demand();
+    training.check_limit(options.memory_limit)?;
+    let training = training.actual;
     let Some(front) = &lowering.frozen_front else {
         return Ok(training);
     };
     let lower = |rows| Ok(front.split(&lowering.graph(rows)?, rows)?.front);
     let front = Inference::fitting(&lower, batch, &model.weights, &beside(&training, &options))?;
+    front.demand().check_limit(options.memory_limit)?;
     let caching = MemoryUse {
         optimizer: training.optimizer,
         data: training.data,
-        ..front.memory()
+        ..front.demand().actual
     };
     Ok(std::cmp::max_by_key(training, caching, MemoryUse::total))
 }
@@ -92,30 +85,51 @@ impl Programs {
         optimizer: Optimizer,
         request: &Request,
     ) -> Result<Self> {
+        let (options, folder) = (
+            options(model, &sets.fitted, request.threads)?,
+            &request.directory.path,
+        );
         cut_or_whole(model, |may_cut| {
-            Self::plan(model, sets, optimizer.clone(), request, may_cut)
+            let plan =
+                |options: &_| Self::plan(model, sets, optimizer.clone(), options, folder, may_cut);
+            within_memory(&options, plan, Self::demands)
         })
+    }
+
+    fn demands(&self) -> Vec<Demand> {
+        let training = self.training.iter().map(|(_, program)| program.demand());
+        let measuring = self
+            .validation
+            .iter()
+            .chain(&self.test)
+            .flat_map(Evaluator::demands);
+        training
+            .chain(self.training_feed.demands())
+            .chain(measuring)
+            .collect()
     }
 
     fn plan(
         model: &Model,
         sets: &Sets,
         optimizer: Optimizer,
-        request: &Request,
+        options: &Options,
+        folder: &Path,
         may_cut: bool,
     ) -> Result<Self> {
-        let (options, folder) = (options(model, request.threads), &request.directory.path);
         let (batch, samples) = (model.settings.batch_size, sets.train.len());
         let mut lowering = Lowering::cut(model, Mode::Train { batch }, samples, may_cut)?;
         let mut training = Vec::new();
         for batch in sets.train.training_rows(batch) {
             lowering.mode = Mode::Train { batch };
-            training.push((batch, lowering.training(batch, &optimizer, &options)?));
+            if batch == 1 {
+                refuse_statistics_of_one_value(model)?;
+            }
+            training.push((batch, lowering.training(batch, &optimizer, options)?));
         }
         lowering.mode = Mode::Train { batch };
         let largest = &training[0].1;
-        largest.memory().check_machine()?;
-        let options = beside(&largest.memory(), &options);
+        let options = beside(&largest.demand().actual, options);
         // With no more rows than training takes at once, measuring never sets the peak.
         let evaluator = |lowering: Lowering, set| {
             let feed = lowering.feed(set, &options, folder)?;
@@ -137,6 +151,29 @@ impl Programs {
             training,
         })
     }
+}
+
+/// One value is its own mean, so such a layer would pass on only its shift, and no gradient.
+fn refuse_statistics_of_one_value(model: &Model) -> Result<()> {
+    let graph = model.lower(Mode::Train { batch: 1 }, 1)?;
+    let has_one_value = |(_, node): &(Id, &Node)| {
+        matches!(&node.op, Op::Norm { axes, .. }
+            if axes.contains(&0) && axes.iter().all(|&axis| node.shape[axis] == 1))
+    };
+    let Some((id, _)) = graph.iter().find(has_one_value) else {
+        return Ok(());
+    };
+    let help = match model.settings.batch_size {
+        1 => "raise `batch_size`, or use layer_normalization",
+        _ => {
+            "an epoch's last batch has one sample; write `drop_last = true`, or change `batch_size`"
+        }
+    };
+    let message = format!(
+        "in a batch of 1, the batch normalization [{}] has one value to normalize, and cannot train",
+        graph.layer_name(id)
+    );
+    bail!(model.settings.keys.error("batch_size", message).help(help))
 }
 
 /// A model without trainable weights, such as a frozen one under `centroid_knn`, needs none.

@@ -1,11 +1,15 @@
-//! Everything that decides a run's weights, so that a resumed run can say what changed.
+//! Everything that decides a run's weights, so that a later command can say what has changed.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
+use crate::config::Remembered;
 use crate::data::{Set, Sets};
 use crate::model::{Model, SpeltKey};
+use crate::weights::file_digest;
 
 /// `[Model]` keys that decide how long a run lasts or what it costs, and not what it computes.
 const FREE_MODEL_KEYS: &[&str] = &[
@@ -48,7 +52,6 @@ const TRAINING_LAYER_KEYS: &[&str] = &[
     "print",
 ];
 const OTHER_THAN_LAYERS: &[&str] = &[
-    "model",
     "optimizer",
     "learningratescheduler",
     "train_set",
@@ -65,24 +68,59 @@ pub struct Recipe {
     defaults: BTreeSet<(String, String)>,
     /// Fingerprints, by set.
     data: BTreeMap<String, String>,
+    /// The digest of each `.tflite` file, by its layer.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    backbones: BTreeMap<String, String>,
+    /// The digest of the file that training started from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub base: Option<String>,
+    /// Those that concern the network; `Origin` has those that concern files.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub overrides: Vec<Remembered>,
+}
+
+/// Whether the key can change without a run's becoming another.
+pub fn is_free(section: &str, key: &str) -> bool {
+    section == "model" && (key.ends_with("path") || FREE_MODEL_KEYS.contains(&key))
+}
+
+/// Whether the key says where files are, or how they are read.
+pub fn concerns_files(it: &Remembered) -> bool {
+    is_path(&it.key) || it.section.ends_with("_set") || it.section == "dataset"
+}
+
+pub fn is_path(key: &str) -> bool {
+    key.ends_with("path") || ["backbone", "traindata", "validdata", "testdata"].contains(&key)
 }
 
 impl Recipe {
-    pub fn new(model: &Model, sets: &Sets) -> Self {
+    pub fn new(model: &Model, sets: &Sets, base: Option<&Path>) -> Result<Self> {
+        let mut backbones = BTreeMap::new();
+        for (layer, file) in model.tflite_backbones() {
+            backbones.insert(layer.to_owned(), file_digest(file)?);
+        }
+        let mut overrides = model.overrides.clone();
+        overrides.retain(|it| !is_free(&it.section, &it.key) && !concerns_files(it));
+        Ok(Self {
+            data: Self::fingerprints(sets),
+            backbones,
+            base: base.map(file_digest).transpose()?,
+            overrides,
+            ..Self::of_settings(model)
+        })
+    }
+
+    fn fingerprints(sets: &Sets) -> BTreeMap<String, String> {
         let sets = [
             ("training", Some(&sets.train)),
             ("validation", sets.valid.as_ref()),
         ];
         let print = |(name, set): (&str, Option<&Set>)| Some((name.to_owned(), set?.fingerprint()));
-        let data = sets.into_iter().filter_map(print).collect();
-        Self {
-            data,
-            ..Self::of_settings(model)
-        }
+        sets.into_iter().filter_map(print).collect()
     }
 
     /// The part that is known before any data is read.
-    pub fn of_settings(model: &Model) -> Self {
+    fn of_settings(model: &Model) -> Self {
         let mut sections = BTreeMap::<_, BTreeMap<_, _>>::new();
         let mut defaults = BTreeSet::new();
         for SpeltKey {
@@ -92,15 +130,15 @@ impl Recipe {
             is_added_default,
         } in model.spelt_out()
         {
-            // Files may move: the data is known by its fingerprint.
-            let is_free = key.ends_with("path")
+            // Files may move: they are known by their digests.
+            let is_left_out = key.ends_with("path")
                 || key == "buffer_size"
                 || section == "test_set"
-                || (section == "model" && FREE_MODEL_KEYS.contains(&key.as_str()));
+                || is_free(&section, &key);
             if is_added_default {
                 defaults.insert((section.clone(), key.clone()));
             }
-            if !is_free {
+            if !is_left_out {
                 sections.entry(section).or_default().insert(key, value);
             }
         }
@@ -111,24 +149,66 @@ impl Recipe {
         }
     }
 
+    /// One line for each edit since this was recorded that a resumed run cannot take.
+    pub fn changed_run(&self, model: &Model) -> Result<Vec<String>> {
+        let changes = Self::of_settings(model).changed_settings(self);
+        Ok([changes, self.changed_backbones(model)?].concat())
+    }
+
+    /// One line for each edit since this was recorded that changes what the weights compute.
+    pub fn changed_inference(&self, model: &Model) -> Result<Vec<String>> {
+        let (saved, mut now) = (
+            self.clone().forward_pass(),
+            Self::of_settings(model).forward_pass(),
+        );
+        // A best checkpoint of version 1 holds only its layers.
+        now.sections
+            .retain(|name, _| name != "model" || saved.sections.contains_key(name));
+        for (name, keys) in &mut now.sections {
+            // A new LoRA pair adds nothing, whatever its scale.
+            let had = |key| {
+                self.sections
+                    .get(name)
+                    .is_some_and(|keys| keys.contains_key(key))
+            };
+            if !had("lora_rank") && !had("lora_alpha") {
+                keys.remove("lora_alpha");
+            }
+        }
+        Ok([now.changed_settings(&saved), self.changed_backbones(model)?].concat())
+    }
+
+    fn changed_backbones(&self, model: &Model) -> Result<Vec<String>> {
+        let mut changes = Vec::new();
+        for (layer, file) in model.tflite_backbones() {
+            if let Some(before) = self.backbones.get(layer)
+                && let now = file_digest(file)?
+                && now != *before
+            {
+                changes.push(format!(
+                    "[{layer}] {} is another file: its SHA-256 was {before:.12}, and is now {now:.12}",
+                    file.display()
+                ));
+            }
+        }
+        Ok(changes)
+    }
+
     /// The part that decides what given weights compute.
-    pub fn forward_pass(&self) -> Self {
-        let mut sections = self.sections.clone();
-        sections.retain(|name, _| !OTHER_THAN_LAYERS.contains(&name.as_str()));
-        for keys in sections.values_mut() {
-            keys.retain(|key, _| {
-                !key.ends_with("_initializer") && !TRAINING_LAYER_KEYS.contains(&key.as_str())
+    fn forward_pass(mut self) -> Self {
+        self.sections
+            .retain(|name, _| !OTHER_THAN_LAYERS.contains(&name.as_str()));
+        for (name, keys) in &mut self.sections {
+            keys.retain(|key, _| match name.as_str() {
+                "model" => key == "input_layers",
+                _ => !key.ends_with("_initializer") && !TRAINING_LAYER_KEYS.contains(&key.as_str()),
             });
         }
-        Self {
-            sections,
-            defaults: self.defaults.clone(),
-            ..Self::default()
-        }
+        self
     }
 
     /// One line for each difference in the model file.
-    pub fn changed_settings(&self, saved: &Self) -> Vec<String> {
+    fn changed_settings(&self, saved: &Self) -> Vec<String> {
         let mut changes = Vec::new();
         for (section, before, now) in differences(&saved.sections, &self.sections) {
             let (Some(before), Some(now)) = (before, now) else {
@@ -153,12 +233,14 @@ impl Recipe {
     }
 
     /// One line for each set whose samples differ.
-    pub fn changed_data(&self, saved: &Self) -> Vec<String> {
+    pub fn changed_data(&self, sets: &Sets) -> Vec<String> {
         let describe = |(set, before, now): (&String, Option<&String>, Option<&String>)| {
             let [before, now] = [before, now].map(|print| print.map_or("none", String::as_str));
             format!("the {set} data was {before}, and is now {now}")
         };
-        differences(&saved.data, &self.data).map(describe).collect()
+        differences(&self.data, &Self::fingerprints(sets))
+            .map(describe)
+            .collect()
     }
 }
 

@@ -6,9 +6,10 @@ use std::ops::Deref;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use tracing::info;
 
-use super::EpochRecord;
-use crate::diagnostic::{TEMPORARY_PREFIX, write_atomically};
+use super::{EpochRecord, Origin};
+use crate::diagnostic::{TEMPORARY_PREFIX, is_same_file, write_atomically};
 
 /// More epochs than this are thinned out, so that a long run takes no more memory to report.
 const MOST_HISTORY: usize = 512;
@@ -40,6 +41,68 @@ impl RunDirectory {
 
     pub fn report(&self) -> PathBuf {
         self.path.join("report.html")
+    }
+
+    pub(super) fn origin(&self) -> PathBuf {
+        self.path.join("origin.json")
+    }
+
+    /// Copies of the pretrained file, under each extension that it may have.
+    fn bases(&self) -> [PathBuf; 2] {
+        ["started-from.bin", "started-from.safetensors"].map(|name| self.path.join(name))
+    }
+
+    /// The files that no other output may replace.
+    pub fn weight_files(&self) -> Vec<PathBuf> {
+        [[self.last(), self.best()], self.bases()].concat()
+    }
+
+    /// Copies the run's pretrained file, which is about to be replaced, unless it has been copied.
+    pub fn keep_base(&self, base: &Path) -> Result<()> {
+        let extension = base.extension().unwrap_or_default().to_ascii_lowercase();
+        let copy = self.path.join("started-from").with_extension(extension);
+        if !copy.exists() {
+            write_atomically(&copy, |file| {
+                Ok(io::copy(&mut File::open(base)?, file).map(drop)?)
+            })?;
+            info!(
+                "Kept the pretrained {} as {}",
+                base.display(),
+                copy.display()
+            );
+        }
+        Ok(())
+    }
+
+    /// The numbers of the subfolders that hold earlier runs, the latest first.
+    fn earlier_runs(&self) -> io::Result<Vec<u32>> {
+        let entries = fs::read_dir(&self.path)?.flatten();
+        let mut numbers: Vec<u32> = entries
+            .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+            .collect();
+        numbers.sort_by(|a, b| b.cmp(a));
+        Ok(numbers)
+    }
+
+    fn subfolder(&self, number: u64) -> Self {
+        Self {
+            path: self.path.join(number.to_string()),
+        }
+    }
+
+    /// Model files of one name share a default directory. This finds the latest run of this
+    /// one, if it has been moved aside.
+    pub fn latest_run_of(self, model_file: &Path) -> Result<Self> {
+        if !Origin::read(&self)?.is_some_and(|it| it.is_of_another(model_file)) {
+            return Ok(self);
+        }
+        for number in self.earlier_runs()? {
+            let earlier = self.subfolder(number.into());
+            if Origin::read(&earlier)?.is_some_and(|it| is_same_file(&it.model, model_file)) {
+                return Ok(earlier);
+            }
+        }
+        Ok(self)
     }
 
     /// Creates the folder if need be, and claims it until the result is dropped or the process dies.
@@ -104,16 +167,20 @@ impl LockedRun {
         if files.is_empty() {
             return Ok(None);
         }
-        let moved = || -> io::Result<PathBuf> {
-            let entries = fs::read_dir(&self.path)?.flatten();
-            let numbers = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-            let highest: u32 = numbers.max().unwrap_or(0);
-            let folder = self.path.join((u64::from(highest) + 1).to_string());
-            fs::create_dir(&folder)?;
+        let origin = Origin::read(self).ok().flatten();
+        files.extend(self.bases().into_iter().filter(|file| file.exists()));
+        let moved = || -> Result<PathBuf> {
+            let highest = self.earlier_runs()?.first().copied().unwrap_or(0);
+            let folder = self.subfolder(u64::from(highest) + 1);
+            fs::create_dir(&folder.path)?;
+            origin.map(|origin| origin.write(&folder)).transpose()?;
             for file in files {
-                fs::rename(&file, folder.join(file.file_name().unwrap_or_default()))?;
+                fs::rename(
+                    &file,
+                    folder.path.join(file.file_name().unwrap_or_default()),
+                )?;
             }
-            Ok(folder)
+            Ok(folder.path)
         };
         let context = || format!("cannot move the earlier run in {}", self.path.display());
         moved().map(Some).with_context(context)

@@ -15,7 +15,7 @@ pub const MODEL_KEYS: Table = &[
     Property::new(
         "best_metric",
         Kind::Choice(Metric::NAMES),
-        "The validation figure that picks the best epoch; by default accuracy, else loss.",
+        "The validation figure that picks the best epoch; by default accuracy, f1 if a class is rare, else loss.",
     ),
     Property::new(
         "early_stopping_patience",
@@ -38,7 +38,7 @@ pub const MODEL_KEYS: Table = &[
 const VALIDATION_KEYS: [&str; 2] = ["best_metric", "early_stopping_patience"];
 
 pub struct Settings {
-    pub best_metric: Metric,
+    pub best_metric: Option<Metric>,
     pub patience: Option<usize>,
     pub save_every_steps: Option<usize>,
 }
@@ -61,10 +61,9 @@ impl Settings {
         let fits = |metric: &Metric| metric.applies_to(validated.unwrap_or_default());
         let fitting: Vec<_> = Metric::ALL.into_iter().filter(fits).collect();
         let best_metric = match keys.get::<Option<&str>>("best_metric") {
-            None if fitting.contains(&Metric::Accuracy) => Metric::Accuracy,
-            None => Metric::Loss,
+            None => None,
             Some(name) => match fitting.iter().find(|metric| metric.name() == name) {
-                Some(&metric) => metric,
+                Some(&metric) => Some(metric),
                 None => {
                     let names: Vec<_> = fitting.iter().map(|metric| metric.name()).collect();
                     let error =

@@ -1,8 +1,9 @@
 //! Where a run starts from: fresh weights, given ones, or its own last checkpoint.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use tracing::{info, warn};
 
 use super::checkpoint::{Metadata, Resume};
@@ -10,7 +11,7 @@ use super::recipe::Recipe;
 use super::run_directory::LockedRun;
 use super::{Event, Listener, RunDirectory};
 use crate::cpu::{LossScale, StepState};
-use crate::data::Sets;
+use crate::data::{Basis, Sets};
 use crate::layers::{Loss, Optimizer};
 use crate::model::Model;
 use crate::weights::{self, Initializer, LoadOptions, Loaded, Role, Store};
@@ -31,6 +32,19 @@ pub struct WeightFiles {
     pub base: PathBuf,
     /// Replaces some of the base's weights.
     pub adapter: Option<PathBuf>,
+}
+
+impl Request {
+    /// The data of a fresh run, prepared as its starting weights expect.
+    pub(super) fn open_sets(&self, model: &Model) -> Result<Sets> {
+        let metadata = self
+            .weights
+            .as_ref()
+            .map(WeightFiles::metadata)
+            .transpose()?;
+        let basis = metadata.flatten().map(|saved| Basis::Earlier(saved.fitted));
+        Sets::open_on(basis.unwrap_or(Basis::Nothing), model)
+    }
 }
 
 impl WeightFiles {
@@ -61,6 +75,7 @@ pub struct State {
     pub epochs: usize,
     /// Whether training began from weights that a file gave.
     pub pretrained: bool,
+    pub recipe: Recipe,
     pub resume: Resume,
 }
 
@@ -68,6 +83,7 @@ pub struct State {
 pub struct Earlier {
     metadata: Metadata,
     resume: Resume,
+    recipe: Recipe,
 }
 
 impl Earlier {
@@ -85,42 +101,49 @@ impl Earlier {
             return Ok(None);
         }
         let mut metadata = Metadata::read(&path)?.unwrap_or_default();
-        let Some(resume) = metadata.resume.take() else {
+        let Some((resume, recipe)) = metadata.resume.take().zip(metadata.recipe.take()) else {
             bail!(
                 "{} holds weights, but no run to resume\nhelp: start from them with --weights",
                 path.display()
             );
         };
-        let mut changes = Recipe::of_settings(model).changed_settings(&resume.recipe);
+        let mut changes = recipe.changed_run(model)?;
         if let Some(seed) = request.seed.filter(|&seed| seed != metadata.seed) {
             changes.push(format!("the seed was {}, and is now {seed}", metadata.seed));
         }
         refuse_changes(&path, &changes)?;
-        Ok(Some(Self { metadata, resume }))
+        Ok(Some(Self {
+            metadata,
+            resume,
+            recipe,
+        }))
     }
 
-    pub fn restore(
-        self,
-        model: &Model,
-        sets: &Sets,
-        optimizer: &Optimizer,
-        run: &LockedRun,
-    ) -> Result<State> {
-        let Self { metadata, resume } = self;
+    /// The run's data, read as it was at the start.
+    pub fn open_sets(&mut self, model: &Model, run: &RunDirectory) -> Result<Sets> {
+        let sets = Sets::open_on(
+            Basis::Same(std::mem::take(&mut self.metadata.fitted)),
+            model,
+        )
+        .with_context(|| format!("cannot resume from {}", run.last().display()))?;
+        refuse_changes(&run.last(), &self.recipe.changed_data(&sets))?;
+        Ok(sets)
+    }
+
+    pub fn restore(self, model: &Model, optimizer: &Optimizer, run: &LockedRun) -> Result<State> {
+        let Self {
+            metadata,
+            resume,
+            recipe,
+        } = self;
         let path = run.last();
-        let mut changes = Recipe::new(model, sets).changed_data(&resume.recipe);
-        let refitted = sets.fitted.changes_since(&metadata.fitted);
-        if changes.is_empty() && !refitted.is_empty() {
-            changes.push("the data has other class names, columns or categories".to_owned());
-            changes.extend(refitted);
-        }
-        refuse_changes(&path, &changes)?;
         let state_names = optimizer.state_names();
         let options = LoadOptions {
             state_names,
             ..LoadOptions::default()
         };
-        let loaded = weights::load(&path, &model.weights, &options)?;
+        let mut loaded = weights::load(&path, &model.weights, &options)?;
+        loaded.store.set_youth(&resume.youth);
         ensure!(
             loaded.has_state,
             "{} lacks the optimizer's state",
@@ -141,6 +164,7 @@ impl Earlier {
             },
             epochs: metadata.epoch,
             pretrained: !metadata.untrained,
+            recipe,
             resume,
         })
     }
@@ -175,21 +199,6 @@ fn warn_of_frozen_noise(model: &Model) {
     }
 }
 
-/// The weights fit by their shapes alone, whatever each input and output stood for.
-fn warn_of_other_meanings(sets: &Sets, files: &WeightFiles) -> Result<()> {
-    let saved = files.metadata()?.unwrap_or_default();
-    let changes = sets.fitted.changes_since(&saved.fitted);
-    if !changes.is_empty() {
-        warn!(
-            "{} was trained on other columns or classes, so what it learnt of them is misplaced:\n  {}\n\
-             help: if the task is the same, restore the earlier names and order (`columns` sets the order)",
-            files.base.display(),
-            changes.join("\n  ")
-        );
-    }
-    Ok(())
-}
-
 impl State {
     pub fn fresh(
         model: &Model,
@@ -209,14 +218,8 @@ impl State {
             },
             epochs: 0,
             pretrained: request.weights.is_some(),
-            resume: Resume {
-                batch: 0,
-                loss_sum: 0.0,
-                loss_scale,
-                best: None,
-                last_epoch: None,
-                recipe: Recipe::new(model, sets),
-            },
+            recipe: Recipe::new(model, sets, request.weights.as_ref().map(|it| &*it.base))?,
+            resume: Resume::new(loss_scale),
         };
         let has_centroids = model
             .labels
@@ -228,16 +231,22 @@ impl State {
             );
         }
         match &request.weights {
-            Some(files) => {
-                state.load(model, optimizer, files, listener)?;
-                warn_of_other_meanings(sets, files)?;
-            }
+            Some(files) => state.load(model, optimizer, files, listener)?,
             None => {
                 warn_of_frozen_noise(model);
                 state.store = Store::initialize(&model.weights, seed);
+                state.start_statistics(|_| true);
             }
         }
         Ok(state)
+    }
+
+    /// Statistics that no file gave say nothing of the data, so the first batch replaces them.
+    fn start_statistics(&mut self, is_new: impl Fn(&String) -> bool) {
+        let specs = self.store.weights.iter().map(|weight| &weight.spec);
+        let new = specs.filter(|spec| spec.role == Role::Statistic && is_new(&spec.name));
+        let youth = new.map(|spec| (spec.name.clone(), 1.0)).collect();
+        self.store.set_youth(&youth);
     }
 
     fn load(
@@ -265,6 +274,8 @@ impl State {
             listener(Event::Pretrained(report))?;
         }
         self.store = loaded.store;
+        let new = HashSet::<_>::from_iter(loaded.report.iter().flat_map(|report| &report.new));
+        self.start_statistics(|name| new.contains(name));
         if !continues {
             return Ok(());
         }

@@ -9,8 +9,8 @@ mod store;
 
 pub use dtype::TensorType;
 pub use files::{
-    Format, LoadOptions, Loaded, Progress, Report, check_bin, load, read_metadata, save_adapter,
-    save_bin, save_checkpoint,
+    Format, LoadOptions, Loaded, Progress, Report, check_bin, file_digest, load, read_metadata,
+    save_adapter, save_bin, save_checkpoint,
 };
 pub use initializer::Initializer;
 pub use packed::Packed;

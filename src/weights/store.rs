@@ -1,9 +1,10 @@
 //! The values of a model's weights, and their optimizer state.
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 
 use super::initializer::Sampler;
-use super::{Initializer, Packed, WeightSpec};
+use super::{Initializer, Packed, Role, WeightSpec};
 
 /// Indexed by `ParamRef::weight`.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -15,7 +16,7 @@ pub struct Store {
 pub struct Weight {
     pub spec: WeightSpec,
     pub values: Values,
-    /// The optimizer's slots, in the order of `spec.shape`; `ParamRef::slot` 1 is the first.
+    /// The optimizer's slots, or a statistic's youth, in the order of `spec.shape`; `ParamRef::slot` 1 is the first.
     pub state: Vec<Vec<f32>>,
 }
 
@@ -43,6 +44,28 @@ impl Store {
         {
             let size = weight.spec.size();
             weight.state.resize_with(slots, || vec![0.0; size]);
+        }
+    }
+
+    /// By name, how fast the statistics that started fresh still follow the batch: from 1 toward 0.
+    pub fn youth(&self) -> BTreeMap<String, f32> {
+        let youth = |weight: &Weight| {
+            let youth = *weight.state.first()?.first()?;
+            (weight.spec.role == Role::Statistic && youth > 0.0)
+                .then(|| (weight.spec.name.clone(), youth))
+        };
+        self.weights.iter().filter_map(youth).collect()
+    }
+
+    /// Training needs it. A statistic that is left out has the youth 0.
+    pub fn set_youth(&mut self, youth: &BTreeMap<String, f32>) {
+        for Weight { spec, state, .. } in &mut self.weights {
+            if spec.role == Role::Statistic {
+                *state = vec![vec![
+                    youth.get(&spec.name).copied().unwrap_or(0.0);
+                    spec.size()
+                ]];
+            }
         }
     }
 }

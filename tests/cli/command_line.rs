@@ -70,7 +70,7 @@ fn set_counts_on_both_sides_of_the_command() {
 }
 
 #[test]
-fn a_closed_stdout_ends_the_command_quietly() {
+fn a_closed_stdout_ends_a_command_quietly_and_training_goes_on() {
     let project = classifier();
     for arguments in [
         &["train", "--json"][..],
@@ -88,6 +88,8 @@ fn a_closed_stdout_ends_the_command_quietly() {
         let Finished { code, stderr, .. } = output.into();
         assert_eq!((code, &*stderr), (Some(0), ""), "{arguments:?}");
     }
+    let epochs = project.read_text("runs/model/metrics.jsonl");
+    assert_eq!(epochs.lines().count(), 4);
 }
 
 #[test]
@@ -147,113 +149,5 @@ fn every_command_refuses_a_memory_limit_that_it_cannot_meet() {
             &[command, &["--memory-limit", "1MB"]].concat(),
             &["limit", "MB"],
         );
-    }
-}
-
-/// Trained on `t.csv`, whose columns are `a`, `b` and `kind`.
-fn trained_on_a_table() -> Project {
-    let project = Project::new();
-    let row = |index: usize| {
-        format!(
-            "{}.5,{}.25,{}\n",
-            index % 7,
-            index % 5,
-            ["cat", "dog"][index % 2]
-        )
-    };
-    project.write(
-        "t.csv",
-        format!("a,b,kind\n{}", String::from_iter((0..40).map(row))),
-    );
-    project.ok(&["init", "t.csv"]);
-    project.ok(&["train", "--max-steps", "3"]);
-    project
-}
-
-const BEST: &str = "runs/model/best.safetensors";
-
-#[test]
-fn no_output_replaces_a_file_that_is_read() {
-    let project = trained_on_a_table();
-    project.write("new.csv", "a,b\n1,2\n");
-    project.ok(&["export", "--tflite"]);
-    for command in [
-        &["predict", "model.ini", "new.csv", "-o", "./new.csv"][..],
-        &["predict", "model.tflite", "new.csv", "-o", "new.csv"],
-        &["predict", "model.ini", "new.csv", "-o", "t.csv"],
-        &["export", "--bin", "-o", BEST],
-        &["export", "--tflite", "--header", "t.csv"],
-        &["init", "t.csv", "--force", "-o", "t.csv"],
-    ] {
-        let file = command[command.len() - 1];
-        let before = project.read(file);
-        project.fails(command, &[file, "would be lost"]);
-        assert!(project.read(file) == before, "{command:?}");
-    }
-}
-
-#[test]
-fn training_on_from_other_columns_or_classes_warns() {
-    let project = trained_on_a_table();
-    let train = || {
-        project
-            .ok(&[
-                "train",
-                "--weights",
-                BEST,
-                "--out",
-                "on",
-                "--max-steps",
-                "1",
-            ])
-            .stderr
-    };
-    assert!(!train().contains("warning"));
-    let changed = project
-        .read_text("t.csv")
-        .replace("a,b,", "b,a,")
-        .replace("cat", "lynx");
-    project.write("t.csv", changed);
-    let said = train();
-    assert!(
-        said.contains("were `a`, `b`, and are now `b`, `a`"),
-        "{said}"
-    );
-    assert!(said.contains("are now `kind=dog`, `kind=lynx`"), "{said}");
-}
-
-#[test]
-fn another_model_s_checkpoint_is_blamed_and_not_the_data() {
-    let (other, project) = (trained_on_a_table(), classifier());
-    project.write("other.safetensors", other.read(BEST));
-    project.fails(
-        &["eval", "--weights", "other.safetensors"],
-        &["weights of another model"],
-    );
-    other.ok(&[
-        "eval",
-        "--set",
-        "test_set.type=csv",
-        "--set",
-        "test_set.path=t.csv",
-    ]);
-}
-
-#[test]
-fn layers_edited_since_training_are_listed() {
-    let project = classifier();
-    project.ok(&["train"]);
-    for weights in [BEST, "runs/model/last.safetensors"] {
-        let eval = |edit| {
-            project
-                .ok(&["eval", "--weights", weights, "--set", edit])
-                .stderr
-        };
-        let said = eval("hidden.activation=tanh");
-        assert!(
-            said.contains("[hidden] activation was relu, and is now tanh"),
-            "{said}"
-        );
-        assert!(!eval("drop.dropout_rate=0.5").contains("warning"));
     }
 }

@@ -263,7 +263,13 @@ fn a_new_head_is_reported_and_another_trunk_is_refused() {
     );
     assert!(printed.contains("2: out/weight, out/bias"), "{printed}");
     project.fails(
-        &["eval", "--weights", "five.safetensors"],
+        &[
+            "eval",
+            "--weights",
+            "five.safetensors",
+            "--set",
+            "out.unit=3",
+        ],
         &["[12, 5]", "[12, 3]"],
     );
     let wider = [

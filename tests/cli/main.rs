@@ -14,10 +14,13 @@ mod language;
 mod media;
 mod memory;
 mod metrics;
+mod outputs;
 mod passes;
+mod provenance;
 mod quantize;
 mod resume;
 mod samples;
+mod statistics;
 mod training;
 
 use std::fs;
@@ -95,6 +98,14 @@ impl Project {
         finished
     }
 
+    /// Runs a line of shell, in which `$0` is the executable.
+    #[cfg(unix)]
+    fn shell(&self, script: &str) -> Finished {
+        let mut command = Command::new("sh");
+        command.args(["-c", script, env!("CARGO_BIN_EXE_trainer")]);
+        command.current_dir(self.path("")).output().unwrap().into()
+    }
+
     /// Runs a command with `--json`, which must succeed, and returns its lines.
     #[track_caller]
     fn json(&self, arguments: &[&str]) -> Vec<Value> {
@@ -127,6 +138,11 @@ impl From<Output> for Finished {
             stderr: String::from_utf8(output.stderr).unwrap(),
         }
     }
+}
+
+/// Arguments that have no spaces in them.
+fn words(line: &str) -> Vec<&str> {
+    line.split_whitespace().collect()
 }
 
 fn json_lines(text: &str) -> Vec<Value> {

@@ -1,7 +1,8 @@
 //! A run that is stopped in any way goes on to the same bits as an unbroken one.
 
-use std::io::{BufRead, BufReader, Read};
-use std::process::{Child, Command, Stdio};
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::process::{Child, Stdio};
 use std::time::Duration;
 
 use serde_json::Value;
@@ -216,18 +217,58 @@ fn kills_with_clips() {
 
 #[cfg(unix)]
 #[test]
-fn ctrl_c_saves_and_exits_with_130() {
-    let project = classifier();
-    let child = start_endless_run(&project);
-    let signal = format!("kill -INT {}", child.id());
-    assert!(
-        Command::new("sh")
-            .args(["-c", &signal])
-            .status()
-            .unwrap()
-            .success()
+fn a_signal_saves_and_sets_the_exit_status() {
+    for (signal, status) in [("INT", 130), ("TERM", 143), ("HUP", 129)] {
+        let project = classifier();
+        let child = start_endless_run(&project);
+        project.shell(&format!("kill -{signal} {}", child.id()));
+        let stopped = Finished::from(child.wait_with_output().unwrap());
+        assert_eq!(stopped.code, Some(status));
+        assert!(stopped.stderr.contains("Saved in"), "{}", stopped.stderr);
+        assert_ends_as_unbroken(&project);
+    }
+}
+
+#[cfg(unix)]
+#[test]
+fn a_run_under_nohup_outlives_a_hangup() {
+    let stopped = classifier().shell(
+        "nohup \"$0\" train -q --set Model.epochs=1000000 & run=$!
+         until [ -e runs/model/last.safetensors ] || ! kill -0 $run; do sleep 0.01; done
+         kill -HUP $run; sleep 0.3; kill -TERM $run; wait $run",
     );
-    assert_eq!(child.wait_with_output().unwrap().status.code(), Some(130));
+    assert_eq!(stopped.code, Some(143), "{}", stopped.stderr);
+}
+
+#[test]
+fn data_that_is_rewritten_ends_the_run_and_spoils_no_checkpoint() {
+    for file in ["train.dat", "valid.dat"] {
+        let project = classifier();
+        let (child, original) = (start_endless_run(&project), project.read(file));
+        let mut data = File::options()
+            .write(true)
+            .open(project.path(file))
+            .unwrap();
+        data.write_all(bytemuck::cast_slice(&labelled(9, 30)))
+            .unwrap();
+        let stopped = Finished::from(child.wait_with_output().unwrap());
+        assert_eq!(stopped.code, Some(1));
+        assert!(
+            stopped.stderr.contains(&format!("{file} was rewritten")),
+            "{}",
+            stopped.stderr
+        );
+        project.write(file, original);
+        assert_ends_as_unbroken(&project);
+    }
+}
+
+#[test]
+fn fresh_batch_statistics_resume() {
+    let project = classifier();
+    let norm = "[norm]\ntype = batch_normalization\n[drop]";
+    project.write("model.ini", CLASSIFIER.replace("[drop]", norm));
+    project.ok(&["train", "--max-steps", "8"]);
     assert_ends_as_unbroken(&project);
 }
 
@@ -238,15 +279,12 @@ fn a_full_disk_keeps_the_previous_checkpoint() {
     project.ok(&["train", "--set", "Model.epochs=1"]);
     let saved = project.read("runs/model/last.safetensors");
     // A limit on the size of files makes a write fail part-way, as a full disk does.
-    let script = "trap '' XFSZ; ulimit -f 4; exec \"$0\" train --resume";
-    let mut command = Command::new("sh");
-    command.args(["-c", script, env!("CARGO_BIN_EXE_trainer")]);
-    let failed = Finished::from(command.current_dir(project.path("")).output().unwrap());
+    let failed = project.shell("trap '' XFSZ; ulimit -f 4; exec \"$0\" train --resume");
     assert_eq!(failed.code, Some(1));
     assert!(
         failed
             .stderr
-            .contains("cannot write runs/model/last.safetensors"),
+            .contains("cannot write runs/model/best.safetensors"),
         "{}",
         failed.stderr
     );

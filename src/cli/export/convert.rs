@@ -12,7 +12,8 @@ use super::report::Report;
 use super::runner::Machine;
 use super::samples::Samples;
 use super::{Args, Batch, Quantization};
-use crate::cli::{Globals, destination, load, tflite_predict};
+use crate::cli::{Globals, destination, tflite_predict};
+use crate::cpu::check_peak;
 use crate::diagnostic::write_atomically;
 use crate::ir::{Op, Unary};
 use crate::model::Model;
@@ -34,15 +35,10 @@ pub fn run(args: &Args, globals: &Globals) -> Result<()> {
         (0.0..=100.0).contains(&options.tolerance),
         "--tolerance is a percentage, from 0 to 100"
     );
-    if globals.memory_limit.is_some() {
-        tracing::warn!(
-            "--memory-limit does not apply to export, which holds the whole file in memory"
-        );
-    }
-    let mut model = load::frozen_model(&args.model, globals)?;
-    model.settings.memory_limit = None;
-    let path = checked_destination(args, &model)?;
-    let mut chosen = args.weights.choose(&model)?;
+    let mut trained = args.weights.open(&args.model, globals)?.frozen();
+    trained.model.settings.memory_limit = None;
+    let path = checked_destination(args, &trained.sources())?;
+    let (model, mut chosen) = trained.choose()?;
     chosen.metadata.fitted.assume_sound(&model);
     let subject = Subject::new(&model, &chosen.metadata.fitted, options)?;
     let ids = subject.fitted.id_lists();
@@ -101,6 +97,8 @@ pub fn run(args: &Args, globals: &Globals) -> Result<()> {
     }
 
     let Written { bytes, file } = written;
+    // The whole file is built in memory, so no plan can lower this.
+    check_peak(globals.memory_limit)?;
     write_atomically(&path, |out| Ok(out.write_all(&bytes)?))?;
     if let Some(header) = &options.header {
         let stem = header.file_stem().unwrap_or_default().to_string_lossy();
@@ -128,16 +126,15 @@ pub fn run(args: &Args, globals: &Globals) -> Result<()> {
     report.print(globals)
 }
 
-fn checked_destination(args: &Args, model: &Model) -> Result<PathBuf> {
-    let sources = args.weights.sources(model);
-    let path = args.destination("tflite", &sources)?;
+fn checked_destination(args: &Args, sources: &[PathBuf]) -> Result<PathBuf> {
+    let path = args.destination("tflite", sources)?;
     let mut taken = vec![("-o", absolute(&path)?)];
     for (option, file) in [
         ("--header", &args.options.header),
         ("--ids", &args.options.ids),
     ] {
         let Some(file) = file else { continue };
-        destination::check(file, option, &sources)?;
+        destination::check(file, option, sources)?;
         let file = absolute(file)?;
         if let Some((other, _)) = taken.iter().find(|(_, other)| *other == file) {
             bail!("{option} and {other} name the same file");

@@ -19,11 +19,10 @@ use clap::{ArgGroup, ValueEnum};
 use serde::Serialize;
 use serde_json::json;
 
-use super::load::{self, WeightArgs};
+use super::load::{Trained, WeightArgs};
 use super::output::{print_json, print_line};
 use super::{Globals, destination};
-use crate::diagnostic::write_atomically;
-use crate::model::Model;
+use crate::diagnostic::{is_same_file, write_atomically};
 use crate::weights;
 
 pub use describe::Reading;
@@ -166,11 +165,11 @@ pub fn run(args: Args, globals: &Globals) -> Result<()> {
     if args.tflite {
         return convert::run(&args, globals);
     }
-    let model = load::model(&args.model, globals)?;
+    let trained = args.weights.open(&args.model, globals)?;
     let path = if args.ini {
-        write_ini(&model, &args)?
+        write_ini(&trained, &args)?
     } else {
-        write_weights(&model, &args)?
+        write_weights(trained, &args)?
     };
     let bytes = path.metadata()?.len();
     match globals.json {
@@ -180,21 +179,26 @@ pub fn run(args: Args, globals: &Globals) -> Result<()> {
     }
 }
 
-fn write_ini(model: &Model, args: &Args) -> Result<PathBuf> {
-    let path = args.destination("full.ini", &args.weights.sources(model))?;
+fn write_ini(trained: &Trained, args: &Args) -> Result<PathBuf> {
+    let path = args.destination("full.ini", &trained.sources())?;
     let absolute = std::path::absolute(&path)?;
-    let text = model.to_ini(absolute.parent().context("-o names no file")?);
+    let text = trained
+        .model
+        .to_ini(absolute.parent().context("-o names no file")?);
     write_atomically(&path, |file| Ok(file.write_all(text.as_bytes())?))?;
     Ok(path)
 }
 
-fn write_weights(model: &Model, args: &Args) -> Result<PathBuf> {
+fn write_weights(mut trained: Trained, args: &Args) -> Result<PathBuf> {
     let (extension, format) = if args.bin {
         ("bin", weights::Format::Bin)
     } else {
         ("adapter.safetensors", weights::Format::Safetensors)
     };
-    let path = args.destination(extension, &args.weights.sources(model))?;
+    // NNTrainer's users keep one .bin, and write the tuned weights back to it. A copy is kept.
+    let base = (args.bin && !trained.pretrained.is_empty()).then(|| trained.pretrained.remove(0));
+    let path = args.destination(extension, &trained.sources())?;
+    let directory = trained.directory.clone();
     anyhow::ensure!(
         weights::Format::of(&path)
             .ok()
@@ -202,8 +206,11 @@ fn write_weights(model: &Model, args: &Args) -> Result<PathBuf> {
         "{} would be read back as another format; end its name in .{extension}",
         path.display()
     );
-    let chosen = args.weights.choose(model)?;
-    let store = chosen.load(model)?;
+    let (model, chosen) = trained.choose()?;
+    let store = chosen.load(&model)?;
+    if let Some(base) = base.filter(|base| is_same_file(base, &path)) {
+        directory.keep_base(&base)?;
+    }
     if args.bin {
         let adam = model
             .optimizer
@@ -211,7 +218,7 @@ fn write_weights(model: &Model, args: &Args) -> Result<PathBuf> {
             .is_some_and(|it| it.name() == "adam");
         weights::save_bin(&path, &store, Some(chosen.metadata.progress()), adam)?;
     } else {
-        weights::save_adapter(&path, &store, &serde_json::to_value(&chosen.metadata)?)?;
+        chosen.metadata.save_adapter(&path, &store)?;
     }
     Ok(path)
 }

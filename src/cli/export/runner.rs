@@ -42,7 +42,7 @@ impl Machine {
     pub fn compile_model(&self, subject: &Subject) -> Result<Inference> {
         let graph = subject.model.lower(Mode::Infer, self.rows)?;
         let inference = Inference::compile(&graph, &subject.model.weights, &self.options)?;
-        inference.memory().check_machine()?;
+        inference.demand().check(&self.options)?;
         Ok(inference)
     }
 

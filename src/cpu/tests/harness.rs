@@ -174,6 +174,7 @@ impl<'a> Case<'a> {
     pub fn store(&self, optimizer: &Optimizer) -> Store {
         let mut store = Store::initialize(&self.specs, 0);
         store.allocate_state(optimizer.state_names().len());
+        store.set_youth(&Default::default());
         store
     }
 

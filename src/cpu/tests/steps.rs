@@ -77,7 +77,13 @@ fn the_bits_do_not_depend_on_threads_or_swapping() {
             "{setup:?}"
         );
     }
-    let activations = |setup: &Setup| case.training(&adam, setup).unwrap().memory().activations;
+    let activations = |setup: &Setup| {
+        case.training(&adam, setup)
+            .unwrap()
+            .demand()
+            .actual
+            .activations
+    };
     assert!(activations(&swapping) < activations(&setup(2)) / 2);
 }
 
@@ -131,7 +137,7 @@ fn the_gradient_through_a_long_filter_takes_little_memory() {
         .training(&momentum(), &setup(1))
         .unwrap();
     let result_bytes = 4 * 4000 * 32;
-    assert!(training.memory().activations < 4 * result_bytes);
+    assert!(training.demand().actual.activations < 4 * result_bytes);
 }
 
 #[test]
@@ -179,7 +185,8 @@ fn half_activations_save_memory_and_the_loss_scale_backs_off() {
     let activations = |setup: &Setup| {
         case.training(&momentum(), setup)
             .unwrap()
-            .memory()
+            .demand()
+            .actual
             .activations
     };
     assert!(activations(&half) < activations(&setup(2)));

@@ -6,6 +6,7 @@ mod clips;
 mod damaged;
 mod loading;
 mod media;
+mod splits;
 mod table_forms;
 mod tables;
 

@@ -40,6 +40,9 @@ fn run(graph: &Graph, store: &Store, inputs: &[&[f32]]) -> Vec<Vec<f32>> {
     let source = |node: &Node| -> Vec<f64> {
         let values = match node.op {
             Op::Input(slot) => inputs[slot].to_vec(),
+            Op::Param(param) if param.slot > 0 => {
+                vec![0.0; store.weights[param.weight].spec.size()]
+            }
             Op::Param(param) => store.weights[param.weight].to_floats().into_owned(),
             Op::Random(stream) => (0..node.size() as u32)
                 .map(|index| RandomStream::new(1, 0, stream).at(index))

@@ -165,8 +165,13 @@ fn frozen_batch_norm_leaves_its_statistics_alone() {
         .lower(Mode::Train { batch: 2 }, 2)
         .unwrap();
     assert_eq!(
-        Vec::from_iter(graph.updates.iter().map(|(param, _)| param.weight)),
-        [6, 7]
+        Vec::from_iter(
+            graph
+                .updates
+                .iter()
+                .map(|(param, _)| (param.weight, param.slot))
+        ),
+        [(6, 0), (6, 1), (7, 0)]
     );
 }
 

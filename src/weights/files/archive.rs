@@ -1,18 +1,20 @@
 //! The `.safetensors` container, with our version and checksum in its metadata.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use safetensors::tensor::{Dtype, Metadata, TensorInfo};
+use serde::Serialize;
 use serde_json::{Map, Value, json};
 
 use super::floats::{Element, Floats, read_vec, seek};
 use crate::diagnostic::write_atomically;
 
-const VERSION: &str = "1";
+const VERSION: u32 = 2;
 const VERSION_KEY: &str = "trainer.format_version";
 /// The CRC-32 of the whole file, taken with `BLANK_CHECKSUM` in this value's place.
 const CHECKSUM_KEY: &str = "trainer.checksum";
@@ -35,7 +37,9 @@ pub fn write(path: &Path, mut entries: Vec<Entry>, metadata: &[(&str, String)]) 
     // Wider elements first, so that every tensor is aligned.
     entries.sort_by_key(|entry| Reverse(entry.dtype.bitsize()));
     let write_with = |checksum: &str, out: &mut dyn Write| {
-        out.write_all(&header(&entries, metadata, checksum))?;
+        let header = header(&entries, metadata, checksum)?;
+        out.write_all(&(header.len() as u64).to_le_bytes())?;
+        out.write_all(&header)?;
         entries.iter().try_for_each(|entry| (entry.write)(out))
     };
     let mut checksum = Checksum::default();
@@ -43,12 +47,18 @@ pub fn write(path: &Path, mut entries: Vec<Entry>, metadata: &[(&str, String)]) 
     write_atomically(path, |out| write_with(&checksum.text(), out))
 }
 
-fn header(entries: &[Entry], metadata: &[(&str, String)], checksum: &str) -> Vec<u8> {
-    let mut texts = json!({ CHECKSUM_KEY: checksum, VERSION_KEY: VERSION });
-    for (key, text) in metadata {
-        texts[key] = json!(text);
+fn header(entries: &[Entry], metadata: &[(&str, String)], checksum: &str) -> Result<Vec<u8>> {
+    #[derive(Serialize)]
+    struct Header<'a> {
+        #[serde(rename = "__metadata__")]
+        texts: BTreeMap<&'a str, &'a str>,
+        #[serde(flatten)]
+        fields: Map<String, Value>,
     }
-    let mut fields = Map::from_iter([("__metadata__".to_owned(), texts)]);
+    let version = VERSION.to_string();
+    let mut texts = BTreeMap::from([(CHECKSUM_KEY, checksum), (VERSION_KEY, &version)]);
+    texts.extend(metadata.iter().map(|(key, text)| (*key, text.as_str())));
+    let mut fields = Map::new();
     let mut offset = 0;
     for Entry {
         name, dtype, shape, ..
@@ -59,9 +69,9 @@ fn header(entries: &[Entry], metadata: &[(&str, String)], checksum: &str) -> Vec
         fields.insert(name.clone(), info);
         offset = end;
     }
-    let mut text = Value::Object(fields).to_string().into_bytes();
+    let mut text = serde_json::to_vec(&Header { texts, fields })?;
     text.resize(text.len().next_multiple_of(8), b' ');
-    [&(text.len() as u64).to_le_bytes()[..], &text].concat()
+    Ok(text)
 }
 
 #[derive(Default)]
@@ -148,12 +158,17 @@ impl Archive {
             checksum.text() == stored,
             "it is damaged: its checksum does not match its content"
         );
-        let version = self.text(VERSION_KEY).unwrap_or_default();
         ensure!(
-            version == VERSION,
-            "it has format version {version}, and this trainer reads version {VERSION}; update trainer"
+            self.version()
+                .is_some_and(|version| (1..=VERSION).contains(&version)),
+            "it has format version {}, and this trainer reads versions 1 to {VERSION}; update trainer",
+            self.text(VERSION_KEY).unwrap_or_default()
         );
         Ok(())
+    }
+
+    pub fn version(&self) -> Option<u32> {
+        self.text(VERSION_KEY)?.parse().ok()
     }
 
     pub fn text(&self, key: &str) -> Option<&str> {

@@ -67,7 +67,10 @@ pub fn save_bin(path: &Path, store: &Store, progress: Option<Progress>, adam: bo
         };
         if adam {
             out.write_all(ADAM_TAG)?;
-            if weights.iter().any(|weight| !weight.state.is_empty()) {
+            if weights
+                .iter()
+                .any(|weight| weight.spec.trainable && !weight.state.is_empty())
+            {
                 write_moments(out, &weights)?;
             }
         }

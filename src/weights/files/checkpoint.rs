@@ -6,10 +6,11 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use safetensors::Dtype;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
 use super::archive::{self, Archive, Entry};
+use super::digest::Base;
 use super::floats::{self, read_vec};
 use crate::weights::packed::{Affine, Blocks, Channels, Encoding};
 use crate::weights::{Packed, Store, TensorType, Values, Weight, WeightSpec, changing_weights};
@@ -17,6 +18,7 @@ use crate::weights::{Packed, Store, TensorType, Values, Weight, WeightSpec, chan
 const KIND_KEY: &str = "trainer.kind";
 const METADATA_KEY: &str = "trainer.metadata";
 const QUANTIZED_KEY: &str = "trainer.quantized";
+const BASE_KEY: &str = "trainer.base";
 const ADAPTER: &str = "adapter";
 
 /// What the bytes of a quantized tensor stand for.
@@ -32,19 +34,20 @@ pub fn save_checkpoint(
     path: &Path,
     store: &Store,
     state_names: &[&str],
-    metadata: &Value,
+    metadata: &impl Serialize,
 ) -> Result<()> {
-    save(
-        path,
-        store.weights.iter(),
-        state_names,
-        "checkpoint",
-        metadata,
-    )
+    let texts = vec![(KIND_KEY, "checkpoint".to_owned())];
+    save(path, store.weights.iter(), state_names, texts, metadata)
 }
 
-/// Writes only the weights that training changes, to be loaded over the same base.
-pub fn save_adapter(path: &Path, store: &Store, metadata: &Value) -> Result<()> {
+/// Writes only the weights that training changes, to be loaded over the same base. `base_file` is the
+/// digest of the file that training started from.
+pub fn save_adapter(
+    path: &Path,
+    store: &Store,
+    base_file: Option<&str>,
+    metadata: &impl Serialize,
+) -> Result<()> {
     let changing = changing_weights(store.weights.iter().map(|weight| &weight.spec));
     ensure!(
         !changing.is_empty(),
@@ -54,11 +57,16 @@ pub fn save_adapter(path: &Path, store: &Store, metadata: &Value) -> Result<()> 
         .weights
         .iter()
         .filter(|weight| changing.contains(&*weight.spec.name));
-    save(path, weights, &[], ADAPTER, metadata)
+    let base = Base::new(base_file, store, |name| changing.contains(name));
+    let texts = vec![
+        (KIND_KEY, ADAPTER.to_owned()),
+        (BASE_KEY, serde_json::to_string(&base)?),
+    ];
+    save(path, weights, &[], texts, metadata)
 }
 
-/// The free metadata of one of our files; `None` for any other weight file.
-pub fn read_metadata(path: &Path) -> Result<Option<Value>> {
+/// The format version and the free metadata of one of our files; `None` for any other weight file.
+pub fn read_metadata<T: DeserializeOwned>(path: &Path) -> Result<Option<(u32, T)>> {
     let read = || match super::Format::of(path)? {
         super::Format::Bin => Ok(None),
         super::Format::Safetensors => Checkpoint::open(path)?.metadata(),
@@ -70,8 +78,8 @@ fn save<'a>(
     path: &Path,
     weights: impl Iterator<Item = &'a Weight>,
     state_names: &[&str],
-    kind: &str,
-    metadata: &Value,
+    mut texts: Vec<(&str, String)>,
+    metadata: &impl Serialize,
 ) -> Result<()> {
     let mut entries = Vec::new();
     let mut quantized = BTreeMap::new();
@@ -91,15 +99,12 @@ fn save<'a>(
             let (dtype, shape) = (spec.dtype.to_string(), spec.file_shape.clone());
             quantized.insert(&spec.name, Quantized { dtype, shape });
         }
-        for (slot, values) in state_names.iter().zip(state) {
+        for (slot, values) in state_names.iter().zip(state).filter(|_| spec.trainable) {
             entries.push(float_entry(companion(spec, slot), spec, Dtype::F32, values));
         }
     }
-    let texts = [
-        (KIND_KEY, kind.to_owned()),
-        (QUANTIZED_KEY, serde_json::to_string(&quantized)?),
-        (METADATA_KEY, metadata.to_string()),
-    ];
+    texts.push((QUANTIZED_KEY, serde_json::to_string(&quantized)?));
+    texts.push((METADATA_KEY, serde_json::to_string(metadata)?));
     archive::write(path, entries, &texts)
 }
 
@@ -207,12 +212,19 @@ impl Checkpoint {
         self.archive.text(KIND_KEY) == Some(ADAPTER)
     }
 
-    pub fn metadata(&self) -> Result<Option<Value>> {
-        Ok(self
-            .archive
-            .text(METADATA_KEY)
-            .map(serde_json::from_str)
-            .transpose()?)
+    fn metadata<T: DeserializeOwned>(&self) -> Result<Option<(u32, T)>> {
+        let text = self.archive.text(METADATA_KEY).unwrap_or("null");
+        let metadata: Option<T> =
+            serde_json::from_str(text).context("what it says about its run is damaged")?;
+        // A file that was edited elsewhere has no version, and may be of any.
+        Ok(metadata.map(|metadata| (self.archive.version().unwrap_or(1), metadata)))
+    }
+
+    /// What an adapter was trained over. One of version 1 does not say.
+    pub fn base(&self) -> Result<Option<Base>> {
+        Ok(serde_json::from_str(
+            self.archive.text(BASE_KEY).unwrap_or("null"),
+        )?)
     }
 
     /// The file shape of the weight with that name.

@@ -4,7 +4,6 @@ use std::collections::HashSet;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use serde_json::Value;
 
 use super::checkpoint::Checkpoint;
 use super::floats::check_finite;
@@ -45,8 +44,6 @@ pub struct LoadOptions<'a> {
 #[derive(Debug, Default)]
 pub struct Loaded {
     pub store: Store,
-    /// What was saved with the checkpoint or the adapter.
-    pub metadata: Option<Value>,
     /// The trailer of a `.bin`.
     pub progress: Option<Progress>,
     /// Whether the file had the optimizer state that was asked for.
@@ -67,6 +64,9 @@ pub fn load(path: &Path, specs: &[WeightSpec], options: &LoadOptions) -> Result<
             Format::Bin => bin::load(path, specs, options.state_names)?,
         };
         if let Some(adapter) = &adapter {
+            if let Some(base) = adapter.base()? {
+                base.check(path, &loaded.store, |name| adapter.shape(name).is_some())?;
+            }
             apply_adapter(adapter, &mut loaded)?;
         }
         for weight in &loaded.store.weights {
@@ -105,7 +105,6 @@ fn apply_adapter(adapter: &Checkpoint, loaded: &mut Loaded) -> Result<()> {
             weight.values = adapter.read_values(&weight.spec)?;
         }
     }
-    loaded.metadata = adapter.metadata()?;
     Ok(())
 }
 
@@ -160,7 +159,6 @@ fn load_by_name(
     check_coverage(file.archive.is_ours(), specs, &report, options)?;
 
     let mut loaded = Loaded {
-        metadata: file.metadata()?,
         has_state: true,
         ..Loaded::default()
     };

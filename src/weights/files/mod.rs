@@ -3,6 +3,7 @@
 mod archive;
 mod bin;
 mod checkpoint;
+mod digest;
 mod floats;
 mod load;
 mod pytorch;
@@ -13,6 +14,7 @@ mod tests;
 
 pub use bin::{Progress, check_bin, save_bin};
 pub use checkpoint::{read_metadata, save_adapter, save_checkpoint};
+pub use digest::file_digest;
 pub use load::{Format, LoadOptions, Loaded, load};
 pub use report::Report;
 

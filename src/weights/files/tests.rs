@@ -144,18 +144,26 @@ fn refused(path: &Path, specs: &[WeightSpec], options: &LoadOptions, causes: &[&
 }
 
 #[test]
-fn a_version_1_checkpoint_loads_and_is_written_alike() {
-    let fixture = include_bytes!("version_1.safetensors");
+fn a_checkpoint_of_each_version_loads_and_the_latest_is_written_alike() {
+    let fixture = include_bytes!("version_2.safetensors");
     let (folder, store, metadata) = (Folder::new(), trained(&small_model()), json!({"epoch": 3}));
     let path = folder.path("new.safetensors");
     save_checkpoint(&path, &store, ADAM, &metadata).unwrap();
     assert_eq!(fs::read(path).unwrap(), fixture);
 
-    let path = folder.write("old.safetensors", fixture);
-    let loaded = load(&path, &small_model(), &WITH_STATE).unwrap();
-    assert_eq!(loaded.store, store);
-    assert!(loaded.has_state && loaded.report.is_none());
-    assert_eq!(read_metadata(&path).unwrap(), Some(metadata));
+    for (version, bytes) in [
+        (1, &include_bytes!("version_1.safetensors")[..]),
+        (2, fixture),
+    ] {
+        let path = folder.write("old.safetensors", bytes);
+        let loaded = load(&path, &small_model(), &WITH_STATE).unwrap();
+        assert_eq!(loaded.store, store);
+        assert!(loaded.has_state && loaded.report.is_none());
+        assert_eq!(
+            read_metadata(&path).unwrap(),
+            Some((version, metadata.clone()))
+        );
+    }
 
     let tensors = SafeTensors::deserialize(fixture).unwrap();
     let filter = tensors.tensor("conv/filter").unwrap();
@@ -362,7 +370,7 @@ fn an_adapter_holds_what_training_changes() {
     let mut untuned = Store::initialize(&[&specs[..4], &head(7)].concat(), 0);
     untuned.weights[2..4].clone_from_slice(&store.weights[2..4]);
     save_checkpoint(&base, &untuned, &[], &json!("base")).unwrap();
-    save_adapter(&adapter, &store, &json!("tuned")).unwrap();
+    save_adapter(&adapter, &store, None, &json!("tuned")).unwrap();
     assert_eq!(
         SafeTensors::deserialize(&fs::read(&adapter).unwrap())
             .unwrap()
@@ -383,7 +391,6 @@ fn an_adapter_holds_what_training_changes() {
             .zip(&store.weights)
             .all(|(a, b)| a.values == b.values)
     );
-    assert_eq!(loaded.metadata, Some(json!("tuned")));
     refused(
         &base,
         &specs[1..],

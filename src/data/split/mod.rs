@@ -1,0 +1,237 @@
+//! Holds a validation set out of the training set.
+//!
+//! Each sample gets a rank from its own content, group or time, and each class a cut, above which
+//! the asked share of its ranks lies. A checkpoint keeps the cuts, and they never come down. So no
+//! edit of the data moves a trained sample into validation.
+
+mod by_position;
+mod cuts;
+mod ranks;
+mod record;
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::sync::Arc;
+
+use anyhow::{Result, bail};
+use xxhash_rust::xxh3::xxh3_64;
+
+use self::cuts::Cuts;
+use self::ranks::{Order, Ranks};
+pub use self::record::Holdout;
+use self::record::{Landmarks, Record};
+use super::csv::Table;
+use super::ports::{Ports, class_of};
+use super::set::for_each_sample;
+use super::source::Source;
+use super::storage::{Spool, Storage};
+use super::{listed, quoted};
+use crate::config::Properties;
+
+/// With other values of these, the same sample has another rank.
+const RANK_KEYS: [&str; 5] = ["group", "validation_groups", "time", "ordered", "recording"];
+
+/// Some of a source's samples. Their indices are spooled, like all that grows with the data.
+struct Subset {
+    whole: Arc<dyn Source>,
+    indices: Storage,
+}
+
+impl Source for Subset {
+    fn len(&self) -> usize {
+        (self.indices.len() / size_of::<usize>() as u64) as usize
+    }
+
+    fn read(&self, index: usize, sample: &mut [f32], scratch: &mut Vec<f32>) -> Result<()> {
+        self.whole.read(self.indices.get(index)?, sample, scratch)
+    }
+
+    fn name(&self, index: usize) -> Result<String> {
+        self.whole.name(self.indices.get(index)?)
+    }
+
+    fn is_padded(&self) -> bool {
+        self.whole.is_padded()
+    }
+}
+
+/// The key that asks for a split, if one does.
+pub fn split_key(keys: &Properties) -> Option<&'static str> {
+    if keys.get::<Option<f64>>("validation_split") > Some(0.0) {
+        return Some("validation_split");
+    }
+    keys.is_set("validation_groups")
+        .then_some("validation_groups")
+}
+
+pub struct Splitter<'a> {
+    pub keys: &'a Properties,
+    pub ports: &'a Ports,
+    pub source: Arc<dyn Source>,
+    /// The source again, if it is a table, which has groups and windows.
+    pub table: Option<&'a Table>,
+    /// Whether to balance the classes of the first label.
+    pub stratified: bool,
+}
+
+/// The indices of the training part and of the validation part.
+struct Sides<'a> {
+    indices: [Spool; 2],
+    windows: Option<&'a Table>,
+    previous: Option<(usize, bool)>,
+}
+
+impl Sides<'_> {
+    /// Takes the samples in order. A window that shares rows with one on the other side is dropped.
+    fn assign(&mut self, index: usize, held_out: bool) -> Result<()> {
+        if let Some((table, (other, side))) = self.windows.zip(self.previous)
+            && side != held_out
+            && table.overlap(other, index)?
+        {
+            return Ok(());
+        }
+        self.previous = Some((index, held_out));
+        self.indices[usize::from(held_out)].push(&[index])
+    }
+}
+
+impl Splitter<'_> {
+    /// The training part and the validation part. `holdout` says how the weights' own data was split,
+    /// and then how this data is.
+    pub fn split(&self, key: &str, holdout: &mut Option<Holdout>) -> Result<[Arc<dyn Source>; 2]> {
+        let mut sides = Sides {
+            indices: [Spool::new(), Spool::new()],
+            windows: self.table.filter(|table| table.has_windows()),
+            previous: None,
+        };
+        match holdout {
+            Some(Holdout::ByPosition) if key == "validation_split" => {
+                self.by_position(&mut sides)?
+            }
+            Some(Holdout::ByRank(earlier)) => {
+                *earlier = self.by_rank(key, Some(earlier), &mut sides)?
+            }
+            _ => *holdout = Some(Holdout::ByRank(self.by_rank(key, None, &mut sides)?)),
+        }
+        let [train, valid] = sides.indices.map(|indices| -> Result<Arc<dyn Source>> {
+            let (whole, indices) = (self.source.clone(), indices.finish()?);
+            Ok(Arc::new(Subset { whole, indices }))
+        });
+        let parts = [train?, valid?];
+        for (part, purpose) in parts.iter().zip(["training", "validation"]) {
+            if part.len() == 0 {
+                let total = self.source.len();
+                let message = format!("this leaves none of the {total} samples for {purpose}");
+                let help = "each class keeps a sample to train on; copies, a group's rows, and what \
+                            given weights were trained on are never parted";
+                bail!(self.keys.error(key, message).help(help));
+            }
+        }
+        Ok(parts)
+    }
+
+    fn by_rank(&self, key: &str, earlier: Option<&Record>, sides: &mut Sides) -> Result<Record> {
+        let identities = Ranks::collect(|push| {
+            self.for_each_sample(|index, class, inputs| {
+                let identity = self.source.identity(index)?;
+                push(
+                    class,
+                    identity.unwrap_or_else(|| xxh3_64(bytemuck::cast_slice(inputs))),
+                )
+            })
+        })?;
+        let found = earlier.map(|record| self.find_trained(record, &identities));
+        let found = found.transpose()?.unwrap_or_default();
+        let keys = self.keys.iter().filter(|(key, _)| RANK_KEYS.contains(key));
+        let keys = Vec::from_iter(keys.map(|(key, value)| format!("{key} = {value}"))).join("; ");
+        // Data that has none of the trained samples is split afresh.
+        let earlier = earlier.filter(|_| !found.is_empty());
+        let (alike, unlike) = (
+            earlier.filter(|it| it.keys == keys),
+            earlier.filter(|it| it.keys != keys),
+        );
+
+        let (ranking, ranks, cuts) = match self.grouped().filter(|_| key == "validation_groups") {
+            Some(table) => (None, self.rank_named_groups(table)?, Cuts::from([(0, 1)])),
+            None => {
+                let kept = alike.and_then(|record| record.ranking);
+                let ranking = kept.map_or_else(|| self.choose_ranking(&identities), Ok)?;
+                let (ranks, mut cuts) = self.rank(ranking, &identities)?;
+                alike.inspect(|record| record.raise(&mut cuts, &found));
+                (Some(ranking), ranks, cuts)
+            }
+        };
+        let trained_rows = BTreeSet::from_iter(found.iter().map(|&(_, row)| row));
+        let is_cut_by_rows = ranking.is_some_and(|ranking| ranking.order == Order::Row);
+        let mut landmarks = Landmarks::default();
+        ranks.for_each(|index, class, rank| {
+            let held_out = rank >= cuts[&class];
+            if !held_out {
+                let landmark = self.landmark(index, class, identities.number(index)?)?;
+                landmarks.add(landmark, is_cut_by_rows);
+            } else if let Some(record) = unlike
+                && trained_rows.range(self.span(index)?).next().is_some()
+            {
+                let message = format!(
+                    "this would validate on samples that the weights were trained on, such as {}",
+                    self.source.name(index)?
+                );
+                let before = if record.keys.is_empty() {
+                    "no such key"
+                } else {
+                    &record.keys
+                };
+                let help =
+                    format!("their data was split with {before}; undo the change, or train afresh");
+                bail!(self.keys.error(key, message).help(help));
+            }
+            sides.assign(index, held_out)
+        })?;
+        Ok(Record {
+            keys,
+            ranking,
+            cuts,
+            trained: landmarks.finish(),
+        })
+    }
+
+    /// Visits each sample's index, class and inputs. The class is 0 if classes do not matter.
+    fn for_each_sample(
+        &self,
+        mut visit: impl FnMut(usize, usize, &[f32]) -> Result<()>,
+    ) -> Result<()> {
+        let label = self.ports.label_ports().next().filter(|_| self.stratified);
+        for_each_sample(&*self.source, self.ports, |index, sample| {
+            let (inputs, labels) = sample.split_at(self.ports.input_size());
+            visit(
+                index,
+                label.map_or(0, |label| class_of(&labels[..label.size()])),
+                inputs,
+            )
+        })
+    }
+
+    /// The sample's rows in a table; elsewhere its index.
+    fn span(&self, index: usize) -> Result<Range<u64>> {
+        let span = self.table.map(|table| table.span(index)).transpose()?;
+        let [first, rows] = span.unwrap_or([index as u64, 1]);
+        Ok(first..first + rows)
+    }
+
+    /// 1 for the samples of `validation_groups`, and 0 for the others.
+    fn rank_named_groups(&self, table: &Table) -> Result<Ranks> {
+        let mut named = BTreeSet::new();
+        for name in self.keys.get::<Vec<&str>>("validation_groups") {
+            let Some(group) = table.find_group(name) else {
+                let message = format!("no row has the group {}", quoted(name));
+                let error = self.keys.error("validation_groups", message);
+                bail!(error.help(format!("the groups are {}", listed(table.groups()))));
+            };
+            named.insert(group);
+        }
+        Ranks::collect(|push| {
+            (0..self.source.len())
+                .try_for_each(|index| push(0, named.contains(&table.group_of(index)?).into()))
+        })
+    }
+}

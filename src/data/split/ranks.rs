@@ -1,0 +1,238 @@
+//! Gives each sample a number that no other sample changes. Those of the highest ranks are held out.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::Splitter;
+use super::cuts::{self, Cuts};
+use crate::data::csv::Table;
+use crate::data::permutation::mix;
+use crate::data::storage::{Spool, Storage};
+
+/// With more distinct samples than this, holding copies together costs nothing.
+const MOST_RECURRING: usize = 10_000;
+/// Windows are split by recording if there are this many recordings, and two of each class.
+const FEWEST_RECORDINGS: usize = 5;
+
+/// What a rank stands for.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Order {
+    /// A hash of the inputs, which copies share.
+    Content,
+    /// A hash of the inputs and of how often they came before.
+    Occurrence,
+    /// A hash of the group's name or, without groups, the recording's.
+    Group,
+    Time,
+    /// The first row in the file.
+    Row,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ranking {
+    pub order: Order,
+    seed: u64,
+    /// Whether each class has a cut of its own.
+    pub stratified: bool,
+}
+
+/// A class and a number for each sample, in a spool.
+pub struct Ranks(Storage);
+
+impl Ranks {
+    pub fn collect(
+        fill: impl FnOnce(&mut dyn FnMut(usize, u64) -> Result<()>) -> Result<()>,
+    ) -> Result<Self> {
+        let mut spool = Spool::new();
+        fill(&mut |class, rank| spool.push(&[class as u64, rank]))?;
+        Ok(Self(spool.finish()?))
+    }
+
+    pub fn number(&self, index: usize) -> Result<u64> {
+        self.0.get(2 * index + 1)
+    }
+
+    /// Visits each sample's index, class and number.
+    pub fn for_each(&self, mut visit: impl FnMut(usize, usize, u64) -> Result<()>) -> Result<()> {
+        let (mut chunk, len) = ([[0_u64; 2]; 1024], (self.0.len() / 16) as usize);
+        for first in (0..len).step_by(chunk.len()) {
+            let chunk = &mut chunk[..(len - first).min(1024)];
+            self.0.read(16 * first as u64, chunk)?;
+            for (index, &mut [class, rank]) in (first..).zip(chunk) {
+                visit(index, class as usize, rank)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Ranks stay below 2^63, so that a cut can lie above them all.
+fn hashed(parts: &[u64]) -> u64 {
+    mix(parts) >> 1
+}
+
+/// In the order of the numbers.
+fn rank_of_time(time: f64) -> u64 {
+    let bits = time.to_bits();
+    (if time.is_sign_negative() {
+        !bits
+    } else {
+        bits | 1 << 63
+    }) >> 1
+}
+
+impl Splitter<'_> {
+    /// The ranking that suits this data. `identities` has each sample's class and identity.
+    pub(super) fn choose_ranking(&self, identities: &Ranks) -> Result<Ranking> {
+        let seed = self.keys.get("split_seed");
+        let ranking = |order| Ranking {
+            order,
+            seed,
+            stratified: self.stratified,
+        };
+        let log = self.table.filter(|table| table.is_log());
+        let is_timed = log
+            .map(|table| table.time_of(0))
+            .transpose()?
+            .flatten()
+            .is_some();
+        let has_recordings = log
+            .map(|table| table.recording_of(0))
+            .transpose()?
+            .flatten()
+            .is_some();
+        if self.grouped().is_some() || has_recordings && !is_timed {
+            let (classes, one_class_each) = self.classes_of_groups(identities)?;
+            let mut counts = BTreeMap::<_, usize>::new();
+            for &class in classes.values() {
+                *counts.entry(class).or_default() += 1;
+            }
+            let are_enough = classes.len() >= FEWEST_RECORDINGS
+                && (!one_class_each || counts.values().all(|&count| count > 1));
+            if self.grouped().is_some() || are_enough {
+                let stratified = self.stratified && one_class_each;
+                return Ok(Ranking {
+                    stratified,
+                    ..ranking(Order::Group)
+                });
+            }
+        }
+        Ok(ranking(match log {
+            Some(_) if is_timed => Order::Time,
+            Some(_) => Order::Row,
+            None if self.recurs_by_nature(identities)? => Order::Occurrence,
+            None => Order::Content,
+        }))
+    }
+
+    fn group_of(&self, index: usize) -> Result<u64> {
+        Ok(match (self.grouped(), self.table) {
+            (Some(table), _) => xxh3_64(table.groups()[table.group_of(index)?].as_bytes()),
+            (None, Some(table)) => table.recording_of(index)?.unwrap_or_default(),
+            (None, None) => 0,
+        })
+    }
+
+    /// Each group's lowest class, and whether no group has another.
+    fn classes_of_groups(&self, identities: &Ranks) -> Result<(HashMap<u64, usize>, bool)> {
+        let (mut classes, mut one_class_each) = (HashMap::new(), true);
+        identities.for_each(|index, class, _| {
+            let lowest = classes.entry(self.group_of(index)?).or_insert(class);
+            one_class_each &= *lowest == class;
+            *lowest = class.min(*lowest);
+            Ok(())
+        })?;
+        Ok((classes, one_class_each))
+    }
+
+    /// Whether the inputs have so few values that new data would repeat these samples too, as a
+    /// truth table's do. Equal samples are then not copies, and belong on both sides.
+    fn recurs_by_nature(&self, identities: &Ranks) -> Result<bool> {
+        const PAIRS: usize = 2000;
+        let (mut distinct, mut classes) = (HashSet::new(), HashSet::new());
+        identities.for_each(|_, class, identity| {
+            if distinct.len() <= MOST_RECURRING {
+                distinct.insert((class, identity));
+                classes.insert(class);
+            }
+            Ok(())
+        })?;
+        let len = self.source.len();
+        if distinct.len() > MOST_RECURRING || distinct.len() == len {
+            return Ok(false);
+        }
+        // With one sample to a class, holding copies together would hold nothing out.
+        if distinct.len() == classes.len() {
+            return Ok(true);
+        }
+        let mut pair = [(); 2].map(|()| vec![0.0; self.ports.sample_size()]);
+        let (mut matches, mut scratch) = (vec![0_u16; self.ports.input_size()], Vec::new());
+        let mut random = fastrand::Rng::with_seed(0);
+        for _ in 0..PAIRS {
+            for sample in &mut pair {
+                self.source
+                    .read(random.u64(..len as u64) as usize, sample, &mut scratch)?;
+            }
+            for (count, (a, b)) in matches.iter_mut().zip(pair[0].iter().zip(&pair[1])) {
+                *count += u16::from(a.to_bits() == b.to_bits());
+            }
+        }
+        // The copies that a sample would have if its values were drawn independently.
+        let chances = matches.iter().map(|&count| f64::from(count) / PAIRS as f64);
+        Ok(len as f64 * chances.product::<f64>() >= 1.0)
+    }
+
+    /// The samples' ranks, and the cuts that hold out the share that was asked for.
+    pub(super) fn rank(&self, ranking: Ranking, identities: &Ranks) -> Result<(Ranks, Cuts)> {
+        let Ranking {
+            order,
+            seed,
+            stratified,
+        } = ranking;
+        let stratum = |class| if stratified { class } else { 0 };
+        let groups = (order == Order::Group).then(|| self.classes_of_groups(identities));
+        let groups = groups.transpose()?.unwrap_or_default().0;
+        let mut seen = HashMap::<_, u64>::new();
+        let ranks = Ranks::collect(|push| {
+            identities.for_each(|index, mut class, identity| {
+                let rank = match order {
+                    Order::Content => hashed(&[seed, identity]),
+                    Order::Occurrence => {
+                        let count = seen.entry((class, identity)).or_default();
+                        *count += 1;
+                        hashed(&[seed, identity, *count])
+                    }
+                    Order::Group => {
+                        let group = self.group_of(index)?;
+                        class = groups[&group];
+                        hashed(&[seed, group])
+                    }
+                    Order::Time => {
+                        let time = self.table.map(|table| table.time_of(index)).transpose()?;
+                        rank_of_time(time.flatten().unwrap_or_default())
+                    }
+                    Order::Row => self.span(index)?.start,
+                };
+                push(stratum(class), rank)
+            })
+        })?;
+        // The share is one of the groups, whatever their sizes.
+        let of_groups = (order == Order::Group).then(|| {
+            Ranks::collect(|push| {
+                let mut groups = groups.iter();
+                groups.try_for_each(|(&group, &class)| push(stratum(class), hashed(&[seed, group])))
+            })
+        });
+        let share = self.keys.get("validation_split");
+        let cuts = cuts::find(of_groups.transpose()?.as_ref().unwrap_or(&ranks), share)?;
+        Ok((ranks, cuts))
+    }
+
+    pub(super) fn grouped(&self) -> Option<&Table> {
+        self.table.filter(|table| !table.groups().is_empty())
+    }
+}

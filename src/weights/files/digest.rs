@@ -1,0 +1,86 @@
+//! Digests by which a checkpoint names what it stands on.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader};
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use crate::weights::{Role, Store, Values, Weight};
+
+fn text(hasher: Sha256) -> String {
+    String::from_iter(hasher.finalize().iter().map(|byte| format!("{byte:02x}")))
+}
+
+/// As `sha256sum` prints it.
+pub fn file_digest(path: &Path) -> Result<String> {
+    let read = || {
+        let (mut file, mut hasher) = (
+            BufReader::with_capacity(1 << 16, File::open(path)?),
+            Sha256::new(),
+        );
+        while let bytes @ [_, ..] = file.fill_buf()? {
+            hasher.update(bytes);
+            let count = bytes.len();
+            file.consume(count);
+        }
+        anyhow::Ok(text(hasher))
+    };
+    read().with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// What an adapter was trained over. Either digest proves a base: the file's holds at any tensor
+/// type, and the weights' in any file format.
+#[derive(Serialize, Deserialize)]
+pub struct Base {
+    file: Option<String>,
+    weights: String,
+}
+
+impl Base {
+    pub fn new(file: Option<&str>, store: &Store, in_adapter: impl Fn(&str) -> bool) -> Self {
+        let is_base = |it: &&Weight| it.spec.role != Role::Adapter && !in_adapter(&it.spec.name);
+        let mut weights: Vec<_> = store.weights.iter().filter(is_base).collect();
+        weights.sort_by_key(|weight| &weight.spec.name);
+        let mut hasher = Sha256::new();
+        for Weight { spec, values, .. } in weights {
+            match values {
+                Values::Float(values) => hasher.update(bytemuck::cast_slice(values)),
+                Values::Packed(packed) => {
+                    let [rows, columns] = spec.matrix_shape();
+                    let mut values = vec![0.0; columns];
+                    for row in 0..rows {
+                        packed.expand(row..row + 1, 0..columns, &mut values, columns);
+                        hasher.update(bytemuck::cast_slice(&values));
+                    }
+                }
+            }
+        }
+        Self {
+            file: file.map(str::to_owned),
+            weights: text(hasher),
+        }
+    }
+
+    /// `store` holds what was loaded from `path`.
+    pub fn check(
+        &self,
+        path: &Path,
+        store: &Store,
+        in_adapter: impl Fn(&str) -> bool,
+    ) -> Result<()> {
+        let found = file_digest(path)?;
+        let wanted = match &self.file {
+            Some(digest) => format!("the file whose SHA-256 is {digest}"),
+            None => "a checkpoint of the run that made it".to_owned(),
+        };
+        ensure!(
+            self.file == Some(found) || Self::new(None, store, in_adapter).weights == self.weights,
+            "the adapter was trained over another base, and would give wrong results over this one\n\
+             help: give --weights {wanted}"
+        );
+        Ok(())
+    }
+}
