@@ -10,7 +10,7 @@ use crate::config::{Override, Remembered, read_sections};
 use crate::data;
 use crate::diagnostic::{Diagnostics, is_same_file};
 use crate::model::{Extensions, Model};
-use crate::train::{self, Metadata, Origin, RunDirectory, WeightFiles};
+use crate::train::{self, Metadata, Origin, RunDirectory, SHARE_BY_NAME, WeightFiles};
 use crate::weights::{Initializer, Store, WeightSpec};
 
 pub const EXTENSIONS: Extensions = Extensions {
@@ -110,6 +110,21 @@ impl WeightArgs {
             is_given,
             other_model,
         })
+    }
+
+    /// The model to train, with the weights that its starting checkpoint has.
+    pub fn open_to_train(&self, path: &Path, resume: bool, globals: &Globals) -> Result<Model> {
+        let last = Some(self.directory(path).last()).filter(|last| resume && last.exists());
+        let start = last.or(self.weights.clone());
+        // A file that cannot be read is reported after the model's own mistakes.
+        let metadata = start.and_then(|file| Metadata::read(&file).ok().flatten());
+        let remembered = metadata.iter().flat_map(Metadata::overrides);
+        let recalled = recall(
+            remembered.filter(|it| it.key == SHARE_BY_NAME),
+            path,
+            globals,
+        )?;
+        with_overrides(path, &[&recalled[..], &globals.set].concat(), globals)
     }
 
     /// The run directory that goes with the weights, and whether they may be that run's own.

@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde_json::{Map, Value};
 use tracing::info;
 
-use super::load::{self, WeightArgs};
+use super::load::WeightArgs;
 use super::output::{print_json, print_line};
 use super::progress::Progress;
 use super::{Globals, destination, profile, signals};
@@ -43,7 +43,9 @@ pub struct Args {
 
 pub fn run(args: Args, globals: &Globals) -> Result<()> {
     signals::listen()?;
-    let model = load::model(&args.model, globals)?;
+    let model = args
+        .weights
+        .open_to_train(&args.model, args.resume, globals)?;
     let mut sources = destination::files_of(&model);
     sources.extend(args.weights.adapter.clone());
     for (key, copy) in [

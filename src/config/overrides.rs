@@ -58,6 +58,17 @@ fn written(file: &[Section], section: &str, key: &str) -> Option<String> {
 }
 
 impl Remembered {
+    /// Of a key that the file's section did not have.
+    pub fn added(section: &str, key: &str, value: &str) -> Self {
+        let [section, key, value] = [section, key, value].map(str::to_owned);
+        Self {
+            section,
+            key,
+            value,
+            written: Some(String::new()),
+        }
+    }
+
     /// `None` if the key has been edited in `file` since, or is among the `newer` overrides.
     pub fn recall(&self, file: &[Section], newer: &[Override]) -> Option<Override> {
         // Another `type` takes other keys.

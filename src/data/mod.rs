@@ -6,6 +6,7 @@
 
 mod arrays;
 mod augment;
+mod carry;
 mod csv;
 mod exported;
 mod fitted;

@@ -81,9 +81,10 @@ impl Sets {
         };
         fitted.holdout = split_key(keys).and(fitted.holdout.or(earlier.holdout.clone()));
         let watch = Watch::start(keys);
-        let (train, held_out) = open_section(keys, &ports, &mut fitted)?;
+        let (train, held_out) = open_section(keys, &ports, &mut fitted, &earlier)?;
         if !is_resumed {
             fit_scaling(keys, &ports, Some(&*train), &mut fitted)?;
+            fitted.keep_scaling(&earlier, &ports, is_on(keys, "standardize"));
         }
         let set = |source| {
             Set::checked(source, &ports, &fitted).map(|set| set.with_keys(keys, watch.clone()))
@@ -116,7 +117,7 @@ impl Fitted {
             || is_on(keys, "standardize")
             || is_on(keys, "standardize_labels");
         let opened = needs_data
-            .then(|| open_section(keys, &ports, &mut fitted))
+            .then(|| open_section(keys, &ports, &mut fitted, &Self::default()))
             .transpose();
         let source = opened.context(
             "these weights hold no class names or scaling, so they are taken from the data",
@@ -143,7 +144,7 @@ impl Set {
         // A set of another form than the training set's may have to fit something for itself.
         let mut fitted = fitted.clone();
         let watch = Watch::start(keys);
-        let (source, held_out) = open_section(keys, &ports, &mut fitted)?;
+        let (source, held_out) = open_section(keys, &ports, &mut fitted, &Fitted::default())?;
         let source = held_out.filter(|_| split == Split::Valid).unwrap_or(source);
         let differs = |key| training.is_some_and(|training| disagrees(keys, training, key));
         if ["scale", "mean", "std"].into_iter().any(differs) {
@@ -207,8 +208,13 @@ fn open_input(path: &Path, ports: &Ports, fitted: &Fitted) -> Result<Box<dyn Sou
 /// A section's samples, and those that it holds out for validation.
 type Parts = (Arc<dyn Source>, Option<Arc<dyn Source>>);
 
-/// Uses what `fitted` holds, and fits what it lacks.
-fn open_section(keys: &Properties, ports: &Ports, fitted: &mut Fitted) -> Result<Parts> {
+/// Uses what `fitted` holds, and fits what it lacks, after the pattern of `earlier`.
+fn open_section(
+    keys: &Properties,
+    ports: &Ports,
+    fitted: &mut Fitted,
+    earlier: &Fitted,
+) -> Result<Parts> {
     if let Some(path) = keys.get::<Option<&Path>>("path") {
         require_file(keys, "path", path)?;
     }
@@ -222,9 +228,9 @@ fn open_section(keys: &Properties, ports: &Ports, fitted: &mut Fitted) -> Result
         "idx" => Arc::new(open_arrays(Format::Idx, keys, ports)?),
         "npy" => Arc::new(open_arrays(Format::Npy, keys, ports)?),
         "csv" => table
-            .insert(Arc::new(Table::open(keys, ports, fitted)?))
+            .insert(Arc::new(Table::open(keys, ports, fitted, earlier)?))
             .clone(),
-        "dir" => Arc::new(media::open_classes(keys, ports, fitted)?),
+        "dir" => Arc::new(media::open_classes(keys, ports, fitted, earlier)?),
         _ => Arc::new(Random::new(keys, ports)),
     };
     let Some(key) = split_key(keys) else {

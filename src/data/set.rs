@@ -24,7 +24,7 @@ pub struct Set {
     pub(super) drop_last: bool,
     pub(super) buffer_size: usize,
     pub(super) checksum: u32,
-    watch: Arc<Mutex<Watch>>,
+    pub(super) watch: Arc<Mutex<Watch>>,
 }
 
 impl Set {
@@ -96,6 +96,7 @@ impl Set {
         if touched.is_empty() {
             return Ok(());
         }
+        self.source.drop_read_ahead();
         let mut checksum = crc32fast::Hasher::new();
         let read = for_each_sample(&*self.source, &self.ports, |_, sample| {
             checksum.update(bytemuck::cast_slice(sample));

@@ -17,6 +17,9 @@ pub trait Source: Send + Sync {
         false
     }
 
+    /// Makes later reads see the files as they are now.
+    fn drop_read_ahead(&self) {}
+
     /// A hash of the sample's inputs as the user's file has them, which no size, scaling or order of
     /// categories changes. `None` if the values that `read` gives serve as well.
     fn identity(&self, _index: usize) -> Result<Option<u64>> {

@@ -64,6 +64,12 @@ impl Storage {
         self.len
     }
 
+    pub fn drop_read_ahead(&self) {
+        if let Medium::Disk(_, ahead) = &self.medium {
+            *ahead.lock().unwrap_or_else(PoisonError::into_inner) = ReadAhead::default();
+        }
+    }
+
     /// Fills `values` from the bytes at `offset`.
     pub fn read<T: Pod>(&self, offset: u64, values: &mut [T]) -> Result<()> {
         self.read_bytes(offset, bytemuck::cast_slice_mut(values))

@@ -77,6 +77,10 @@ impl Metadata {
         if version == 1 {
             let resumed = metadata.resume.as_mut().and_then(|it| it.recipe.take());
             metadata.recipe = resumed.or(metadata.recipe);
+            metadata
+                .recipe
+                .iter_mut()
+                .for_each(Recipe::assume_sharing_by_name);
             metadata.fitted.assume_split_by_position();
         }
         Ok(Some(metadata))

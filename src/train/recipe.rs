@@ -57,6 +57,8 @@ const OTHER_THAN_LAYERS: &[&str] = &[
     "train_set",
     "valid_set",
 ];
+/// The `[Model]` key that decides which weights a checkpoint has.
+pub const SHARE_BY_NAME: &str = "share_by_name";
 const MOST_CHANGES_SHOWN: usize = 12;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -108,6 +110,21 @@ impl Recipe {
             overrides,
             ..Self::of_settings(model)
         })
+    }
+
+    /// Version 1 shared only weights of one name, so a head that names an embedding has its own matrix.
+    pub fn assume_sharing_by_name(&mut self) {
+        if self
+            .sections
+            .values()
+            .any(|keys| keys.contains_key("shared_from"))
+        {
+            self.overrides
+                .push(Remembered::added("model", SHARE_BY_NAME, "true"));
+            if let Some(keys) = self.sections.get_mut("model") {
+                keys.insert(SHARE_BY_NAME.to_owned(), "true".to_owned());
+            }
+        }
     }
 
     fn fingerprints(sets: &Sets) -> BTreeMap<String, String> {

@@ -195,6 +195,105 @@ fn with_table() -> Project {
     project
 }
 
+#[test]
+fn training_on_keeps_the_scaling_the_columns_and_the_classes() {
+    let project = with_table();
+    project.ok(&words("train --out first"));
+    let expected = predict(&project, "model.ini t.csv --out first");
+    // Larger sizes, in other columns, from two of the sites and of two of the kinds.
+    let rows = table(100..200, 500);
+    let rows = rows
+        .lines()
+        .filter(|row| !row.contains("north") && !row.contains("large"));
+    let reversed = rows.map(|row| Vec::from_iter(row.rsplit(',')).join(",") + "\n");
+    project.write("new.csv", String::from_iter(reversed));
+    let still =
+        "--set optimizer.learning_rate=0 --set norm.trainable=false --set train_set.path=new.csv";
+    for scaling in ["true", ""] {
+        let start =
+            format!("--weights first/best.safetensors --set train_set.standardize={scaling}");
+        project.ok(&words(&format!("train {start} {still}")));
+        assert_eq!(predict(&project, "model.ini t.csv"), expected);
+    }
+
+    // A new class takes the place that another has left, and a new head takes any.
+    let classes = |options: &str, content: String| {
+        project.write("new.csv", content);
+        project.ok(&words(&format!(
+            "train --weights first/best.safetensors {still} {options}"
+        )));
+        let classes = project.json(&["eval"])[0]["classes"]
+            .as_array()
+            .unwrap()
+            .clone();
+        Vec::from_iter(classes.iter().map(|it| it["name"].as_str().unwrap())).join(" ")
+    };
+    assert_eq!(
+        classes("", table(0..60, 0).replace("large", "vast")),
+        "vast middle small"
+    );
+    assert_eq!(
+        classes(
+            "--set head.unit=2",
+            table(0..60, 0).replace("large", "small")
+        ),
+        "middle small"
+    );
+}
+
+#[test]
+fn training_on_keeps_the_scaling_and_classes_of_pictures() {
+    let project = Project::with_model(
+        "[Model]\nloss = cross\n[Optimizer]\ntype = sgd\nlearning_rate = 0
+         [train_set]\ntype = dir\npath = all\nstandardize = true
+         [x]\ntype = input\ninput_shape = 1:1:2\n[head]\ntype = fully_connected\nunit = 3\nactivation = softmax",
+    );
+    for (name, level) in [("all/a", 0), ("all/b", 50), ("all/c", 100), ("some/c", 200)] {
+        let name = format!("{name}/picture.png");
+        project.write(&name, []);
+        image::save_buffer(project.path(name), &[level, 9], 2, 1, image::ColorType::L8).unwrap();
+    }
+    project.ok(&words("train --out first"));
+    project.ok(&words(
+        "train --weights first/last.safetensors --set train_set.path=some",
+    ));
+    assert_eq!(
+        predict(&project, "model.ini all"),
+        predict(&project, "model.ini all --out first")
+    );
+    assert_eq!(
+        project.json(&words("eval --split train"))[0]["classes"][2]["samples"],
+        1
+    );
+}
+
+/// The file is this model after one step. In its release the head had a matrix of its own.
+#[test]
+fn a_head_that_format_1_did_not_tie_stays_untied() {
+    let project = Project::with_model(
+        "[Model]\nloss = mse\nepochs = 2\n[Optimizer]\ntype = sgd\n[train_set]\ntype = random\nnum_samples = 2
+         [table]\ntype = embedding\ninput_shape = 1\nin_dim = 3\nout_dim = 2
+         [head]\ntype = fully_connected\nunit = 3\ndisable_bias = true\nshared_from = table",
+    );
+    project.write(
+        "runs/model/last.safetensors",
+        include_bytes!("untied_version_1.safetensors"),
+    );
+    project.write_floats("in.dat", &[2.0]);
+    assert_close(
+        &predict(&project, "model.ini in.dat"),
+        &[0.529250, 0.979424, -0.465939],
+        1e-5,
+    );
+    for command in [
+        "train --resume --max-steps 2",
+        "train --resume",
+        "eval --split train",
+    ] {
+        project.ok(&words(command));
+    }
+}
+
 /// The file is `with_table()` after `--max-steps 7`, and the figures are those that its release gave.
 #[test]
 fn a_run_of_format_1_predicts_the_same_and_resumes_on_its_own_split() {

@@ -325,6 +325,11 @@ impl Source for Arrays {
         Ok(())
     }
 
+    fn drop_read_ahead(&self) {
+        let arrays = self.labels.iter().chain([&self.inputs]);
+        arrays.for_each(|array| array.storage.drop_read_ahead());
+    }
+
     fn name(&self, index: usize) -> Result<String> {
         Ok(format!(
             "{} sample {}",

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use anyhow::{Result, bail};
 
+use super::carry::in_earlier_order;
 use super::hints::{Hints, Markers};
 use super::labels::fit_labels;
 use super::schema::{Column, EDITION, Encoding, Layout, Missing, Samples, Schema, total_width};
@@ -40,14 +41,17 @@ struct Fitter<'a> {
     ports: &'a Ports,
 }
 
-/// Also records the outputs' classes and column names in `fitted`.
+/// Also records the outputs' classes and column names in `fitted`. `earlier` is the schema of the
+/// starting weights.
 pub fn fit(
     sheet: &mut Sheet,
     keys: &Properties,
     ports: &Ports,
     fitted: &mut Fitted,
+    earlier: Option<&Schema>,
 ) -> Result<Schema> {
     let labels = select(sheet, keys, "label")?;
+    let labels = in_earlier_order(sheet, labels, earlier.map(|it| &*it.labels));
     let missing = Missing::named(keys.get::<Option<&str>>("missing").unwrap_or_default());
     if missing != Missing::Error {
         sheet.expect_gaps();
@@ -65,6 +69,7 @@ pub fn fit(
         )));
     }
     let features = fitter.feature_columns(&labels)?;
+    let features = in_earlier_order(sheet, features, earlier.map(|it| &*it.features));
     let [categories, ids] = ["categories", "ids"].map(|key| fitter.some_of(&features, key));
     let (categories, ids) = (categories?, ids?);
     let is_number = |column| {
@@ -101,13 +106,20 @@ pub fn fit(
         tracing::info!("{note}");
     }
 
-    let (features, labels) = surveys.split_at(features.len());
+    let (features, labels) = surveys.split_at_mut(features.len());
+    earlier.inspect(|it| it.impose_classes(labels, ports.label_size()));
     let column = |survey: &ColumnSurvey| match ids.contains(&survey.column) {
         true => fitter.feature(survey, Encoding::Ids { first: 0 }),
         false if is_number(survey.column) => fitter.feature(survey, Encoding::Number),
         false => fitter.feature(survey, Encoding::OneHot),
     };
     let mut features = features.iter().map(column).collect::<Result<Vec<_>>>()?;
+    if let Some(known) = earlier.and_then(|it| it.known_features(sheet, &features))
+        && let (samples, steps) = fitter.samples(total_width(&known))
+        && fitter.layouts(&known, samples, steps).is_ok()
+    {
+        features = known;
+    }
     let (samples, steps) = fitter.samples(total_width(&features));
     let inputs = fitter.layouts(&features, samples, steps)?;
     number_ids(&mut features, &inputs).map_err(|cause| keys.error("ids", cause))?;

@@ -6,6 +6,7 @@
 
 mod asides;
 mod axes;
+mod carry;
 mod cell;
 mod coder;
 mod describe;

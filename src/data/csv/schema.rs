@@ -199,14 +199,6 @@ impl Schema {
             && self.features.iter().all(can_fill)
     }
 
-    pub fn input_names(&self) -> Vec<String> {
-        self.features.iter().flat_map(Column::value_names).collect()
-    }
-
-    pub fn label_names(&self) -> Vec<String> {
-        self.labels.iter().flat_map(Column::value_names).collect()
-    }
-
     /// For each value of a row, its column.
     pub(super) fn columns_by_value(&self) -> Vec<&Column> {
         self.features

@@ -32,7 +32,12 @@ pub struct Table {
 
 impl Table {
     /// Fits a schema unless `fitted` has one.
-    pub fn open(keys: &Properties, ports: &Ports, fitted: &mut Fitted) -> Result<Self> {
+    pub fn open(
+        keys: &Properties,
+        ports: &Ports,
+        fitted: &mut Fitted,
+        earlier: &Fitted,
+    ) -> Result<Self> {
         let mut hints = Hints::of_keys(keys)?;
         if let Some(schema) = &mut fitted.table {
             // Training may go on with a file that was saved in another way.
@@ -44,7 +49,7 @@ impl Table {
         let mut sheet = Sheet::open(keys.get("path"), &hints)?;
         let mut schema = match &fitted.table {
             Some(schema) => schema.clone(),
-            None => fit(&mut sheet, keys, ports, fitted)?,
+            None => fit(&mut sheet, keys, ports, fitted, earlier.table.as_ref())?,
         };
         schema.markers = hints.markers;
         match_columns(&mut sheet, &schema, &[])?;

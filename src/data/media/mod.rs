@@ -22,7 +22,7 @@ pub use self::picture::picture_shape;
 pub use self::unread::check_extension;
 use super::fitted::Fitted;
 use super::ports::{Ports, describe};
-use super::{listed, quoted};
+use super::{carry, listed, quoted};
 use crate::config::Properties;
 use crate::model::Model;
 
@@ -115,7 +115,12 @@ impl Fitted {
 }
 
 /// A section's class folders.
-pub fn open_classes(keys: &Properties, ports: &Ports, fitted: &mut Fitted) -> Result<Decoded> {
+pub fn open_classes(
+    keys: &Properties,
+    ports: &Ports,
+    fitted: &mut Fitted,
+    earlier: &Fitted,
+) -> Result<Decoded> {
     let root: &Path = keys.get("path");
     fitted.refuses_unread |= fitted.media.is_none();
     let listing = Listing::of_classes(root, fitted.refuses_unread)?;
@@ -129,7 +134,16 @@ pub fn open_classes(keys: &Properties, ports: &Ports, fitted: &mut Fitted) -> Re
     let Some(port) = ports.label_ports().next() else {
         return Decoded::new(listing, media, ports, Vec::new());
     };
-    let names = || Vec::from_iter(listing.classes().into_iter().map(|(name, _)| name));
+    let names = || {
+        let found = listing.classes();
+        let found = Vec::from_iter(found.iter().map(|(name, _)| name.as_str()));
+        let known = earlier
+            .classes(&port.name)
+            .filter(|known| known.len() == port.size().max(2));
+        let known = Vec::from_iter(known.into_iter().flatten().map(String::as_str));
+        let names = carry::classes(&known, &found).unwrap_or(found);
+        names.into_iter().map(str::to_owned).collect()
+    };
     let classes = &mut fitted.output_mut(&port.name).classes;
     let classes = classes.get_or_insert_with(names);
     ensure!(

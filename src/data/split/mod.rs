@@ -22,10 +22,10 @@ pub use self::record::Holdout;
 use self::record::{Landmarks, Record};
 use super::csv::Table;
 use super::ports::{Ports, class_of};
+use super::quoted;
 use super::set::for_each_sample;
 use super::source::Source;
 use super::storage::{Spool, Storage};
-use super::{listed, quoted};
 use crate::config::Properties;
 
 /// With other values of these, the same sample has another rank.
@@ -52,6 +52,10 @@ impl Source for Subset {
 
     fn is_padded(&self) -> bool {
         self.whole.is_padded()
+    }
+
+    fn drop_read_ahead(&self) {
+        self.whole.drop_read_ahead();
     }
 }
 
@@ -225,7 +229,7 @@ impl Splitter<'_> {
             let Some(group) = table.find_group(name) else {
                 let message = format!("no row has the group {}", quoted(name));
                 let error = self.keys.error("validation_groups", message);
-                bail!(error.help(format!("the groups are {}", listed(table.groups()))));
+                bail!(error.help(format!("the groups are {}", table.groups().listed())));
             };
             named.insert(group);
         }

@@ -218,14 +218,8 @@ fn categories(cells: &[&str], keys: &str) -> Vec<String> {
     let project = Project::new("1", 1);
     project.write("t.csv", format!("word,y\n{rows}"));
     let keys = format!("type = csv / path = t.csv / label = y / ids = word / missing = fill{keys}");
-    let names = project
-        .open(&keys)
-        .unwrap()
-        .fitted
-        .table
-        .unwrap()
-        .input_names();
-    Vec::from_iter(names.iter().map(|name| name.replace("word=", "")))
+    let schema = serde_json::to_value(project.open(&keys).unwrap().fitted.table).unwrap();
+    serde_json::from_value(schema["features"][0]["values"].clone()).unwrap()
 }
 
 #[test]
