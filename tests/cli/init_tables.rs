@@ -96,6 +96,14 @@ fn a_log_without_times_is_split_by_recording_or_in_order() {
         keys(&table(30, "bout", |row| (row / 30).to_string()), &[]),
         "group = bout"
     );
+    let log = table(30, "c", |row| (row / 450).to_string());
+    let (header, rows) = log.split_once('\n').unwrap();
+    let rows = Vec::from_iter(rows.lines());
+    let in_turns = (0..ROWS).map(|row| format!("{}\n", rows[row % 3 * ROWS / 3 + row / 3]));
+    assert_eq!(
+        keys(&format!("{header}\n{}", String::from_iter(in_turns)), &[]),
+        "ordered = true"
+    );
     let stamped = table(1, "c", level).replace('\n', "\n08:15:00.250 -> ");
     assert_eq!(keys(&stamped, &[]), "ordered = true");
     let vowels = std::fs::read(repository("datasets/japanese_vowels_test.csv.gz")).unwrap();

@@ -65,7 +65,7 @@ impl Heading {
             && self.units.len() < MOST_ROWS
             // A ratio has the unit 1.
             && !row.cells.iter().any(|cell| is_amount(cell) && !matches!(cell, "1" | "(1)"))
-            && has_word_above_numbers(row, rest)
+            && (has_word_above_numbers(row, rest) || row.cells.iter().all(|cell| cell == "-"))
             && !(0..row.len()).any(|column| recurs(row, rest, column))
         {
             let (name, line) = (path.display(), row.line);

@@ -122,12 +122,12 @@ impl Excerpt {
             let rows = (stride..self.rows).filter(|&row| kinds[row] == kinds[row - stride]);
             let triples =
                 Vec::from_iter(rows.filter_map(|row| Some([row, row - stride, other_than(row)?])));
-            let ratios = Vec::from_iter(measured.iter().map(|it| it.nearness(&triples)));
-            let are_below = |limit: f64, one_in: usize| {
-                let below = ratios.iter().filter(|&&ratio| ratio < limit).count();
-                below > 0 && one_in * below >= ratios.len()
+            let shares = Vec::from_iter(measured.iter().map(|it| it.nearness(&triples)));
+            let are_above = |least: f64, one_in: usize| {
+                let above = shares.iter().filter(|&&share| share > least).count();
+                above > 0 && one_in * above >= shares.len()
             };
-            triples.len() >= LEAST_PAIRS && (are_below(0.6, 2) || are_below(0.25, 10))
+            triples.len() >= LEAST_PAIRS && (are_above(0.62, 2) || are_above(0.78, 10))
         })
     }
 }
@@ -148,16 +148,16 @@ impl Series {
         next.zip(self.present()).map(|(next, own)| next - own)
     }
 
-    /// How far rows are from their neighbours, as a share of how far they are from others.
+    /// The share of rows that are nearer to their neighbour than to the other row, less what chance
+    /// may have added. Of independent rows, it is below a half.
     fn nearness(&self, triples: &[[usize; 3]]) -> f64 {
-        let (mut near, mut far) = (0.0, 0.0);
+        let (mut nearer, mut farther) = (0.0, 0.0);
         for [own, neighbour, other] in triples.iter().map(|rows| rows.map(|row| self.values[row])) {
-            if !(own + neighbour + other).is_nan() {
-                near += (own - neighbour).abs();
-                far += (own - other).abs();
-            }
+            let [near, far] = [neighbour, other].map(|it| (own - it).abs());
+            nearer += f64::from(near < far);
+            farther += f64::from(near > far);
         }
-        near / far
+        (nearer - (nearer + farther).sqrt()) / (nearer + farther)
     }
 
     pub fn range(&self) -> f64 {

@@ -59,6 +59,7 @@ fn lines_that_are_no_rows_are_skipped() {
         format!("{settings}{HEADER}{body}"),
         format!("#gain=2,rate=5,mode=a\n{HEADER}{body}"),
         format!("# made by hand\n# {HEADER}{body}"),
+        format!("{HEADER}-,-,-\n{body}"),
         format!("{HEADER}V,1/min,\n{body}"),
         format!("{HEADER}[V],[rpm],[-]\n{body}{HEADER}[V],[rpm],[-]\n"),
         format!("{HEADER}-----,---,-----\n{body}Source: the test bench\n"),
