@@ -4,6 +4,9 @@ use crate::{Project, random_floats, repository};
 
 const ROWS: usize = 900;
 
+/// A name, and the cell of each row.
+type Column<T> = (&'static str, fn(usize) -> T);
+
 /// The keys that `init` writes to split this table and to leave columns out.
 #[track_caller]
 fn keys(table: &str, options: &[&str]) -> String {
@@ -40,7 +43,7 @@ fn scattered(row: usize) -> usize {
 
 #[test]
 fn a_time_column_of_any_usual_name_or_spelling_splits_the_log() {
-    let stamps: [(&str, fn(usize) -> String); 7] = [
+    let stamps: [Column<String>; 7] = [
         ("Time (s)", |row| (row as f64 * 0.02).to_string()),
         ("t_ms", |row| (row * 20 + row % 3).to_string()),
         ("millis", |row| (scattered(row) * 7).to_string()),
@@ -136,7 +139,7 @@ fn a_sorted_table_is_no_log() {
 
 #[test]
 fn row_numbers_are_left_out_and_whole_measurements_are_not() {
-    let numbers: [(&str, fn(usize) -> usize); 4] = [
+    let numbers: [Column<usize>; 4] = [
         ("order", scattered),
         ("kept", |row| 3 * row + row % 2),
         ("No.", |row| 1000 * scattered(row) + row % 7),

@@ -298,7 +298,8 @@ impl Tally {
             // As Namibia and North America are.
             let is_code = word.len() == 2 && is_alike && most(self.pairs);
             let count = u64::from(self.missing[index]);
-            let is_common = count * if is_alike { 20 } else { 10 } >= rows && !number_gaps[index];
+            let one_in = if is_alike { 20 } else { 10 };
+            let is_common = count >= 3 && count * one_in >= rows && !number_gaps[index];
             let is_real = self.words > 0 && !content.is_numeric && (is_code || is_common);
             let is_sure = is_alike || *word == "null" || number_gaps.contains(&true);
             content.real_words |= u8::from(is_real) << index;
