@@ -235,7 +235,8 @@ impl Trained {
                     &format!("{path} was saved before the first step")
                 ))
             }
-            Some(metadata) => {
+            Some(mut metadata) => {
+                metadata.restore_ids(base, &model)?;
                 info!(
                     "Using {path} (epoch {}, step {})",
                     metadata.epoch, metadata.steps

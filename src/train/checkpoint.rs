@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use super::EpochRecord;
@@ -28,6 +28,9 @@ pub struct Metadata {
     /// Whether the weights are still as their initializers left them.
     pub untrained: bool,
     pub fitted: Fitted,
+    /// In an adapter, which is handed on, this stands in place of the lists of ids.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) ids_checksum: Option<u32>,
     /// What the weights were made from. A best checkpoint of version 1 has only its layers.
     #[serde(alias = "forward_pass", skip_serializing_if = "Option::is_none")]
     pub(super) recipe: Option<Recipe>,
@@ -52,6 +55,10 @@ pub struct Resume {
     /// Where version 1 has it.
     #[serde(default, skip_serializing)]
     recipe: Option<Recipe>,
+}
+
+fn checksum(text: &str) -> u32 {
+    crc32fast::hash(text.as_bytes())
 }
 
 impl Resume {
@@ -113,12 +120,28 @@ impl Metadata {
         self.recipe.as_ref().map_or(&[], |recipe| &recipe.overrides)
     }
 
-    pub fn save_adapter(&self, path: &Path, store: &Store) -> Result<()> {
+    pub fn save_adapter(mut self, path: &Path, store: &Store) -> Result<()> {
+        self.ids_checksum = self.fitted.id_lists().as_deref().map(checksum);
+        self.fitted = self.fitted.without_ids();
         let base = self
             .recipe
             .as_ref()
             .and_then(|recipe| recipe.base.as_deref());
-        weights::save_adapter(path, store, base, self)
+        weights::save_adapter(path, store, base, &self)
+    }
+
+    /// Gives an adapter its ids back: those of its base or else of the model's data, if they are the same.
+    pub fn restore_ids(&mut self, base: &Path, model: &Model) -> Result<()> {
+        let Some(wanted) = self.ids_checksum.take() else {
+            return Ok(());
+        };
+        let lists = |it: Self| it.fitted.id_lists().filter(|text| checksum(text) == wanted);
+        let of_data = || Self::refit(model).ok().and_then(lists);
+        let lists = Self::read(base)?.and_then(lists).or_else(of_data).context(
+            "an adapter holds no list of ids, and neither its base nor the training data has the ones \
+             that it was trained on\nhelp: give --weights a checkpoint of the run that made it",
+        )?;
+        self.fitted.restore_ids(&lists)
     }
 
     /// The count that a `.bin` file ends with.

@@ -163,12 +163,14 @@ impl LockedRun {
     pub fn set_aside_earlier_run(&self) -> Result<Option<PathBuf>> {
         // `last` goes first, so that a kill part-way cannot leave half a run to be resumed.
         let mut files = vec![self.last(), self.best(), self.metrics(), self.report()];
+        let origin = Origin::read(self).ok().flatten();
+        files.extend(self.bases());
+        // One that can be read is written anew, since its paths start from its folder.
+        files.extend(origin.is_none().then(|| self.origin()));
         files.retain(|file| file.exists());
         if files.is_empty() {
             return Ok(None);
         }
-        let origin = Origin::read(self).ok().flatten();
-        files.extend(self.bases().into_iter().filter(|file| file.exists()));
         let moved = || -> Result<PathBuf> {
             let highest = self.earlier_runs()?.first().copied().unwrap_or(0);
             let folder = self.subfolder(u64::from(highest) + 1);

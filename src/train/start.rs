@@ -37,13 +37,14 @@ pub struct WeightFiles {
 impl Request {
     /// The data of a fresh run, prepared as its starting weights expect.
     pub(super) fn open_sets(&self, model: &Model) -> Result<Sets> {
-        let metadata = self
-            .weights
-            .as_ref()
-            .map(WeightFiles::metadata)
-            .transpose()?;
-        let basis = metadata.flatten().map(|saved| Basis::Earlier(saved.fitted));
-        Sets::open_on(basis.unwrap_or(Basis::Nothing), model)
+        let mut basis = Basis::Nothing;
+        if let Some(files) = &self.weights
+            && let Some(mut saved) = files.metadata()?
+        {
+            saved.restore_ids(&files.base, model)?;
+            basis = Basis::Earlier(saved.fitted);
+        }
+        Sets::open_on(basis, model)
     }
 }
 

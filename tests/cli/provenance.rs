@@ -170,6 +170,33 @@ fn an_adapter_takes_its_own_base_in_any_form_and_no_other() {
     project.fails(&words(&other), &["another base"]);
 }
 
+#[test]
+fn an_adapter_holds_no_ids_and_takes_them_from_its_base_or_its_data() {
+    let project = Project::with_model(
+        "[Model]\nloss = mse\n[Optimizer]\ntype = sgd\nlearning_rate = 0.1
+         [train_set]\ntype = csv\npath = t.csv\nlabel = y\nids = user
+         [table]\ntype = embedding\ninput_shape = 1\nin_dim = 3\nout_dim = 2
+         [head]\ntype = fully_connected\nunit = 1",
+    );
+    project.write("t.csv", "user,y\nsecret_a,1\nsecret_b,2\n");
+    project.write("new.csv", "user\nsecret_b\n");
+    project.ok(&words("train --out base --set Model.save_path=base.bin"));
+    project.ok(&words(
+        "train --weights base/last.safetensors --set table.trainable=false",
+    ));
+    project.ok(&words("export --adapter-only -o a.safetensors"));
+    assert!(!String::from_utf8_lossy(&project.read("a.safetensors")).contains("secret"));
+    let over = |base| format!("model.ini new.csv --weights {base} --adapter a.safetensors");
+    let tuned = predict(&project, "model.ini new.csv");
+    assert_eq!(predict(&project, &over("base.bin")), tuned);
+    project.write("t.csv", "user,y\nother,1\nsecret_b,2\n");
+    assert_eq!(predict(&project, &over("base/last.safetensors")), tuned);
+    project.fails(
+        &words(&format!("predict {}", over("base.bin"))),
+        &["no list of ids"],
+    );
+}
+
 /// Rows of a size from `offset` on, a site, and a kind that follows from the size.
 fn table(rows: std::ops::Range<usize>, offset: usize) -> String {
     let row = |row: usize| {
