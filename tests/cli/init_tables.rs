@@ -177,7 +177,9 @@ fn a_first_row_of_words_is_a_header_only_if_it_is_unlike_the_rest() {
 #[test]
 fn ways_to_read_a_table_are_passed_on_to_the_model_file() {
     let project = Project::new();
-    let rows = b"950;-200;Z\xfcrich;nass\n1.200;3;Bern;trocken\n800;5;Bern;nass\n".repeat(9);
+    let rows = (0..9)
+        .map(|n| format!("95{n};-200;Zürich;nass\n1.20{n};3;Bern;trocken\n80{n};5;Bern;nass\n"));
+    let rows = Vec::from_iter(String::from_iter(rows).chars().map(|letter| letter as u8));
     let rare = b"700;4;Chur;\n";
     project.write(
         "t.csv",
