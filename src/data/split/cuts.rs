@@ -50,6 +50,8 @@ impl Bin {
 /// Narrows down the last rank that trains.
 struct Search {
     kept: usize,
+    /// Of the whole class.
+    count: usize,
     /// The members below `range`.
     below: usize,
     range: Bin,
@@ -76,9 +78,12 @@ impl Search {
         self.bins.fill(Bin::EMPTY);
     }
 
-    /// Members of one rank stay together, on the side where most of them are due.
+    /// Members of one rank stay together, on the side where most of them are due. But neither side
+    /// is left empty for that.
     fn cut(&self) -> u64 {
-        let trains = self.below == 0 || 2 * (self.kept - self.below) > self.range.count;
+        let are_last = self.below + self.range.count == self.count && self.kept < self.count;
+        let trains =
+            self.below == 0 || !are_last && 2 * (self.kept - self.below) > self.range.count;
         self.range.least + u64::from(trains)
     }
 }
@@ -91,11 +96,12 @@ pub fn find(ranks: &Ranks, share: f64) -> Result<Cuts> {
     })?;
     let kept = kept_counts(whole.values().map(|bin| bin.count), share);
     let bins = vec![Bin::EMPTY; (MOST_BINS / whole.len()).max(4)];
-    let search = |((&class, &range), kept)| {
+    let search = |((&class, &range), kept): ((_, &Bin), _)| {
         (
             class,
             Search {
                 kept,
+                count: range.count,
                 below: 0,
                 range,
                 bins: bins.clone(),

@@ -165,8 +165,8 @@ impl Splitter<'_> {
         if distinct.len() > MOST_RECURRING || distinct.len() == len {
             return Ok(false);
         }
-        // With one sample to a class, holding copies together would hold nothing out.
-        if distinct.len() == classes.len() {
+        // A class needs two samples that differ to hold one out with its copies.
+        if distinct.len() < 2 * classes.len() {
             return Ok(true);
         }
         let mut pair = [(); 2].map(|()| vec![0.0; self.ports.sample_size()]);

@@ -135,3 +135,13 @@ fn copies_stay_together_unless_the_inputs_have_few_values() {
         assert_eq!(BTreeSet::from_iter(cases).len(), 4);
     }
 }
+
+#[test]
+fn a_few_repeated_rows_leave_neither_side_empty() {
+    let project = Project::new("2", 2);
+    for distinct in 2..12 {
+        let content = rows((0..2 * distinct).map(|row| row % distinct * 21));
+        let sets = open(&project, "stratify = false", content, None).unwrap();
+        assert_eq!(sets.train.len() + sets.valid.unwrap().len(), 2 * distinct);
+    }
+}
