@@ -272,7 +272,7 @@ fn int8_of(float: &Model) -> Model {
     calibration.include(&Vec::from_iter(values.iter().map(Vec::as_slice)));
     let int8 = Int8 {
         calibration: &calibration,
-        clips_spikes: false,
+        headroom: None,
         ends: false,
     };
     quantized(float, Mode::Int8(int8))

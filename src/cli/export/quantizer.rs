@@ -19,6 +19,8 @@ const TRAINING_CHECK_SAMPLES: usize = 1000;
 /// Rare large values may be real, so they are clipped only if that leaves half as many changed
 /// answers, less this share.
 const LEAST_GAIN: f64 = 0.0025;
+/// Clipped with some room above the ordinary values, a spike can still be told from them.
+const HEADROOMS: [f32; 2] = [4.0, 1.0];
 
 /// What the report says of a quantized file.
 pub struct Findings {
@@ -38,17 +40,18 @@ pub fn quantize(
     let kept = Vec::from_iter(options.keep_float.iter().map(String::as_str));
     // A misspelt name is reported before the slow work.
     matcher(&kept, float).map(drop)?;
-    let most_samples = options.calibration_samples.get();
-    let calibrated =
-        (mode == Quantization::Int8).then(|| calibrate(float, judge, most_samples, machine));
-    let quantizer = Quantizer {
+    let mut quantizer = Quantizer {
         mode,
         float,
         judge,
         options,
-        calibrated: calibrated.transpose()?,
+        calibrated: None,
         reference: judge.reference(machine)?,
     };
+    if mode == Quantization::Int8 {
+        let samples = Samples::for_calibration(judge.subject.model, judge.subject.fitted)?;
+        quantizer.calibrated = Some((quantizer.calibrate(float, &samples, machine)?, samples));
+    }
     let (recipe, written, comparison) = quantizer.attempt(&kept, machine)?;
     let losses = judge.layer_losses(machine, &quantizer.reference, &recipe)?;
     if let Some((output, share)) = quantizer.excess(&comparison) {
@@ -69,36 +72,9 @@ pub fn quantize(
     let findings = Findings {
         losses,
         float_layers: float_layers.collect(),
-        clips_spikes: matches!(recipe.mode, Mode::Int8(int8) if int8.clips_spikes),
+        clips_spikes: matches!(recipe.mode, Mode::Int8(int8) if int8.headroom.is_some()),
     };
     Ok((written, comparison, findings))
-}
-
-fn calibrate<'a>(
-    float: &tflite::Model,
-    judge: &Judge<'a>,
-    most_samples: usize,
-    machine: &mut Machine,
-) -> Result<(Calibration, Samples<'a>)> {
-    let subject = judge.subject;
-    let samples = Samples::for_calibration(subject.model, subject.fitted)?;
-    let mut calibration = Calibration::new(float, subject.states);
-    let (program, rows) = (
-        machine.compile_file(float, &calibration.watched)?,
-        machine.rows,
-    );
-    samples.each(rows, most_samples, |batch| {
-        let mut include = |tensors: &[&[f32]]| {
-            let used = tensors
-                .iter()
-                .map(|x| &x[..(x.len() * batch.count).div_ceil(rows)]);
-            calibration.include(&Vec::from_iter(used));
-        };
-        machine
-            .run_file(subject, &program, &batch.raw, &mut include)
-            .map(drop)
-    })?;
-    Ok((calibration, samples))
 }
 
 struct Quantizer<'a> {
@@ -111,6 +87,29 @@ struct Quantizer<'a> {
 }
 
 impl Quantizer<'_> {
+    fn calibrate(
+        &self,
+        file: &tflite::Model,
+        samples: &Samples,
+        machine: &mut Machine,
+    ) -> Result<Calibration> {
+        let (subject, rows) = (self.judge.subject, machine.rows);
+        let mut calibration = Calibration::new(file, subject.states);
+        let program = machine.compile_file(file, &calibration.watched)?;
+        samples.each(rows, self.options.calibration_samples.get(), |batch| {
+            let mut include = |tensors: &[&[f32]]| {
+                let used = tensors
+                    .iter()
+                    .map(|x| &x[..(x.len() * batch.count).div_ceil(rows)]);
+                calibration.include(&Vec::from_iter(used));
+            };
+            machine
+                .run_file(subject, &program, &batch.raw, &mut include)
+                .map(drop)
+        })?;
+        Ok(calibration)
+    }
+
     /// The file with these lists of layers left in float, and how it does on the checking set.
     fn attempt(
         &self,
@@ -137,18 +136,18 @@ impl Quantizer<'_> {
                 _ => Mode::Dynamic,
             });
         };
-        let int8 = |clips_spikes| {
+        let int8 = |headroom| {
             recipe(Mode::Int8(Int8 {
                 calibration,
-                clips_spikes,
+                headroom,
                 ends: self.options.int8_io,
             }))
         };
-        let plain = int8(false)?;
+        let mut best = int8(None)?;
         if !calibration.has_spikes() {
-            return Ok(plain);
+            return Ok(best);
         }
-        let mut changed = |recipe: &Recipe| -> Result<f64> {
+        let changed = |recipe: &Recipe, machine: &mut Machine| -> Result<f64> {
             let (most, reference) = (self.options.calibration_samples.get(), &self.reference);
             let file = recipe.whole()?;
             let comparison = self
@@ -156,9 +155,20 @@ impl Quantizer<'_> {
                 .compare(machine, &file, samples, most, Some(reference))?;
             Ok(comparison.most_changed().1)
         };
-        let (clipped, worthwhile) = (int8(true)?, changed(&plain)? / 2.0 - LEAST_GAIN);
-        let is_better = worthwhile > 0.0 && changed(&clipped)? < worthwhile;
-        Ok(if is_better { clipped } else { plain })
+        let mut to_beat = changed(&best, machine)? / 2.0 - LEAST_GAIN;
+        for headroom in HEADROOMS {
+            if to_beat <= 0.0 {
+                break;
+            }
+            let mut clipped = int8(Some(headroom))?;
+            let later = self.calibrate(&clipped.with_clipped_inputs(), samples, machine)?;
+            clipped.narrow_to(&later, headroom);
+            let share = changed(&clipped, machine)?;
+            if share < to_beat {
+                (best, to_beat) = (clipped, share);
+            }
+        }
+        Ok(best)
     }
 
     /// The output with more changed answers than are tolerated, and their share.

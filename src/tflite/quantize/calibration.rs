@@ -64,14 +64,14 @@ impl Calibration {
     }
 
     /// For each tensor.
-    pub(super) fn ranges(&self, clips_spikes: bool) -> Vec<Range> {
-        let ranges = self.tensors.iter().map(|it| it.range(clips_spikes));
+    pub(super) fn ranges(&self, headroom: Option<f32>) -> Vec<Range> {
+        let ranges = self.tensors.iter().map(|it| it.range(headroom));
         ranges.collect()
     }
 
-    pub(super) fn column_ranges(&self, tensor: usize, clips_spikes: bool) -> Vec<Range> {
+    pub(super) fn column_ranges(&self, tensor: usize, headroom: Option<f32>) -> Vec<Range> {
         let columns = self.columns.get(&tensor).into_iter().flatten();
-        columns.map(|it| it.range(clips_spikes)).collect()
+        columns.map(|it| it.range(headroom)).collect()
     }
 }
 
@@ -99,8 +99,8 @@ impl Histogram {
         }
     }
 
-    fn range(&self, clips_spikes: bool) -> Range {
-        let bound = self.bound_without_spikes().filter(|_| clips_spikes);
+    fn range(&self, headroom: Option<f32>) -> Range {
+        let bound = headroom.and_then(|headroom| Some(headroom * self.bound_without_spikes()?));
         bound.map_or(self.range, |bound| self.range.within(bound))
     }
 

@@ -21,9 +21,7 @@ pub fn arrange(
     let mut lossy = Vec::new();
     for input in 0..model.inputs.len() - int8.calibration.states {
         let front = Front::of(model, input);
-        let columns = int8
-            .calibration
-            .column_ranges(front.end(), int8.clips_spikes);
+        let columns = int8.calibration.column_ranges(front.end(), int8.headroom);
         let product = front.product(model);
         let product = product.filter(|&(index, _)| !kept(&model.operators[index].layer));
         let is_equalized = match product {
@@ -123,6 +121,11 @@ impl Front {
 
     pub fn end(&self) -> usize {
         self.tensors[self.tensors.len() - 1]
+    }
+
+    /// The first tensor that holds the values in their final units.
+    pub fn scaled(&self) -> usize {
+        *self.steps.last().unwrap_or(&self.tensors[0])
     }
 
     fn only_reader(&self, model: &Model) -> Option<usize> {

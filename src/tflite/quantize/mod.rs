@@ -9,7 +9,8 @@ mod weights;
 
 use anyhow::Result;
 
-use super::format::Model;
+use super::format::{Model, Quantization, Type};
+use ends::Front;
 use plan::Plan;
 use values::Range;
 
@@ -25,8 +26,8 @@ pub enum Mode<'a> {
 #[derive(Clone, Copy)]
 pub struct Int8<'a> {
     pub calibration: &'a Calibration,
-    /// Whether the ranges leave out the few values that lie far beyond all others.
-    pub clips_spikes: bool,
+    /// The few values far beyond all others are clipped, at this multiple of the others' size.
+    pub headroom: Option<f32>,
     /// Whether the file's inputs and outputs are int8 too.
     pub ends: bool,
 }
@@ -55,7 +56,7 @@ impl<'a> Recipe<'a> {
             Mode::Half => Plan::for_weights(&float, false, kept),
             Mode::Dynamic => Plan::for_weights(&float, true, kept),
             Mode::Int8(int8) => {
-                ranges = int8.calibration.ranges(int8.clips_spikes);
+                ranges = int8.calibration.ranges(int8.headroom);
                 ends::arrange(&mut float, &mut ranges, int8, kept)?
             }
         };
@@ -66,6 +67,33 @@ impl<'a> Recipe<'a> {
             plan,
             ranges,
         })
+    }
+
+    /// The float model, but with inputs that are clipped as those of the int8 one are.
+    pub fn with_clipped_inputs(&self) -> Model {
+        let mut model = self.float.clone();
+        for input in 0..model.inputs.len() {
+            let scaled = Front::of(&model, input).scaled();
+            let step = self.ranges[scaled].size() / f32::from(i16::MAX);
+            if step.is_normal() {
+                model.tensors[scaled].kind = Type::INT16;
+                model.tensors[scaled].quantization = Some(Quantization {
+                    scales: vec![step],
+                    zero_points: vec![0],
+                    axis: 0,
+                });
+            }
+        }
+        model
+    }
+
+    /// Takes the ranges of `with_clipped_inputs`. In later layers, what is left of a spike comes in
+    /// all sizes, and could not be told from the rest.
+    pub fn narrow_to(&mut self, calibration: &Calibration, headroom: f32) {
+        let ranges = calibration.ranges(Some(headroom));
+        for &tensor in &calibration.watched {
+            self.ranges[tensor] = ranges[tensor];
+        }
     }
 
     pub fn whole(&self) -> Result<Model> {
