@@ -62,7 +62,11 @@ pub fn dynamic(float: &Model, plan: &Plan, dense_per_channel: bool) -> Result<Mo
             Entry::Occupied(entry) => *entry.get(),
             Entry::Vacant(entry) => *entry.insert(model.add(match axis {
                 Some(axis) => {
-                    let scales = filter_scales(operator.kind, weight, dense_per_channel)?;
+                    let mut scales = filter_scales(operator.kind, weight, dense_per_channel)?;
+                    // TensorFlow Lite 2.14 takes equal scales for one, which it then reads as 0.
+                    if scales.len() > 1 && scales.iter().all(|&scale| scale == scales[0]) {
+                        scales[0] = scales[0].next_up();
+                    }
                     per_channel(weight, Type::INT8, scales, axis)?
                 }
                 None => Range::of(&weight.floats()?).grid(0.0).tensor(weight)?,
