@@ -38,7 +38,9 @@ pub fn scratch_bytes(model: &Model, operator: &Operator, esp_nn: bool) -> usize 
         }
         (TransposeConv, Some(conv)) => {
             let sums = output.size() * if wide { 8 } else { 4 };
-            conv.transposed_in_cmsis_nn().max(sums + 8 * channels)
+            // CMSIS-NN of early 2024 also holds every product before it adds them up.
+            let products = 4 * conv.input.cells() * conv.filter.cells() * channels;
+            conv.transposed_in_cmsis_nn().max(sums + products)
         }
         // Sums in int32.
         (Mean | Sum | ReduceMax | ReduceMin, _) => 4 * output.size(),
@@ -197,5 +199,53 @@ impl Convolution {
         let sums = 4 * row * self.output.channels * filter.height.max(down);
         let reversed = self.patch() * self.output.channels + 4 * self.patch().next_multiple_of(16);
         sums.max(reversed)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::tflite::format::Tensor;
+
+    /// With ESP-NN, for an int8 operator on an input, a filter and an output of these shapes.
+    fn scratch(kind: Builtin, shapes: [[usize; 4]; 3]) -> usize {
+        let mut model = Model::default();
+        let [x, filter, y] = shapes.map(|shape| model.add(Tensor::new("", Type::INT8, &shape)));
+        let operator = Operator::new(kind, &[x, filter], y, "");
+        scratch_bytes(&model, &operator, true)
+    }
+
+    #[test]
+    fn the_bound_is_just_above_what_the_hungriest_kernel_asks_for() {
+        use Builtin::{Conv2D, DepthwiseConv2D};
+        for (kind, shapes, asked) in [
+            // The S3 in 2023: the padded input, the filter with 16 channels, and a sum for each.
+            (
+                Conv2D,
+                [[1, 49, 40, 3], [32, 5, 5, 3], [1, 49, 40, 32]],
+                53 * 44 * 3 + 25 * 16 * 32 + 4 * 32 + 32,
+            ),
+            // The S3 in 2026: 16 patches and a panel.
+            (
+                Conv2D,
+                [[1, 8, 8, 16], [16, 3, 3, 16], [1, 8, 8, 16]],
+                (16 + 24) * 144 + 16 * KB + 96,
+            ),
+            // The S3: the filter and the input in 16 bits.
+            (
+                DepthwiseConv2D,
+                [[1, 49, 40, 8], [1, 3, 1, 32], [1, 49, 40, 32]],
+                2 * (96 + 49 * 40 * 8) + 32,
+            ),
+            // Helium: four patches of 124 channels.
+            (
+                DepthwiseConv2D,
+                [[1, 5, 5, 4], [1, 5, 5, 4], [1, 1, 1, 4]],
+                4 * 25 * 124,
+            ),
+        ] {
+            let bound = scratch(kind, shapes);
+            assert!((asked..asked + KB).contains(&bound), "{shapes:?}: {bound}");
+        }
     }
 }
