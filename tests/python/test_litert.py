@@ -4,11 +4,13 @@ import csv
 import importlib
 import importlib.util
 import json
+import re
 import sys
 import types
 
 import numpy as np
 import pytest
+from PIL import Image
 from runtimes import (
     ATTENTION,
     FAMILIES,
@@ -141,6 +143,26 @@ def test_standardization_is_in_the_graph_and_survives_int8(trainer, tmp_path, pe
         assert accuracy(run_litert(tmp_path / "model.tflite", measurements), labels) > 0.97
         lines = trainer("predict", "model.tflite", "birds.csv", "--json").splitlines()
         assert np.mean([json.loads(line)["class"] for line in lines] == classes[labels]) > 0.97
+
+
+def test_an_app_can_repeat_the_described_image_handling(trainer, tmp_path):
+    random = np.random.default_rng(0)
+    for name in ("day/0", "day/1", "night/0", "night/1"):
+        (tmp_path / "photos" / name).parent.mkdir(parents=True, exist_ok=True)
+        photo = random.integers(256, size=(45, 60, 3), dtype=np.uint8)
+        Image.fromarray(photo).save(tmp_path / f"photos/{name}.png")
+    (tmp_path / "model.ini").write_text(
+        "[Model]\n[train_set]\ntype = dir\npath = photos\n"
+        "[same]\ntype = flatten\ninput_shape = 1:10:16\n"
+    )
+    export(trainer)
+    said = json.loads(trainer("inspect", "model.tflite", "--json"))["metadata"][0]["description"]
+    assert "Pillow's BILINEAR" in said and "[batch, 10 rows, 16 columns, 1]" in said
+    weights = np.array(re.search(r"grey = (\S+) R \+ (\S+) G \+ (\S+) B", said).groups(), float)
+    grey = Image.fromarray((photo @ weights).astype(np.float32))
+    repeated = np.ravel(grey.resize((16, 10), Image.Resampling.BILINEAR))
+    trainer("predict", "model.tflite", "photos/night/1.png", "-o", "seen.dat")
+    assert np.abs(np.fromfile(tmp_path / "seen.dat", "<f4") - repeated).max() <= 1
 
 
 def googles_metadata_module(monkeypatch):
