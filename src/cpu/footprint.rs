@@ -12,7 +12,7 @@ use crate::weights::WeightSpec;
 /// The resident code, stacks and heap of a run with the smallest model.
 const PROCESS_BYTES: u64 = 10 << 20;
 /// The part of that which is heap by the time that the data has been read.
-const USUAL_HEAP_BYTES: u64 = 2 << 20;
+const USUAL_HEAP_BYTES: u64 = 1 << 20;
 /// A prepared step, and what is left on the heap from compiling it.
 const STEP_BYTES: u64 = 4 << 10;
 /// A long recurrence has its peak while it is compiled: so much for each op of its graph, and for each
@@ -123,7 +123,12 @@ impl Demand {
                 "{}MB (to read the files and compile the model)",
                 least.div_ceil(1 << 20)
             ),
-            _ => self.planned.describe(),
+            // What large data holds is measured, and so differs a little from run to run.
+            _ => MemoryUse {
+                process: self.planned.process + self.planned.data.saturating_sub(1 << 20) / 4,
+                ..self.planned
+            }
+            .describe(),
         };
         ensure!(
             needed.max(peak) <= limit,
@@ -171,7 +176,7 @@ impl Footprint {
             buffers
                 .filter(|(storage, _)| matches!(storage, Storage::Const(_)))
                 .map(|(_, size)| size)
-                .sum()
+                .sum::<usize>()
         };
         let without_threads = MemoryUse {
             weights: weights.iter().map(WeightSpec::stored_bytes).sum::<u64>() + largest(constants),
@@ -187,12 +192,16 @@ impl Footprint {
                     })
                     .sum::<u64>(),
         };
+        let waiting = |program: &&Executable| {
+            let bytes = program.library.size() + 4 * constants(program);
+            program.steps.count() as u64 * FINISHED_STEP_BYTES + bytes as u64
+        };
         let compiling = programs.iter().map(|program| {
             program.nodes as u64 * NODE_BYTES + program.steps.count() as u64 * FINISHED_STEP_BYTES
         });
         Self {
             without_threads,
-            waiting: without_threads.process - PROCESS_BYTES + largest(constants),
+            waiting: programs.iter().map(waiting).sum(),
             while_compiling: PROCESS_BYTES + options.reserved_bytes + compiling.max().unwrap_or(0),
             lanes,
             per_thread: largest(|program| program.steps.scratch.per_thread) + THREAD_BYTES,
@@ -250,14 +259,12 @@ pub fn tidy_heap(options: &Options) {
 }
 
 /// What the heap holds beyond a small model's needs: vocabularies, groups, names, a huge model file.
-/// It is measured, since users' data decides it, and in whole megabytes, so that plans repeat.
+/// It is measured, since users' data decides it. A small run has none, so its plan repeats exactly.
 pub fn held_bytes(memory_limit: Option<u64>) -> u64 {
     if memory_limit.is_some() {
         return_free_memory();
     }
-    machine::heap_bytes()
-        .saturating_sub(USUAL_HEAP_BYTES)
-        .next_multiple_of(1 << 20)
+    machine::heap_bytes().saturating_sub(USUAL_HEAP_BYTES)
 }
 
 /// Refuses if the process has already been over the limit.

@@ -17,12 +17,11 @@ pub fn options(model: &Model, fitted: &Fitted, threads: usize) -> Result<Options
     let settings = &model.settings;
     let mut text = ByteCount(0);
     serde_json::to_writer(&mut text, fitted)?;
-    let text_megabytes = (COPIES_OF_TEXT * text.0) >> 20;
     Ok(Options {
         memory_limit: settings.memory_limit,
         reserved_bytes: data::memory_bytes(model)
             + held_bytes(settings.memory_limit)
-            + (text_megabytes << 20),
+            + COPIES_OF_TEXT * text.0,
         reuse_buffers: settings.memory_optimization,
         swap_folder: settings.swap_folder.clone(),
         half_activations: settings.half_activations,

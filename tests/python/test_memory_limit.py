@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-MODEL = """
+RECURRENCE = """
 [Model]
 loss = mse
 batch_size = {batch}
@@ -13,7 +13,8 @@ batch_size = {batch}
 type = adam
 [train_set]
 type = random
-num_samples = {batch}
+num_samples = {samples}
+drop_last = false
 [x]
 type = input
 input_shape = 1:600:3
@@ -22,17 +23,54 @@ type = {layer}
 unit = 16
 """
 
+VOCABULARY = """
+[Model]
+loss = mse
+batch_size = 64
+[Optimizer]
+type = sgd
+[train_set]
+type = csv
+path = users.csv
+label = score
+columns = user
+ids = user
+group = user
+validation_split = 0.2
+[table]
+type = embedding
+input_shape = 1
+in_dim = 200001
+out_dim = 1
+"""
 
-@pytest.mark.parametrize(("layer", "batch"), [("lstm", 8), ("gru", 7)])
-def test_a_long_recurrence_is_compiled_within_the_limit(trainer_path, tmp_path, layer, batch):
-    (tmp_path / "model.ini").write_text(MODEL.format(layer=layer, batch=batch))
 
-    def train(megabytes):
-        command = [trainer_path, "train", "model.ini", "--memory-limit", f"{megabytes}MB"]
+def assert_holds(trainer_path, folder, *arguments):
+    def run(megabytes):
+        command = [trainer_path, *arguments, "--memory-limit", f"{megabytes}MB"]
         timed = ["/usr/bin/time", "-f", "%M", *command]
-        return subprocess.run(timed, cwd=tmp_path, capture_output=True, text=True, check=False)
+        return subprocess.run(timed, cwd=folder, capture_output=True, text=True, check=False)
 
-    smallest = int(re.search(r"smallest that can is (\d+)MB", train(2).stderr)[1])
-    done = train(smallest)
+    smallest = int(re.search(r"smallest that can is (\d+)MB", run(2).stderr)[1])
+    done = run(smallest)
     assert done.returncode == 0, done.stderr
     assert int(done.stderr.split()[-1]) <= smallest * 1024
+
+
+@pytest.mark.parametrize(
+    ("layer", "batch", "samples"), [("lstm", 8, 8), ("gru", 7, 7), ("lstm", 7, 10)]
+)
+def test_a_long_recurrence_is_compiled_within_the_limit(
+    trainer_path, tmp_path, layer, batch, samples
+):
+    text = RECURRENCE.format(layer=layer, batch=batch, samples=samples)
+    (tmp_path / "model.ini").write_text(text)
+    assert_holds(trainer_path, tmp_path, "train")
+
+
+def test_vocabularies_and_groups_count(trainer_path, tmp_path):
+    rows = (f"someone_with_a_long_name_{row},{row % 7}\n" for row in range(200_000))
+    (tmp_path / "users.csv").write_text("user,score\n" + "".join(rows))
+    (tmp_path / "model.ini").write_text(VOCABULARY)
+    assert_holds(trainer_path, tmp_path, "train", "--max-steps", "2")
+    assert_holds(trainer_path, tmp_path, "predict", "model.ini", "users.csv", "-o", "out.dat")
