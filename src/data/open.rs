@@ -79,7 +79,7 @@ impl Sets {
             Basis::Earlier(earlier) => (Fitted::default(), earlier),
             Basis::Same(fitted) => (fitted, Fitted::default()),
         };
-        fitted.holdout = split_key(keys).and(fitted.holdout.or(earlier.holdout.clone()));
+        fitted.holdout = fitted.holdout.or(earlier.holdout.clone());
         let watch = Watch::start(keys);
         let (train, held_out) = open_section(keys, &ports, &mut fitted, &earlier)?;
         if !is_resumed {
@@ -233,24 +233,29 @@ fn open_section(
         "dir" => Arc::new(media::open_classes(keys, ports, fitted, earlier)?),
         _ => Arc::new(Random::new(keys, ports)),
     };
-    let Some(key) = split_key(keys) else {
-        return Ok((source, None));
-    };
     let has_classes = |(port, target): &(Port, Target)| match target {
         Target::Class => port.size() == port.shape[2],
         Target::Flags => port.size() == 1,
         Target::Values => fitted.classes(&port.name).is_some(),
     };
-    let stratified = keys.get("stratify") && ports.labels.first().is_some_and(has_classes);
+    let key = split_key(keys);
+    let stratified =
+        key.is_some() && keys.get("stratify") && ports.labels.first().is_some_and(has_classes);
     let table = table.as_deref();
-    let [train, valid] = Splitter {
+    let splitter = Splitter {
         keys,
         ports,
         source,
         table,
         stratified,
-    }
-    .split(key, &mut fitted.holdout)?;
+    };
+    let Some(key) = key else {
+        if keys.name == "train_set" {
+            fitted.holdout = Some(splitter.without_split()?);
+        }
+        return Ok((splitter.source, None));
+    };
+    let [train, valid] = splitter.split(key, &mut fitted.holdout)?;
     Ok((train, Some(valid)))
 }
 

@@ -13,7 +13,11 @@ impl Splitter<'_> {
     pub(super) fn by_position(&self, sides: &mut Sides) -> Result<()> {
         if let Some(table) = self.grouped() {
             let held_out = self.groups_by_position(table)?;
-            let assign = |index| sides.assign(index, held_out[table.group_of(index)?]);
+            let assign = |index| {
+                sides
+                    .assign(index, held_out[table.group_of(index)?])
+                    .map(drop)
+            };
             return (0..self.source.len()).try_for_each(assign);
         }
         let mut counts = BTreeMap::new();
@@ -26,7 +30,7 @@ impl Splitter<'_> {
             counts,
             !self.table.is_some_and(Table::has_windows),
         );
-        self.for_each_sample(|index, class, _| sides.assign(index, draw.next(class)))
+        self.for_each_sample(|index, class, _| sides.assign(index, draw.next(class)).map(drop))
     }
 
     fn groups_by_position(&self, table: &Table) -> Result<Vec<bool>> {

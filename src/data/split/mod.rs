@@ -5,6 +5,7 @@
 //! edit of the data moves a trained sample into validation.
 
 mod by_position;
+mod copies;
 mod cuts;
 mod ranks;
 mod record;
@@ -19,7 +20,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use self::cuts::Cuts;
 use self::ranks::{Order, Ranks};
 pub use self::record::Holdout;
-use self::record::{Landmarks, Record};
+use self::record::{Found, Landmarks, Record, UNSPLIT, are_reordered};
 use super::csv::Table;
 use super::ports::{Ports, class_of};
 use super::quoted;
@@ -86,16 +87,18 @@ struct Sides<'a> {
 }
 
 impl Sides<'_> {
-    /// Takes the samples in order. A window that shares rows with one on the other side is dropped.
-    fn assign(&mut self, index: usize, held_out: bool) -> Result<()> {
+    /// Takes the samples in order. A window that shares rows with one on the other side is dropped,
+    /// which gives false.
+    fn assign(&mut self, index: usize, held_out: bool) -> Result<bool> {
         if let Some((table, (other, side))) = self.windows.zip(self.previous)
             && side != held_out
             && table.overlap(other, index)?
         {
-            return Ok(());
+            return Ok(false);
         }
         self.previous = Some((index, held_out));
-        self.indices[usize::from(held_out)].push(&[index])
+        self.indices[usize::from(held_out)].push(&[index])?;
+        Ok(true)
     }
 }
 
@@ -136,24 +139,19 @@ impl Splitter<'_> {
 
     fn by_rank(&self, key: &str, earlier: Option<&Record>, sides: &mut Sides) -> Result<Record> {
         let identities = Ranks::collect(|push| {
-            self.for_each_sample(|index, class, inputs| {
-                let identity = self.source.identity(index)?;
-                push(
-                    class,
-                    identity.unwrap_or_else(|| xxh3_64(bytemuck::cast_slice(inputs))),
-                )
-            })
+            self.for_each_sample(|index, class, inputs| push(class, self.identity(index, inputs)?))
         })?;
         let found = earlier.map(|record| self.find_trained(record, &identities));
         let found = found.transpose()?.unwrap_or_default();
         let keys = self.keys.iter().filter(|(key, _)| RANK_KEYS.contains(key));
         let keys = Vec::from_iter(keys.map(|(key, value)| format!("{key} = {value}"))).join("; ");
-        // Data that has none of the trained samples is split afresh.
+        if earlier.is_some() && found.is_empty() {
+            tracing::info!(
+                "The weights were trained on none of these samples as they are, so the split is new"
+            );
+        }
         let earlier = earlier.filter(|_| !found.is_empty());
-        let (alike, unlike) = (
-            earlier.filter(|it| it.keys == keys),
-            earlier.filter(|it| it.keys != keys),
-        );
+        let alike = earlier.filter(|it| it.keys == keys);
 
         let (ranking, ranks, cuts) = match self.grouped().filter(|_| key == "validation_groups") {
             Some(table) => (None, self.rank_named_groups(table)?, Cuts::from([(0, 1)])),
@@ -165,31 +163,33 @@ impl Splitter<'_> {
                 (Some(ranking), ranks, cuts)
             }
         };
-        let trained_rows = BTreeSet::from_iter(found.iter().map(|&(_, row)| row));
-        let is_cut_by_rows = ranking.is_some_and(|ranking| ranking.order == Order::Row);
-        let mut landmarks = Landmarks::default();
+        let order = ranking.map(|ranking| ranking.order);
+        if order == Some(Order::Row) && alike.is_some() && are_reordered(&found) {
+            let message = "the log's rows are in another order than the weights were trained on, \
+                           so its end no longer is what was held out";
+            let help = "restore the order, or train afresh; with `time`, the order does not matter";
+            bail!(self.keys.error(key, message).help(help));
+        }
+        // Under the same keys, a sample may have equals on the other side, or have got another class.
+        let telling =
+            |it: &&Found| alike.is_none() || it.is_unique && order != Some(Order::Occurrence);
+        let trained_rows = BTreeSet::from_iter(found.iter().filter(telling).map(|it| it.row));
+        let tolerated = alike.map_or(0, |_| found.len() / 16);
+        let (mut landmarks, mut leaked) = (Landmarks::default(), BTreeSet::<u64>::new());
         ranks.for_each(|index, class, rank| {
             let held_out = rank >= cuts[&class];
             if !held_out {
                 let landmark = self.landmark(index, class, identities.number(index)?)?;
-                landmarks.add(landmark, is_cut_by_rows);
-            } else if let Some(record) = unlike
-                && trained_rows.range(self.span(index)?).next().is_some()
-            {
-                let message = format!(
-                    "this would validate on samples that the weights were trained on, such as {}",
-                    self.source.name(index)?
-                );
-                let before = if record.keys.is_empty() {
-                    "no such key"
-                } else {
-                    &record.keys
-                };
-                let help =
-                    format!("their data was split with {before}; undo the change, or train afresh");
-                bail!(self.keys.error(key, message).help(help));
+                landmarks.add(landmark, order == Some(Order::Row));
             }
-            sides.assign(index, held_out)
+            let is_kept = sides.assign(index, held_out)?;
+            if let Some(record) = earlier.filter(|_| held_out && is_kept) {
+                leaked.extend(trained_rows.range(self.span(index)?));
+                if leaked.len() > tolerated {
+                    return self.refuse_leak(key, index, record);
+                }
+            }
+            Ok(())
         })?;
         Ok(Record {
             keys,
@@ -197,6 +197,25 @@ impl Splitter<'_> {
             cuts,
             trained: landmarks.finish(),
         })
+    }
+
+    fn refuse_leak(&self, key: &str, index: usize, earlier: &Record) -> Result<()> {
+        let message = format!(
+            "this would validate on samples that the weights were trained on, such as {}",
+            self.source.name(index)?
+        );
+        let before = match &*earlier.keys {
+            UNSPLIT => "they were trained on all of this data".to_owned(),
+            "" => "their data was split by content".to_owned(),
+            keys => format!("their data was split with {keys}"),
+        };
+        let help = format!("{before}; undo the change to the split or the data, or train afresh");
+        bail!(self.keys.error(key, message).help(help))
+    }
+
+    fn identity(&self, index: usize, inputs: &[f32]) -> Result<u64> {
+        let identity = self.source.identity(index)?;
+        Ok(identity.unwrap_or_else(|| xxh3_64(bytemuck::cast_slice(inputs))))
     }
 
     /// Visits each sample's index, class and inputs. The class is 0 if classes do not matter.

@@ -1,6 +1,6 @@
 //! Gives each sample a number that no other sample changes. Those of the highest ranks are held out.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -12,8 +12,6 @@ use crate::data::csv::Table;
 use crate::data::permutation::mix;
 use crate::data::storage::{Spool, Storage};
 
-/// With more distinct samples than this, holding copies together costs nothing.
-const MOST_RECURRING: usize = 10_000;
 /// Windows are split by recording if there are this many recordings, and two of each class.
 const FEWEST_RECORDINGS: usize = 5;
 
@@ -75,6 +73,12 @@ fn hashed(parts: &[u64]) -> u64 {
     mix(parts) >> 1
 }
 
+/// A spreadsheet saves `007` as `7`, and pandas as `7.0`.
+fn hash_of_name(name: &str) -> u64 {
+    let number = name.parse::<f64>().ok().filter(|it| it.abs() < 1e15);
+    xxh3_64(number.map_or(name.into(), |it| it.to_string()).as_bytes())
+}
+
 /// In the order of the numbers.
 fn rank_of_time(time: f64) -> u64 {
     let bits = time.to_bits();
@@ -131,7 +135,7 @@ impl Splitter<'_> {
 
     fn group_of(&self, index: usize) -> Result<u64> {
         Ok(match (self.grouped(), self.table) {
-            (Some(table), _) => xxh3_64(table.groups()[table.group_of(index)?].as_bytes()),
+            (Some(table), _) => hash_of_name(&table.groups()[table.group_of(index)?]),
             (None, Some(table)) => table.recording_of(index)?.unwrap_or_default(),
             (None, None) => 0,
         })
@@ -149,43 +153,6 @@ impl Splitter<'_> {
         Ok((classes, one_class_each))
     }
 
-    /// Whether the inputs have so few values that new data would repeat these samples too, as a
-    /// truth table's do. Equal samples are then not copies, and belong on both sides.
-    fn recurs_by_nature(&self, identities: &Ranks) -> Result<bool> {
-        const PAIRS: usize = 2000;
-        let (mut distinct, mut classes) = (HashSet::new(), HashSet::new());
-        identities.for_each(|_, class, identity| {
-            if distinct.len() <= MOST_RECURRING {
-                distinct.insert((class, identity));
-                classes.insert(class);
-            }
-            Ok(())
-        })?;
-        let len = self.source.len();
-        if distinct.len() > MOST_RECURRING || distinct.len() == len {
-            return Ok(false);
-        }
-        // A class needs two samples that differ to hold one out with its copies.
-        if distinct.len() < 2 * classes.len() {
-            return Ok(true);
-        }
-        let mut pair = [(); 2].map(|()| vec![0.0; self.ports.sample_size()]);
-        let (mut matches, mut scratch) = (vec![0_u16; self.ports.input_size()], Vec::new());
-        let mut random = fastrand::Rng::with_seed(0);
-        for _ in 0..PAIRS {
-            for sample in &mut pair {
-                self.source
-                    .read(random.u64(..len as u64) as usize, sample, &mut scratch)?;
-            }
-            for (count, (a, b)) in matches.iter_mut().zip(pair[0].iter().zip(&pair[1])) {
-                *count += u16::from(a.to_bits() == b.to_bits());
-            }
-        }
-        // The copies that a sample would have if its values were drawn independently.
-        let chances = matches.iter().map(|&count| f64::from(count) / PAIRS as f64);
-        Ok(len as f64 * chances.product::<f64>() >= 1.0)
-    }
-
     /// The samples' ranks, and the cuts that hold out the share that was asked for.
     pub(super) fn rank(&self, ranking: Ranking, identities: &Ranks) -> Result<(Ranks, Cuts)> {
         let Ranking {
@@ -197,7 +164,7 @@ impl Splitter<'_> {
         let groups = (order == Order::Group).then(|| self.classes_of_groups(identities));
         let groups = groups.transpose()?.unwrap_or_default().0;
         let mut seen = HashMap::<_, u64>::new();
-        let ranks = Ranks::collect(|push| {
+        let mut ranks = Ranks::collect(|push| {
             identities.for_each(|index, mut class, identity| {
                 let rank = match order {
                     Order::Content => hashed(&[seed, identity]),
@@ -220,6 +187,9 @@ impl Splitter<'_> {
                 push(stratum(class), rank)
             })
         })?;
+        if matches!(order, Order::Time | Order::Row) {
+            ranks = self.join_copies(ranks, identities)?;
+        }
         // The share is one of the groups, whatever their sizes.
         let of_groups = (order == Order::Group).then(|| {
             Ranks::collect(|push| {

@@ -12,8 +12,10 @@ use crate::data::permutation::mix;
 
 /// So many trained samples, picked by their hashes, show whether later data has any.
 const LANDMARKS: usize = 64;
-/// A window is known by its first rows, as an edit may move the places where windows start.
+/// A window is known by its first rows, in any order, as an edit may move the places where windows start.
 const ROWS_OF_A_LANDMARK: u64 = 4;
+/// The `keys` of data that had no split.
+pub const UNSPLIT: &str = "no split";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -27,7 +29,7 @@ pub enum Holdout {
 pub struct Record {
     /// The keys that say what a rank is taken from.
     pub(super) keys: String,
-    /// `None` if the groups to hold out were named.
+    /// `None` if the groups to hold out were named, or nothing was held out.
     pub(super) ranking: Option<Ranking>,
     pub(super) cuts: Cuts,
     pub(super) trained: Vec<Landmark>,
@@ -41,8 +43,21 @@ pub struct Landmark {
     row: u64,
 }
 
-/// A landmark, and the row where it is now.
-pub type Found = (Landmark, u64);
+/// A landmark that later data has.
+#[derive(Clone, Copy)]
+pub struct Found {
+    was: Landmark,
+    pub row: u64,
+    pub is_unique: bool,
+}
+
+/// Whether more of them have changed places within a class than chance likenesses explain.
+pub fn are_reordered(found: &[Found]) -> bool {
+    let pairs = found.iter().flat_map(|a| found.iter().map(move |b| (a, b)));
+    let swapped =
+        pairs.filter(|(a, b)| a.was.class == b.was.class && a.was.row < b.was.row && a.row > b.row);
+    swapped.count() >= found.len().max(1)
+}
 
 /// Collects the landmarks of the samples that train.
 #[derive(Default)]
@@ -92,15 +107,13 @@ impl Record {
                 continue;
             }
             // It has moved as far as the nearest landmark has, and lies after all of its class.
-            let nearest = found
-                .iter()
-                .min_by_key(|(was, _)| was.row.abs_diff(recorded));
+            let nearest = found.iter().min_by_key(|it| it.was.row.abs_diff(recorded));
             let moved =
-                nearest.map(|(was, now)| recorded.saturating_add(*now).saturating_sub(was.row));
+                nearest.map(|it| recorded.saturating_add(it.row).saturating_sub(it.was.row));
             let after = found
                 .iter()
-                .filter(|(was, _)| was.class == *class)
-                .map(|(_, now)| now + 1);
+                .filter(|it| it.was.class == *class)
+                .map(|it| it.row + 1);
             *cut = after.chain(moved).fold(*cut, u64::max);
         }
     }
@@ -112,7 +125,7 @@ impl Splitter<'_> {
             return Ok(None);
         };
         let mut rows = first..table.rows().min(first + ROWS_OF_A_LANDMARK);
-        let add = |hash, row| Ok(mix(&[hash, table.row_identity(row)?]));
+        let add = |hash: u64, row| Ok(hash.wrapping_add(mix(&[table.row_identity(row)?])));
         rows.try_fold(0, add).map(Some)
     }
 
@@ -120,6 +133,23 @@ impl Splitter<'_> {
         let row = self.span(index)?.start;
         let hash = self.hash_of_rows(row)?.unwrap_or(identity);
         Ok(Landmark { hash, class, row })
+    }
+
+    /// For data that is trained on whole, so that a split added later is known to leak.
+    pub fn without_split(&self) -> Result<Holdout> {
+        let (mut sample, mut scratch) = (vec![0.0; self.ports.sample_size()], Vec::new());
+        let (mut landmarks, len) = (Landmarks::default(), self.source.len());
+        for index in (0..len).rev().step_by(len.div_ceil(LANDMARKS).max(1)) {
+            self.source.read(index, &mut sample, &mut scratch)?;
+            let identity = self.identity(index, &sample[..self.ports.input_size()])?;
+            landmarks.add(self.landmark(index, 0, identity)?, false);
+        }
+        Ok(Holdout::ByRank(Record {
+            keys: UNSPLIT.to_owned(),
+            ranking: None,
+            cuts: Cuts::new(),
+            trained: landmarks.finish(),
+        }))
     }
 
     /// Those of the record's trained samples that this data has. In a log, one that recurs tells nothing.
@@ -148,9 +178,14 @@ impl Splitter<'_> {
             })?,
         }
         let is_log = self.table.is_some_and(|table| table.is_log());
-        let found = record.trained.iter().filter_map(|&landmark| {
-            let (count, row) = places[&landmark.hash];
-            (count == 1 || count > 1 && !is_log).then_some((landmark, row))
+        let found = record.trained.iter().filter_map(|&was| {
+            let (count, row) = places[&was.hash];
+            let is_unique = count == 1;
+            (is_unique || count > 1 && !is_log).then_some(Found {
+                was,
+                row,
+                is_unique,
+            })
         });
         Ok(found.collect())
     }

@@ -145,3 +145,72 @@ fn a_few_repeated_rows_leave_neither_side_empty() {
         assert_eq!(sets.train.len() + sets.valid.unwrap().len(), 2 * distinct);
     }
 }
+
+#[test]
+fn copies_stay_together_in_a_sparse_table() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut cell = |_| if random.f32() < 0.05 { "1," } else { "0," };
+    let row = |row: usize| String::from_iter((0..60).map(&mut cell)) + ["a\n", "b\n"][row % 2];
+    let body = String::from_iter((0..300).map(row)).repeat(3);
+    let header = String::from_iter((0..60).map(|column| format!("c{column},")));
+    let project = Project::new("60", 2);
+    project.write("t.csv", format!("{header}kind\n{body}"));
+    let keys =
+        "type = csv / path = t.csv / label = kind / validation_split = 0.25 / stratify = false";
+    let sets = project.open(keys).unwrap();
+    let [trained, held_out] =
+        [&sets.train, sets.valid.as_ref().unwrap()].map(|set| port(&samples(set), 0));
+    assert!(held_out.len() > 150 && !held_out.iter().any(|row| trained.contains(row)));
+}
+
+#[test]
+fn copies_in_a_log_follow_the_first() {
+    let twice = || rows((0..400).chain(0..400));
+    for (shape, keys) in [("2", "ordered = true"), ("1:5:2", "window = 5")] {
+        let project = Project::new(shape, 2);
+        let [trained, held_out] = sides(&open(&project, keys, twice(), None).unwrap());
+        assert!(
+            trained.is_disjoint(&held_out) && held_out.len() == 100,
+            "{keys}"
+        );
+    }
+}
+
+#[test]
+fn a_log_without_times_is_refused_in_another_order() {
+    for (shape, keys) in [("2", "ordered = true"), ("1:5:2", "window = 5 / hop = 2")] {
+        let project = Project::new(shape, 2);
+        let first = open(&project, keys, rows(0..600), None).unwrap();
+        for content in [rows((0..600).rev()), rows((300..600).chain(0..300))] {
+            assert_refused(
+                open(&project, keys, content, Some(&first)),
+                &["another order"],
+            );
+        }
+    }
+}
+
+#[test]
+fn a_group_keeps_its_side_when_its_number_is_spelt_otherwise() {
+    let project = Project::new("2", 2);
+    let named = |prefix| {
+        rows(0..3000)
+            .replace(",p", prefix)
+            .replacen(&format!("{prefix}erson"), ",person", 1)
+    };
+    let first = open(&project, "group = person", named(",00"), None).unwrap();
+    let saved = open(&project, "group = person", named(","), Some(&first)).unwrap();
+    assert_eq!(sides(&saved), sides(&first));
+    let renamed = open(&project, "group = person", named(",user"), Some(&first));
+    assert_refused(renamed, &["samples that the weights were trained on"]);
+}
+
+#[test]
+fn a_split_of_data_that_was_trained_on_whole_is_refused() {
+    let project = Project::new("2", 2);
+    project.write("t.csv", rows(0..600));
+    let whole = project.open(&KEYS.replace("0.25", "0")).unwrap();
+    let split = open(&project, "shuffle = true", rows(0..600), Some(&whole));
+    assert_refused(split, &["all of this data"]);
+    open(&project, "shuffle = true", rows(600..900), Some(&whole)).unwrap();
+}
