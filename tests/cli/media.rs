@@ -32,9 +32,9 @@ fn predict_answers_each_window_at_the_rate_of_the_layer() {
     let project = Project::with_model(&format!("[Model]\n{LISTENER}"));
     let sound = random_floats(1, 2000);
     project.write("long.wav", wav(8000, sound.clone()));
-    project.write_floats("parts.dat", &[&sound[..], &[0.0; 400]].concat());
+    project.write_floats("parts.dat", &[&sound[..1600], &sound[1200..]].concat());
     let printed = project.ok(&["predict", "model.ini", "long.wav"]).stdout;
-    for window in ["0.0-0.1s", "0.1-0.2s", "0.2-0.25s"] {
+    for window in ["0.0-0.1s", "0.1-0.2s", "0.15-0.25s"] {
         assert!(printed.contains(&format!("long.wav:{window}")), "{printed}");
     }
     project.ok(&["predict", "model.ini", "long.wav", "-o", "heard.dat"]);

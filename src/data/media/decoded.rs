@@ -73,13 +73,16 @@ impl Decoded {
             let path = path?;
             let failure = || format!("cannot read {}", path.display());
             let mut clip = Clip::open(&path, sample_rate).with_context(failure)?;
-            for start in (0..clip.len()).step_by(size) {
-                values.push(&clip.next_window(size).with_context(failure)?)?;
-                let end = match clip.len() > size as u64 {
-                    true => clip.len().min(start + size as u64),
-                    false => 0,
-                };
-                records.push::<Record>(&[[file, 0, start, end]])?;
+            let (length, mut window) = (size as u64, vec![0.0; size]);
+            for from in (0..clip.len()).step_by(size) {
+                // The last one ends with the clip, since a few samples among silence tell nothing.
+                let end = (from + length).min(clip.len().max(length));
+                let new = (end - from) as usize;
+                window.drain(..new);
+                window.extend(clip.next_window(new).with_context(failure)?);
+                values.push(&window)?;
+                let named_end = if clip.len() > length { end } else { 0 };
+                records.push::<Record>(&[[file, 0, end - length, named_end]])?;
             }
         }
         Self::finish(listing, media, size, [values, records])

@@ -159,7 +159,8 @@ fn the_windows_of_a_long_clip_join_up() {
             heard("3000", &file).unwrap(),
             heard("42000", &file).unwrap(),
         );
-        assert_eq!(parts, whole[..3000 * windows]);
+        let (len, last) = (30_000 * 16_000 / rate as usize, 3000 * (windows - 1));
+        assert_eq!(parts, [&whole[..last], &whole[len - 3000..len]].concat());
     }
 }
 
