@@ -10,7 +10,7 @@ use crate::config::{Override, Remembered, read_sections};
 use crate::data;
 use crate::diagnostic::{Diagnostics, is_same_file};
 use crate::model::{Extensions, Model};
-use crate::train::{self, Metadata, Origin, RunDirectory, SHARE_BY_NAME, WeightFiles};
+use crate::train::{self, Metadata, Origin, RunDirectory, WeightFiles};
 use crate::weights::{Initializer, Store, WeightSpec};
 
 pub const EXTENSIONS: Extensions = Extensions {
@@ -100,11 +100,16 @@ impl WeightArgs {
         if model.weights.is_empty() && !is_given {
             (files, metadata) = (None, None);
         }
+        let replaced = origin
+            .iter()
+            .flat_map(|it| it.replaced_files(path))
+            .collect();
         let pretrained = origin.map_or(Vec::new(), |origin| origin.pretrained);
         Ok(Trained {
             model,
             directory,
             pretrained,
+            replaced,
             files,
             metadata,
             is_given,
@@ -112,18 +117,25 @@ impl WeightArgs {
         })
     }
 
-    /// The model to train, with the weights that its starting checkpoint has.
+    /// The model to train, in which the weights of its starting checkpoint compute what they did.
     pub fn open_to_train(&self, path: &Path, resume: bool, globals: &Globals) -> Result<Model> {
         let last = Some(self.directory(path).last()).filter(|last| resume && last.exists());
-        let start = last.or(self.weights.clone());
+        let is_resumed = last.is_some();
         // A file that cannot be read is reported after the model's own mistakes.
+        let start = last.or(self.weights.clone());
         let metadata = start.and_then(|file| Metadata::read(&file).ok().flatten());
+        let shapes = |recalled: Option<Override>| {
+            let overrides = [recalled.as_slice(), &globals.set].concat();
+            let weights = with_overrides(path, &overrides, globals).ok()?.weights;
+            Some(Vec::from_iter(weights.into_iter().map(|it| it.shape)))
+        };
+        // Where the file gives a layer another size, it asks for a new head.
+        let stays = |it: &&Remembered| {
+            train::shapes_the_network(&it.section, &it.key)
+                && (is_resumed || it.section == "model" || shapes(it.repeated()) == shapes(None))
+        };
         let remembered = metadata.iter().flat_map(Metadata::overrides);
-        let recalled = recall(
-            remembered.filter(|it| it.key == SHARE_BY_NAME),
-            path,
-            globals,
-        )?;
+        let recalled = recall(remembered.filter(stays), path, globals)?;
         with_overrides(path, &[&recalled[..], &globals.set].concat(), globals)
     }
 
@@ -171,6 +183,8 @@ pub struct Trained {
     pub directory: RunDirectory,
     /// The files that its run started from.
     pub pretrained: Vec<PathBuf>,
+    /// What the model file names, where its run took other files.
+    replaced: Vec<PathBuf>,
     files: Option<WeightFiles>,
     metadata: Option<Metadata>,
     /// Whether the user named the weights.
@@ -197,6 +211,7 @@ impl Trained {
             sources,
             self.directory.weight_files(),
             self.pretrained.clone(),
+            self.replaced.clone(),
         ]
         .concat()
     }

@@ -44,7 +44,8 @@ pub struct Args {
 
 impl Args {
     fn check_output(&self, model_files: &[PathBuf]) -> Result<()> {
-        let check = |path| destination::check(path, "-o", &[model_files, &self.inputs].concat());
+        let sources = [model_files, &self.inputs, self.ids.as_slice()].concat();
+        let check = |path| destination::check(path, "-o", &sources);
         self.output.as_deref().map_or(Ok(()), check)
     }
 }

@@ -49,7 +49,7 @@ pub struct Remembered {
     pub key: String,
     pub value: String,
     /// The file's own value: empty without the key, and `None` without the section.
-    written: Option<String>,
+    pub written: Option<String>,
 }
 
 fn written(file: &[Section], section: &str, key: &str) -> Option<String> {
@@ -77,8 +77,12 @@ impl Remembered {
         };
         let stands =
             written(file, &self.section, &self.key) == self.written && !newer.iter().any(replaces);
+        self.repeated().filter(|_| stands)
+    }
+
+    pub fn repeated(&self) -> Option<Override> {
         let text = format!("{}.{}={}", self.section, self.key, self.value);
-        text.parse().ok().filter(|_| stands)
+        text.parse().ok()
     }
 }
 

@@ -21,7 +21,7 @@ const NODE_BYTES: u64 = 1 << 10;
 const FINISHED_STEP_BYTES: u64 = 3 << 9;
 /// The programs of a small model that wait for their turn fit within `PROCESS_BYTES`.
 const USUAL_WAITING_BYTES: u64 = 1 << 20;
-/// How far the peak differs between two runs of one command.
+/// How far the peak differs between two runs of one small command.
 const PEAK_SPREAD_BYTES: u64 = 1 << 20;
 const THREAD_BYTES: u64 = 64 << 10;
 /// Plans are chosen for this many threads whatever the real number, so that results do not depend on it.
@@ -118,7 +118,7 @@ impl Demand {
             return Ok(());
         };
         let (needed, peak) = (self.planned.total(), machine::peak_bytes());
-        let least = match peak + PEAK_SPREAD_BYTES {
+        let least = match peak + PEAK_SPREAD_BYTES.max(peak / 12) {
             least if least > needed => format!(
                 "{}MB (to read the files and compile the model)",
                 least.div_ceil(1 << 20)

@@ -60,6 +60,7 @@ pub fn fit(mut model: Model, request: &Request, listener: Listener) -> Result<Ou
             let state = State::fresh(&model, &sets, &programs.optimizer, request, listener)?;
             if let Some(folder) = directory.set_aside_earlier_run()? {
                 info!("Moved the earlier run to {}", folder.display());
+                origin.follow(&folder);
             }
             state
         }

@@ -30,7 +30,7 @@ pub use origin::Origin;
 pub use outcome::{Ending, Outcome};
 pub use pass::Pass;
 pub use programs::memory_use;
-pub use recipe::SHARE_BY_NAME;
+pub use recipe::shapes_the_network;
 pub use run_directory::RunDirectory;
 pub use settings::MODEL_KEYS;
 pub use start::{Request, WeightFiles};

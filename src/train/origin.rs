@@ -71,6 +71,21 @@ impl Origin {
         self.model.exists() && !is_same_file(&self.model, model_file)
     }
 
+    /// The files that `model_file` names, in whose place `--set` gave the run others.
+    pub fn replaced_files(&self, model_file: &Path) -> impl Iterator<Item = PathBuf> {
+        let paths = self.overrides.iter().filter(|it| is_path(&it.key));
+        paths.filter_map(|it| {
+            Some(model_file.with_file_name(it.written.as_ref().filter(|name| !name.is_empty())?))
+        })
+    }
+
+    /// Follows pretrained files that were moved to `folder` with the run that made them.
+    pub(super) fn follow(&mut self, folder: &Path) {
+        for path in self.pretrained.iter_mut().filter(|path| !path.exists()) {
+            *path = folder.join(path.file_name().unwrap_or_default());
+        }
+    }
+
     /// The same files, seen from another folder.
     fn moved(mut self, from: &Path, to: &Path) -> Result<Self> {
         let (from, to) = (from.canonicalize()?, to.canonicalize()?);

@@ -58,7 +58,7 @@ const OTHER_THAN_LAYERS: &[&str] = &[
     "valid_set",
 ];
 /// The `[Model]` key that decides which weights a checkpoint has.
-pub const SHARE_BY_NAME: &str = "share_by_name";
+const SHARE_BY_NAME: &str = "share_by_name";
 const MOST_CHANGES_SHOWN: usize = 12;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -89,6 +89,15 @@ pub fn is_free(section: &str, key: &str) -> bool {
 /// Whether the key says where files are, or how they are read.
 pub fn concerns_files(it: &Remembered) -> bool {
     is_path(&it.key) || it.section.ends_with("_set") || it.section == "dataset"
+}
+
+/// Whether the key decides which weights there are, or what they compute.
+pub fn shapes_the_network(section: &str, key: &str) -> bool {
+    match section {
+        "model" => ["input_layers", SHARE_BY_NAME].contains(&key),
+        _ if OTHER_THAN_LAYERS.contains(&section) => false,
+        _ => !key.ends_with("_initializer") && !TRAINING_LAYER_KEYS.contains(&key),
+    }
 }
 
 pub fn is_path(key: &str) -> bool {
@@ -216,10 +225,8 @@ impl Recipe {
         self.sections
             .retain(|name, _| !OTHER_THAN_LAYERS.contains(&name.as_str()));
         for (name, keys) in &mut self.sections {
-            keys.retain(|key, _| match name.as_str() {
-                "model" => key == "input_layers",
-                _ => !key.ends_with("_initializer") && !TRAINING_LAYER_KEYS.contains(&key.as_str()),
-            });
+            // Loading the weights shows whether they are shared alike.
+            keys.retain(|key, _| key != SHARE_BY_NAME && shapes_the_network(name, key));
         }
         self
     }

@@ -32,8 +32,16 @@ fn no_output_replaces_a_file_that_is_read() {
         ),
         ("export --tflite --header t.csv", "t.csv"),
         ("init t.csv --force -o t.csv", "t.csv"),
+        ("predict model.tflite new.csv --ids t.csv -o t.csv", "t.csv"),
     ] {
         assert_spared(&project, command, file);
+    }
+    project.write("other.csv", project.read("t.csv"));
+    project.ok(&words(
+        "train --weights runs/model/best.safetensors --set train_set.path=other.csv --max-steps 3",
+    ));
+    for file in ["t.csv", "other.csv", "runs/model/1/best.safetensors"] {
+        assert_spared(&project, &format!("export --tflite -o {file}"), file);
     }
 }
 

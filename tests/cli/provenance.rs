@@ -47,6 +47,11 @@ fn later_commands_repeat_the_overrides_of_training() {
         expected
     );
 
+    project.ok(&words(&format!(
+        "train --weights {BEST} --set hidden.unit=5 --max-steps 0 --out on"
+    )));
+    assert_eq!(predict(&project, "model.ini in.dat --out on"), expected);
+
     // The files are found from another folder too, until the model file names others.
     project.write("elsewhere/empty", "");
     let mut eval = project.command(&words("eval ../model.ini --out ../runs/model"));

@@ -218,6 +218,9 @@ fn kills_with_clips() {
 #[cfg(unix)]
 #[test]
 fn a_signal_saves_and_sets_the_exit_status() {
+    // If the tests run under `nohup`, a child would inherit that. A handler is not inherited.
+    let unread = std::sync::Arc::new(false.into());
+    signal_hook::flag::register::<std::sync::Arc<_>>(signal_hook::consts::SIGHUP, unread).unwrap();
     for (signal, status) in [("INT", 130), ("TERM", 143), ("HUP", 129)] {
         let project = classifier();
         let child = start_endless_run(&project);
