@@ -10,7 +10,7 @@ use crate::compile::{Options, Storage};
 use crate::weights::WeightSpec;
 
 /// The resident code, stacks and heap of a run with the smallest model.
-const PROCESS_BYTES: u64 = 10 << 20;
+const PROCESS_BYTES: u64 = 11 << 20;
 /// The part of that which is heap by the time that the data has been read.
 const USUAL_HEAP_BYTES: u64 = 1 << 20;
 /// A prepared step, and what is left on the heap from compiling it.
