@@ -1,5 +1,6 @@
 //! How every command finds its model and its weights.
 
+use std::cell::LazyCell;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
@@ -129,10 +130,11 @@ impl WeightArgs {
             let weights = with_overrides(path, &overrides, globals).ok()?.weights;
             Some(Vec::from_iter(weights.into_iter().map(|it| it.shape)))
         };
+        let as_written = LazyCell::new(|| shapes(None));
         // Where the file gives a layer another size, it asks for a new head.
         let stays = |it: &&Remembered| {
             train::shapes_the_network(&it.section, &it.key)
-                && (is_resumed || it.section == "model" || shapes(it.repeated()) == shapes(None))
+                && (is_resumed || it.section == "model" || shapes(it.repeated()) == *as_written)
         };
         let remembered = metadata.iter().flat_map(Metadata::overrides);
         let recalled = recall(remembered.filter(stays), path, globals)?;

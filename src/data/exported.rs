@@ -49,6 +49,11 @@ impl Fitted {
         (!lists.is_empty()).then(|| format!("{:#}\n", serde_json::Value::Object(lists)))
     }
 
+    /// Stands for `id_lists` in a file that is handed on without them.
+    pub fn ids_checksum(&self) -> Option<u32> {
+        self.id_lists().map(|text| crc32fast::hash(text.as_bytes()))
+    }
+
     /// Takes back what `id_lists` gave.
     pub fn restore_ids(&mut self, text: &str) -> Result<()> {
         let table = self.table.as_mut().context("the model has no ids")?;

@@ -57,10 +57,6 @@ pub struct Resume {
     recipe: Option<Recipe>,
 }
 
-fn checksum(text: &str) -> u32 {
-    crc32fast::hash(text.as_bytes())
-}
-
 impl Resume {
     pub fn new(loss_scale: LossScale) -> Self {
         Self {
@@ -121,7 +117,7 @@ impl Metadata {
     }
 
     pub fn save_adapter(mut self, path: &Path, store: &Store) -> Result<()> {
-        self.ids_checksum = self.fitted.id_lists().as_deref().map(checksum);
+        self.ids_checksum = self.fitted.ids_checksum();
         self.fitted = self.fitted.without_ids();
         let base = self
             .recipe
@@ -135,7 +131,10 @@ impl Metadata {
         let Some(wanted) = self.ids_checksum.take() else {
             return Ok(());
         };
-        let lists = |it: Self| it.fitted.id_lists().filter(|text| checksum(text) == wanted);
+        let lists = |Self { fitted, .. }| {
+            let is_same = fitted.ids_checksum() == Some(wanted);
+            is_same.then(|| fitted.id_lists())?
+        };
         let of_data = || Self::refit(model).ok().and_then(lists);
         let lists = Self::read(base)?.and_then(lists).or_else(of_data).context(
             "an adapter holds no list of ids, and neither its base nor the training data has the ones \

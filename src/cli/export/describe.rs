@@ -101,10 +101,7 @@ impl<'a> Subject<'a> {
         };
         let reading = Reading {
             fitted: self.fitted.without_scaling().without_ids(),
-            ids_checksum: self
-                .fitted
-                .id_lists()
-                .map(|it| crc32fast::hash(it.as_bytes())),
+            ids_checksum: self.fitted.ids_checksum(),
             inputs: inputs.iter().map(|x| (x.shape, x.channels_last)).collect(),
             outputs: outputs.iter().map(form).collect(),
         };

@@ -177,16 +177,22 @@ impl Table {
         self.has_time || self.is_ordered || self.has_windows()
     }
 
-    /// Of the sample's first row, if there is a `time` column. Dates and clock times are in seconds.
-    pub fn time_of(&self, index: usize) -> Result<Option<f64>> {
-        let time = self.trailer(self.span(index)?[0])?.time;
-        Ok(self.has_time.then_some(time))
+    pub fn has_time(&self) -> bool {
+        self.has_time
     }
 
-    /// A hash of the sample's `recording` cells, if there are any.
-    pub fn recording_of(&self, index: usize) -> Result<Option<u64>> {
-        let recording = self.trailer(self.span(index)?[0])?.recording;
-        Ok((!self.schema.recording.is_empty()).then_some(recording))
+    pub fn has_recordings(&self) -> bool {
+        !self.schema.recording.is_empty()
+    }
+
+    /// Of the sample's first row; 0 without a `time` column. Dates and clock times are in seconds.
+    pub fn time_of(&self, index: usize) -> Result<f64> {
+        Ok(self.trailer(self.span(index)?[0])?.time)
+    }
+
+    /// A hash of the sample's `recording` cells; 0 without any.
+    pub fn recording_of(&self, index: usize) -> Result<u64> {
+        Ok(self.trailer(self.span(index)?[0])?.recording)
     }
 
     /// The values of the `group` column; none if there is none.

@@ -148,6 +148,10 @@ impl Series {
         next.zip(self.present()).map(|(next, own)| next - own)
     }
 
+    fn rises_and_falls(&self) -> [usize; 2] {
+        [1.0, -1.0].map(|way| self.steps().filter(|step| step * way > 0.0).count())
+    }
+
     /// The share of rows that are nearer to their neighbour than to the other row, less what chance
     /// may have added. Of independent rows, it is below a half.
     fn nearness(&self, triples: &[[usize; 3]]) -> f64 {
@@ -177,15 +181,13 @@ impl Series {
 
     /// Whether nearly all of its steps go one way. A clock may start again now and then.
     pub fn is_sorted(&self) -> bool {
-        let [up, down] =
-            [1.0, -1.0].map(|way| self.steps().filter(|step| step * way > 0.0).count());
+        let [up, down] = self.rises_and_falls();
         up.max(down) >= LEAST_ROWS.max(9 * up.min(down))
     }
 
     /// Whether it mostly goes up, but from the start again and again.
     pub fn starts_again(&self) -> bool {
-        let [up, down] =
-            [1.0, -1.0].map(|way| self.steps().filter(|step| step * way > 0.0).count());
+        let [up, down] = self.rises_and_falls();
         // Lines that merely came a little late do not count.
         let far = 0.2 * self.range();
         let falls = self.steps().any(|step| step < -far);

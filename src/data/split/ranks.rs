@@ -99,16 +99,8 @@ impl Splitter<'_> {
             stratified: self.stratified,
         };
         let log = self.table.filter(|table| table.is_log());
-        let is_timed = log
-            .map(|table| table.time_of(0))
-            .transpose()?
-            .flatten()
-            .is_some();
-        let has_recordings = log
-            .map(|table| table.recording_of(0))
-            .transpose()?
-            .flatten()
-            .is_some();
+        let is_timed = log.is_some_and(Table::has_time);
+        let has_recordings = log.is_some_and(Table::has_recordings);
         if self.grouped().is_some() || has_recordings && !is_timed {
             let (classes, one_class_each) = self.classes_of_groups(identities)?;
             let mut counts = BTreeMap::<_, usize>::new();
@@ -136,7 +128,7 @@ impl Splitter<'_> {
     fn group_of(&self, index: usize) -> Result<u64> {
         Ok(match (self.grouped(), self.table) {
             (Some(table), _) => hash_of_name(&table.groups()[table.group_of(index)?]),
-            (None, Some(table)) => table.recording_of(index)?.unwrap_or_default(),
+            (None, Some(table)) => table.recording_of(index)?,
             (None, None) => 0,
         })
     }
@@ -179,8 +171,7 @@ impl Splitter<'_> {
                         hashed(&[seed, group])
                     }
                     Order::Time => {
-                        let time = self.table.map(|table| table.time_of(index)).transpose()?;
-                        rank_of_time(time.flatten().unwrap_or_default())
+                        rank_of_time(self.table.map_or(Ok(0.0), |table| table.time_of(index))?)
                     }
                     Order::Row => self.span(index)?.start,
                 };
