@@ -1,8 +1,8 @@
 //! Holds a validation set out of the training set.
 //!
 //! Each sample gets a rank from its own content, group or time, and each class a cut, above which
-//! the asked share of its ranks lies. A checkpoint keeps the cuts, and they never come down. So no
-//! edit of the data moves a trained sample into validation.
+//! the asked share of its ranks lies. A checkpoint keeps the cuts, and they never come down. So
+//! adding, removing or reordering data moves no trained sample into validation.
 
 mod by_position;
 mod copies;
