@@ -8,10 +8,11 @@ use serde::{Deserialize, Serialize};
 use super::{Entry, Section};
 use crate::diagnostic::Span;
 
+/// One key of a model file, replaced or added. It is parsed from `SECTION.KEY=VALUE`.
 #[derive(Clone, Debug)]
 pub struct Override {
     /// In lower case.
-    pub section: String,
+    pub(crate) section: String,
     section_span: Span,
     entry: Entry,
 }
@@ -95,7 +96,7 @@ impl fmt::Display for Override {
 
 impl Override {
     /// `file` holds the sections as they are written.
-    pub fn remember(&self, file: &[Section]) -> Remembered {
+    pub(crate) fn remember(&self, file: &[Section]) -> Remembered {
         Remembered {
             section: self.section.clone(),
             key: self.entry.key.clone(),
@@ -105,7 +106,7 @@ impl Override {
     }
 
     /// Sets the key, adding the section at the end if it is missing. An empty value removes the key.
-    pub fn apply(&self, sections: &mut Vec<Section>) {
+    pub(crate) fn apply(&self, sections: &mut Vec<Section>) {
         let found = sections.iter().position(|s| s.name == self.section);
         let index = found.unwrap_or_else(|| {
             sections.push(Section::new(&self.section, self.section_span.clone()));

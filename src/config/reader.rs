@@ -1,7 +1,6 @@
 //! Splits an INI file into sections. `rust-ini` has no positions, so it is given one line at a time.
 
 use std::collections::HashMap;
-use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 use std::sync::Arc;
@@ -11,14 +10,17 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 use ini::{Ini, ParseOption};
 
 use super::{Entry, Section};
-use crate::diagnostic::{Diagnostic, Diagnostics, Span};
+use crate::diagnostic::{Diagnostic, Diagnostics, Input, Span};
 
 const MOST_BYTES: usize = 16 << 20;
 const MOST_KEYS: usize = 200;
 
 /// Fails only if the file cannot be read as text. Mistakes in it go to `errors`.
-pub fn read_sections(path: &Path, errors: &mut Diagnostics) -> Result<Vec<Section>> {
-    let text = read_text(path).with_context(|| format!("cannot read {}", path.display()))?;
+pub fn read_sections(
+    input @ Input { path, .. }: Input,
+    errors: &mut Diagnostics,
+) -> Result<Vec<Section>> {
+    let text = read_text(input).with_context(|| format!("cannot read {}", path.display()))?;
     let mut reader = Reader::default();
     for line in joined_lines(path.into(), &text) {
         errors.check(reader.add_line(&line));
@@ -26,10 +28,10 @@ pub fn read_sections(path: &Path, errors: &mut Diagnostics) -> Result<Vec<Sectio
     Ok(reader.sections)
 }
 
-fn read_text(path: &Path) -> Result<String> {
+fn read_text(input: Input) -> Result<String> {
     let mut bytes = Vec::new();
     DecodeReaderBytesBuilder::new()
-        .build(File::open(path)?)
+        .build(&input.open()?)
         .take(MOST_BYTES as u64 + 1)
         .read_to_end(&mut bytes)?;
     ensure!(!bytes.contains(&0), "it is not an INI text file");

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail};
 
 use super::media::{Listing, is_media};
 use super::{Affine, Fitted};
-use crate::tflite::Port;
+use crate::formats::tflite::Port;
 
 /// A shorter row is less than a quarter of a second at 16 kHz, and so no sound but features of it.
 const FEWEST_SOUND_SAMPLES: usize = 4000;

@@ -11,9 +11,8 @@ use anyhow::{Context, Result};
 
 use super::augment::Tap;
 use super::permutation::{Permutation, mix};
-use super::ports::Ports;
+use super::ports::{Ports, class_number};
 use super::set::Set;
-use crate::model::Port;
 
 /// What may be spent on reading ahead, by default and at any `buffer_size`.
 const USUAL_QUEUE_BYTES: usize = 1 << 20;
@@ -48,7 +47,9 @@ impl Set {
         let bytes = (self.len() as u64).saturating_mul(4 * self.ports.sample_size() as u64);
         let wanted = spare_core || self.buffer_size > 1 || bytes > UNCACHED_BYTES;
         let depth = queue_depth(&self.ports, epoch.batch, self.buffer_size);
-        let queue = (wanted && depth > 0).then(|| Queue::start(reader(), batches.clone(), depth));
+        let queue = (wanted && depth > 1)
+            .then(|| Queue::start(reader(), batches.clone(), depth))
+            .flatten();
         Loader {
             queue,
             ..Loader::new(reader(), batches)
@@ -133,12 +134,8 @@ impl Loader {
                 .reader
                 .fill(first + rows.start..first + rows.end, slots);
         };
-        let ports = self.reader.set.ports.all();
-        for ((slot, ready), size) in slots
-            .iter_mut()
-            .zip(&queue.current)
-            .zip(ports.map(Port::size))
-        {
+        let sizes = self.reader.set.slots();
+        for ((slot, ready), [size, _]) in slots.iter_mut().zip(&queue.current).zip(sizes) {
             slot[..rows.len() * size].copy_from_slice(&ready[rows.start * size..rows.end * size]);
         }
         Ok(())
@@ -222,9 +219,20 @@ impl Reader {
             source.read(index, &mut room.sample, &mut room.scratch)?;
             let moves = (augmentation.as_ref().zip(self.augmentation_seed))
                 .map(|(how, seed)| (how, how.draw(mix(&[seed, index as u64]))));
-            let parts = ports.cut(&room.sample).zip(&**scaling);
-            for (port, (slot, (values, affine))) in slots.iter_mut().zip(parts).enumerate() {
-                let out = &mut slot.as_mut()[row * values.len()..][..values.len()];
+            let parts = ports
+                .cut(&room.sample)
+                .zip(&**scaling)
+                .zip(self.set.slots());
+            for (port, (slot, ((values, affine), [size, width]))) in
+                slots.iter_mut().zip(parts).enumerate()
+            {
+                let out = &mut slot.as_mut()[row * size..][..size];
+                if width > 1 {
+                    for (out, row) in out.iter_mut().zip(values.chunks(width)) {
+                        *out = class_number(row).context("a label is no longer one class")?;
+                    }
+                    continue;
+                }
                 match moves {
                     Some((how, moves)) => how.apply(moves, port, values, out, &mut room.taps),
                     None => out.copy_from_slice(values),
@@ -252,20 +260,27 @@ struct Queue {
     filled: Mutex<Receiver<Result<Buffers>>>,
     spent: Sender<Buffers>,
     current: Buffers,
+    /// Last, so that the thread has lost its channels by the time that it is waited for.
+    _thread: Joined,
+}
+
+struct Joined(Option<thread::JoinHandle<()>>);
+
+impl Drop for Joined {
+    fn drop(&mut self) {
+        self.0.take().map(thread::JoinHandle::join);
+    }
 }
 
 impl Queue {
-    fn start(reader: Reader, batches: Batches, depth: usize) -> Self {
+    /// `None` if the system has no thread to spare.
+    fn start(reader: Reader, batches: Batches, depth: usize) -> Option<Self> {
         let (deliver, filled) = channel();
         let (spent, empty) = channel();
-        let sizes = reader
-            .set
-            .ports
-            .all()
-            .map(|port| batches.batch * port.size());
+        let sizes = reader.set.slots().map(|[size, _]| batches.batch * size);
         let current: Buffers = sizes.map(|size| vec![0.0; size]).collect();
         let spare = vec![current.clone(); depth - 1];
-        thread::spawn(move || {
+        let thread = thread::Builder::new().spawn(move || {
             for (positions, mut buffers) in batches.zip(spare.into_iter().chain(empty)) {
                 let result = reader.fill(positions, &mut buffers);
                 if deliver.send(result.map(|()| buffers)).is_err() {
@@ -273,11 +288,12 @@ impl Queue {
                 }
             }
         });
-        Self {
+        Some(Self {
             filled: filled.into(),
             spent,
             current,
-        }
+            _thread: Joined(Some(thread.ok()?)),
+        })
     }
 
     fn advance(&mut self) -> Result<()> {

@@ -32,9 +32,11 @@ pub use guess::{Guess, Input, READING_KEYS, Task, VALIDATION_SHARE};
 pub use keys::parse_section;
 pub use loader::{Epoch, Loader};
 pub use media::is_media;
-pub use open::{Basis, Sets, Split, memory_bytes, repeats_exactly};
+pub use open::{Basis, Sets, Split, memory_bytes, repeats_exactly, usual_class_labels};
+pub use ports::write_class;
 pub use scaling::Affine;
 pub use set::Set;
+pub use source::Source;
 
 /// Names for a message: all of a few, or the first of many.
 fn listed<T: AsRef<str>>(names: &[T]) -> String {

@@ -23,10 +23,15 @@ use super::watch::Watch;
 use crate::config::Properties;
 use crate::model::{Model, Port};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+/// One of a model's data sets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
 pub enum Split {
+    /// What it learns from
     Train,
+    /// What picks the best epoch
     Valid,
+    /// What it is finally measured on
     Test,
 }
 
@@ -403,4 +408,77 @@ pub fn memory_bytes(model: &Model) -> u64 {
     sample
         .saturating_mul(queued + 1 + decoded.min(1))
         .saturating_add(decoded * BUFFERS)
+}
+
+/// The labels that are likely to come as classes, from the sections alone.
+pub fn usual_class_labels(model: &Model) -> Vec<usize> {
+    let holds_rows =
+        section(model, Split::Train).is_some_and(|keys| keys.get::<&str>("type") == "file");
+    Ports::of(model)
+        .class_labels()
+        .filter(|_| !holds_rows)
+        .collect()
+}
+
+/// Samples that a caller holds, in the units of the training data's files.
+impl Set {
+    /// With `labelled`, it is shuffled and augmented as `[train_set]` says.
+    pub fn of_source(
+        model: &Model,
+        source: Arc<dyn Source>,
+        labelled: bool,
+        fitted: &Fitted,
+    ) -> Result<Self> {
+        let ports = Ports::of(model);
+        let labels = if labelled { ports.labels } else { Vec::new() };
+        let set = Self::checked(source, &Ports { labels, ..ports }, fitted)?;
+        let set = match section(model, Split::Train).filter(|_| labelled) {
+            Some(keys) => Self {
+                augmentation: Augmentation::new(keys, model, fitted)?,
+                ..set.with_keys(keys, Watch::default())
+            },
+            None => Self {
+                shuffle: true,
+                drop_last: true,
+                ..set
+            },
+        };
+        Ok(Self {
+            buffer_size: 0,
+            ..set
+        })
+    }
+}
+
+impl Fitted {
+    /// For such samples: what `self` has fitted stays, and the rest is as the data sections say.
+    /// `source` is the whole training set, if there is one.
+    pub fn continued(&self, model: &Model, source: Option<&dyn Source>) -> Result<Self> {
+        let (mut fitted, ports) = (self.clone(), Ports::of(model));
+        let Some(keys) = model.data.first() else {
+            return Ok(fitted);
+        };
+        let measured = ["standardize", "standardize_labels"]
+            .into_iter()
+            .find(|key| is_on(keys, key));
+        if let (Some(key), None) = (measured, source) {
+            let error = keys.error(
+                key,
+                format!("`{key}` needs the training set, or weights that were trained on it"),
+            );
+            ensure!(
+                !self.scaling.is_empty(),
+                error.help("train on a whole set first, or write `mean` and `std` instead")
+            );
+            return Ok(fitted);
+        }
+        fit_scaling(keys, &ports, source, &mut fitted)?;
+        fitted.keep_scaling(self, &ports, is_on(keys, "standardize"));
+        Ok(fitted)
+    }
+
+    /// A new head has classes and units of its own.
+    pub fn forget_outputs(&mut self) {
+        self.outputs.clear();
+    }
 }

@@ -60,6 +60,13 @@ impl Ports {
         self.labels.iter().map(|(port, _)| port)
     }
 
+    /// Those that choose among several classes.
+    pub fn class_labels(&self) -> impl Iterator<Item = usize> {
+        (0..self.labels.len()).filter(
+            |&label| matches!(&self.labels[label], (port, Target::Class) if port.shape[2] > 1),
+        )
+    }
+
     /// The inputs, then the labels.
     pub fn all(&self) -> impl Iterator<Item = &Port> {
         self.inputs.iter().chain(self.label_ports())
@@ -83,6 +90,17 @@ impl Ports {
 
     pub fn describe_labels(&self) -> String {
         Vec::from_iter(self.label_ports().map(describe)).join(", ")
+    }
+
+    pub fn label_rows<'a>(
+        &self,
+        sample: &'a [f32],
+        label: usize,
+    ) -> impl Iterator<Item = &'a [f32]> {
+        let values = self.cut(sample).nth(self.inputs.len() + label);
+        values
+            .unwrap_or_default()
+            .chunks(self.labels[label].0.shape[2])
     }
 
     /// Cuts a sample into one slice per port.
@@ -116,5 +134,17 @@ pub fn write_class(class: usize, label: &mut [f32]) {
     } else {
         label.fill(0.0);
         label[class] = 1.0;
+    }
+}
+
+/// The place of a row's only 1 among zeros, or −1 if it has none; `None` for any other row.
+pub fn class_number(row: &[f32]) -> Option<f32> {
+    match row.iter().filter(|&&value| value != 0.0).count() {
+        0 => Some(-1.0),
+        1 => row
+            .iter()
+            .position(|&value| value == 1.0)
+            .map(|class| class as f32),
+        _ => None,
     }
 }

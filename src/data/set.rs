@@ -6,12 +6,11 @@ use anyhow::{Result, bail, ensure};
 
 use super::augment::Augmentation;
 use super::fitted::Fitted;
-use super::ports::{Ports, class_of, describe};
+use super::ports::{Ports, class_number, class_of, describe};
 use super::scaling::Affine;
 use super::source::Source;
 use super::watch::Watch;
 use crate::config::Properties;
-use crate::model::Port;
 
 #[derive(Clone)]
 pub struct Set {
@@ -22,8 +21,13 @@ pub struct Set {
     pub(super) augmentation: Option<Augmentation>,
     pub(super) shuffle: bool,
     pub(super) drop_last: bool,
+    /// 0 for samples that are in memory already.
     pub(super) buffer_size: usize,
     pub(super) checksum: u32,
+    /// The labels whose every row is one class, or padding.
+    pub(super) one_hot: Arc<[usize]>,
+    /// Those of them that loaders give as a number for each row, with −1 for padding.
+    pub class_labels: Arc<[usize]>,
     pub(super) watch: Arc<Mutex<Watch>>,
 }
 
@@ -46,7 +50,13 @@ impl Set {
             }
         }
         let mut checksum = crc32fast::Hasher::new();
+        let mut one_hot = Vec::from_iter(ports.class_labels());
         for_each_sample(&*source, ports, |index, sample| {
+            one_hot.retain(|&label| {
+                ports
+                    .label_rows(sample, label)
+                    .all(|row| class_number(row).is_some())
+            });
             checksum.update(bytemuck::cast_slice(sample));
             check_finite(&*source, ports, &scaling, index, sample)
         })?;
@@ -59,6 +69,8 @@ impl Set {
             drop_last: false,
             buffer_size: 1,
             checksum: checksum.finalize(),
+            one_hot: one_hot.into(),
+            class_labels: Arc::default(),
             watch: Arc::default(),
         })
     }
@@ -71,6 +83,32 @@ impl Set {
             buffer_size: keys.get("buffer_size"),
             ..self
         }
+    }
+
+    /// Gives its loaders `class_labels`. One that augmentation moves may be blended, and stays in rows.
+    pub fn with_class_numbers(&self) -> Self {
+        let port = |label: usize| self.ports.inputs.len() + label;
+        let stays = |&label: &usize| {
+            !self
+                .augmentation
+                .as_ref()
+                .is_some_and(|it| it.moves(port(label)))
+        };
+        Self {
+            class_labels: self.one_hot.iter().copied().filter(stays).collect(),
+            ..self.clone()
+        }
+    }
+
+    /// For each port, the values that a loader gives of one sample, and of how many it makes each.
+    pub(super) fn slots(&self) -> impl Iterator<Item = [usize; 2]> {
+        self.ports.all().enumerate().map(|(slot, port)| {
+            let label = slot.checked_sub(self.ports.inputs.len());
+            let width = label
+                .filter(|it| self.class_labels.contains(it))
+                .map_or(1, |_| port.shape[2]);
+            [port.size() / width, width]
+        })
     }
 
     /// At least 1.
@@ -117,12 +155,9 @@ impl Set {
     pub fn class_counts(&self, label: usize) -> Result<Vec<u64>> {
         let classes = self.ports.labels[label].0.shape[2];
         let mut counts = vec![0; classes.max(2)];
-        let before = self.ports.all().take(self.ports.inputs.len() + label);
-        let start: usize = before.map(Port::size).sum();
         for_each_sample(&*self.source, &self.ports, |_, sample| {
-            let values = &sample[start..][..self.ports.labels[label].0.size()];
-            values
-                .chunks(classes)
+            self.ports
+                .label_rows(sample, label)
                 // A row of zeros is padding.
                 .filter(|row| classes == 1 || row.iter().any(|&value| value != 0.0))
                 .for_each(|row| counts[class_of(row)] += 1);

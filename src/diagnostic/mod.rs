@@ -1,12 +1,16 @@
 //! Source positions, errors that show them, spelling suggestions, and files written whole or not at all.
 
 mod atomic;
+mod failure;
+mod input;
 mod report;
 mod span;
 
 use std::path::Path;
 
 pub use atomic::{TEMPORARY_PREFIX, stdout_holds_a_file, write_atomically};
+pub use failure::Failure;
+pub use input::{Input, Opened};
 pub use report::{Diagnostic, Diagnostics};
 pub use span::Span;
 

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use hashbrown::{DefaultHashBuilder, HashTable};
 
+use super::op::{Element, Knob};
 use super::shape::{element_count, infer};
 use super::{
     Binary, Constant, Graph, Id, Node, Op, ParamRef, Pooling, Reduction, Resize, Scalar, Unary,
@@ -69,15 +70,36 @@ impl Builder {
         &self.graph[id].shape
     }
 
-    /// Adds any op. `shape` is read only by ops whose operands do not decide it.
+    /// Adds any op, and converts the operands that it needs as integers or as floats. `shape` is read
+    /// only by ops whose operands do not decide it.
     pub fn apply(&mut self, op: Op, inputs: &[Id], shape: &[usize]) -> Result<Id> {
+        let mut inputs = inputs.to_vec();
+        for (operand, input) in inputs.iter_mut().enumerate() {
+            match op
+                .takes(operand)
+                .filter(|&wanted| wanted != self.graph[*input].element)
+            {
+                Some(_) if matches!(op, Op::Unary(Unary::ToInteger | Unary::ToFloat)) => {
+                    return Ok(*input);
+                }
+                Some(Element::Integer) => *input = self.unary(Unary::ToInteger, *input)?,
+                Some(Element::Float) => *input = self.unary(Unary::ToFloat, *input)?,
+                None => {}
+            }
+        }
         let operands: Vec<_> = inputs.iter().map(|&id| self.shape(id)).collect();
         let shape = infer(&op, &operands, shape)?;
         element_count(&shape)?;
+        let element = op.gives(
+            inputs
+                .first()
+                .map_or(Element::Float, |&first| self.graph[first].element),
+        );
         let node = Node {
             op,
-            inputs: inputs.to_vec(),
+            inputs,
             shape,
+            element,
             layer: self.layer,
         };
         if let Some(simpler) = self.simplify(&node)? {
@@ -89,6 +111,12 @@ impl Builder {
 
     /// Adds another graph's node, reading `inputs` in place of its own.
     pub fn copy(&mut self, node: &Node, inputs: &[Id]) -> Result<Id> {
+        if node.element == Element::Integer && node.op.is_source() {
+            return Ok(self.intern(Node {
+                layer: self.layer,
+                ..node.clone()
+            }));
+        }
         self.apply(node.op.clone(), inputs, &node.shape)
     }
 
@@ -192,10 +220,25 @@ impl Builder {
 
     /// The graph of these results, without the nodes that they do not need. Inputs always stay.
     pub fn finish(self, outputs: Vec<Id>, updates: Vec<(ParamRef, Id)>) -> Graph {
-        Graph {
+        self.finish_as(Graph {
             outputs,
             updates,
-            ..self.graph
+            ..Graph::default()
+        })
+    }
+
+    /// As `finish`, with the results that `results` lists. They all leave as floats.
+    pub fn finish_as(mut self, results: Graph) -> Graph {
+        let as_floats = |id| {
+            self.unary(Unary::ToFloat, id)
+                .expect("a conversion fits any shape")
+        };
+        let results = results.renumbered(as_floats);
+        let Graph { nodes, layers, .. } = self.graph;
+        Graph {
+            nodes,
+            layers,
+            ..results
         }
         .pruned()
     }
@@ -207,8 +250,28 @@ impl Builder {
         self.apply(Op::Input(slot), &[], shape)
     }
 
+    /// An input of ids or classes.
+    pub fn integer_input(&mut self, slot: usize, shape: &[usize]) -> Result<Id> {
+        element_count(shape)?;
+        Ok(self.leaf(Op::Input(slot), shape, Element::Integer))
+    }
+
+    pub fn knob(&mut self, knob: Knob) -> Id {
+        self.leaf(Op::Knob(knob), &[], Element::Float)
+    }
+
+    fn leaf(&mut self, op: Op, shape: &[usize], element: Element) -> Id {
+        self.intern(Node {
+            op,
+            inputs: Vec::new(),
+            shape: shape.to_vec(),
+            element,
+            layer: self.layer,
+        })
+    }
+
     pub fn param(&mut self, weight: usize, shape: &[usize]) -> Result<Id> {
-        self.apply(Op::Param(ParamRef { weight, slot: 0 }), &[], shape)
+        self.apply(Op::Param(ParamRef::values_of(weight)), &[], shape)
     }
 
     pub fn constant(&mut self, values: impl Into<Arc<[f32]>>, shape: &[usize]) -> Result<Id> {
@@ -217,13 +280,7 @@ impl Builder {
 
     /// A constant of shape `[]`.
     pub fn scalar(&mut self, value: f32) -> Id {
-        let op = Op::Const(Constant([value].into()));
-        self.intern(Node {
-            op,
-            inputs: Vec::new(),
-            shape: Vec::new(),
-            layer: self.layer,
-        })
+        self.leaf(Op::Const(Constant([value].into())), &[], Element::Float)
     }
 
     /// `value` in every element, without storing them.
@@ -340,6 +397,16 @@ impl Builder {
         self.apply(Op::Gather { axis, batch_axes }, &[data, indices], &[])
     }
 
+    /// `classes` ends in an axis of size 1, which becomes `count` values: 1 at the class, and else 0.
+    /// A fused step computes them as it goes, so they take no memory.
+    pub fn one_hot(&mut self, classes: Id, count: usize) -> Result<Id> {
+        let all = self.constant(
+            Vec::from_iter((0..count).map(|class| class as f32)),
+            &[count],
+        )?;
+        self.binary(Binary::Equal, classes, all)
+    }
+
     pub fn resize(&mut self, x: Id, resize: Resize, [height, width]: [usize; 2]) -> Result<Id> {
         let mut shape = self.shape(x).to_vec();
         ensure!(shape.len() == 4, "resizing needs an image, found {shape:?}");
@@ -411,8 +478,8 @@ impl Builder {
 }
 
 /// Nodes that agree in this have the same value.
-fn identity(node: &Node) -> (&Op, &[Id], &[usize]) {
-    (&node.op, &node.inputs, &node.shape)
+fn identity(node: &Node) -> (&Op, &[Id], &[usize], Element) {
+    (&node.op, &node.inputs, &node.shape, node.element)
 }
 
 fn sorted(axes: &[usize]) -> Vec<usize> {

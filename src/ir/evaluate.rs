@@ -5,17 +5,18 @@ use std::sync::Arc;
 use anyhow::{Result, bail, ensure};
 use ndarray::{ArrayD, Axis, Dimension, Ix4, IxDyn, Slice, Zip, indices};
 
+use super::op::to_integer;
 use super::{Binary, Node, Op, Pooling, Reduction, Resize, Unary, Window};
 
 pub type Tensor = ArrayD<f64>;
 
-/// The value of every node. `source` gives those of the `Input`, `Param` and `Random` nodes.
+/// The value of every node. `source` gives those of the `Input`, `Knob`, `Param` and `Random` nodes.
 #[cfg(test)]
 pub fn evaluate(graph: &super::Graph, source: &dyn Fn(&Node) -> Vec<f64>) -> Result<Vec<Tensor>> {
     let mut values: Vec<Tensor> = Vec::with_capacity(graph.nodes.len());
     for node in &graph.nodes {
         let value = match &node.op {
-            Op::Input(_) | Op::Param(_) | Op::Random(_) => {
+            Op::Input(_) | Op::Knob(_) | Op::Param(_) | Op::Random(_) => {
                 Tensor::from_shape_vec(&*node.shape, source(node))?
             }
             _ => apply(
@@ -192,6 +193,8 @@ fn unary(kind: Unary, x: f64) -> f64 {
         Unary::HardSwish => x * (x + 3.0).clamp(0.0, 6.0) / 6.0,
         Unary::Gelu => x / 2.0 * (1.0 + erf(x / std::f64::consts::SQRT_2)),
         Unary::Erf => erf(x),
+        Unary::ToInteger => to_integer(x as f32).into(),
+        Unary::ToFloat => x,
         Unary::RoundToHalf => half::f16::from_f64(x).into(),
     }
 }

@@ -4,6 +4,7 @@ use std::ops::Index;
 
 use anyhow::Result;
 
+use super::op::Element;
 use super::{Builder, Op, ParamRef};
 
 /// A node's position in its graph.
@@ -15,6 +16,7 @@ pub struct Node {
     pub op: Op,
     pub inputs: Vec<Id>,
     pub shape: Vec<usize>,
+    pub element: Element,
     /// An index into `Graph::layers`.
     pub layer: usize,
 }
@@ -30,9 +32,52 @@ pub struct Graph {
     pub nodes: Vec<Node>,
     /// The names of the layers that the nodes came from.
     pub layers: Vec<String>,
+    pub scoring: Scoring<Id>,
     pub outputs: Vec<Id>,
     /// New values for stored tensors. Every `Param` node reads the value from before them.
     pub updates: Vec<(ParamRef, Id)>,
+}
+
+/// The results that only a graph with labels has.
+#[derive(Clone, Debug)]
+pub struct Scoring<T> {
+    /// As it is reported. If it is not finite, no update is made.
+    pub loss: Option<T>,
+    /// What training differentiates: the loss without the regularizers.
+    pub objective: Option<T>,
+    /// Not finite if a scaled gradient would overflow FP16, and then no update is made either.
+    pub overflow: Option<T>,
+    /// The labels that were fed, for metrics.
+    pub labels: Vec<T>,
+}
+
+impl<T> Default for Scoring<T> {
+    fn default() -> Self {
+        Self {
+            loss: None,
+            objective: None,
+            overflow: None,
+            labels: Vec::new(),
+        }
+    }
+}
+
+impl<T> Scoring<T> {
+    pub fn iter(&self) -> impl Iterator<Item = &T> {
+        [&self.loss, &self.objective, &self.overflow]
+            .into_iter()
+            .flatten()
+            .chain(&self.labels)
+    }
+
+    pub fn map<U>(&self, mut convert: impl FnMut(&T) -> U) -> Scoring<U> {
+        Scoring {
+            loss: self.loss.as_ref().map(&mut convert),
+            objective: self.objective.as_ref().map(&mut convert),
+            overflow: self.overflow.as_ref().map(&mut convert),
+            labels: self.labels.iter().map(convert).collect(),
+        }
+    }
 }
 
 impl Index<Id> for Graph {
@@ -66,10 +111,43 @@ impl Graph {
         inputs.into_iter().map(|(_, id)| id).collect()
     }
 
-    /// The outputs, then the values of the updates.
+    /// The length of the first input's leading axis.
+    pub fn rows(&self) -> usize {
+        self.inputs().first().map_or(1, |&id| self[id].shape[0])
+    }
+
+    /// The slots that take integers.
+    pub fn integer_inputs(&self) -> Vec<usize> {
+        let slots = self.inputs().into_iter().enumerate();
+        slots
+            .filter_map(|(slot, id)| (self[id].element == Element::Integer).then_some(slot))
+            .collect()
+    }
+
+    /// All that running it gives, besides the updates.
+    pub fn readings(&self) -> impl Iterator<Item = Id> {
+        self.scoring.iter().chain(&self.outputs).copied()
+    }
+
+    /// The readings, then the values of the updates.
     pub fn results(&self) -> impl Iterator<Item = Id> {
-        let updates = self.updates.iter().map(|&(_, value)| value);
-        self.outputs.iter().copied().chain(updates)
+        self.readings()
+            .chain(self.updates.iter().map(|&(_, value)| value))
+    }
+
+    /// The same layers and results, with no nodes yet. `new` gives each result's id among those to come.
+    pub fn renumbered(&self, mut new: impl FnMut(Id) -> Id) -> Graph {
+        Graph {
+            nodes: Vec::new(),
+            layers: self.layers.clone(),
+            scoring: self.scoring.map(|&id| new(id)),
+            outputs: self.outputs.iter().map(|&id| new(id)).collect(),
+            updates: self
+                .updates
+                .iter()
+                .map(|&(param, id)| (param, new(id)))
+                .collect(),
+        }
     }
 
     /// For each node, the nodes that read it, in order and once per operand.
@@ -96,13 +174,7 @@ impl Graph {
             let inputs: Vec<_> = node.inputs.iter().map(|input| new[input.0]).collect();
             new.push(replace(&mut builder, id, &inputs)?);
         }
-        let outputs = self.outputs.iter().map(|id| new[id.0]).collect();
-        let updates = self
-            .updates
-            .iter()
-            .map(|&(param, id)| (param, new[id.0]))
-            .collect();
-        Ok(builder.finish(outputs, updates))
+        Ok(builder.finish_as(self.renumbered(|id| new[id.0])))
     }
 
     /// Without the nodes that no result needs. Inputs always stay.
@@ -129,21 +201,13 @@ impl Graph {
         for (index, id) in order.iter().enumerate() {
             new[id.0] = Id(index);
         }
+        let results = self.renumbered(|id| new[id.0]);
         let mut old: Vec<_> = self.nodes.into_iter().map(Some).collect();
         let mut nodes: Vec<_> = order.iter().filter_map(|id| old[id.0].take()).collect();
         for input in nodes.iter_mut().flat_map(|node| &mut node.inputs) {
             *input = new[input.0];
         }
-        Graph {
-            nodes,
-            layers: self.layers,
-            outputs: self.outputs.iter().map(|id| new[id.0]).collect(),
-            updates: self
-                .updates
-                .iter()
-                .map(|&(param, id)| (param, new[id.0]))
-                .collect(),
-        }
+        Graph { nodes, ..results }.verified()
     }
 
     /// For each node, the most rows of any `Gather` whose indices are computed from it, else 0.

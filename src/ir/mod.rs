@@ -7,11 +7,15 @@ mod op;
 mod print;
 mod random;
 mod shape;
+mod verify;
 
 pub use builder::Builder;
 #[cfg(test)]
 pub use evaluate::evaluate;
-pub use graph::{Graph, Id, Node};
-pub use op::{Binary, Constant, Op, ParamRef, Pooling, Reduction, Resize, Scalar, Unary, Window};
+pub use graph::{Graph, Id, Node, Scoring};
+pub use op::{
+    Binary, Constant, Element, Knob, Op, ParamRef, Part, Pooling, Reduction, Resize, Scalar, Unary,
+    Window, to_integer,
+};
 pub use random::RandomStream;
-pub use shape::element_count;
+pub use shape::{element_count, inverse};

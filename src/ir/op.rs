@@ -1,6 +1,7 @@
 //! The operations that every layer is a formula of.
 //!
-//! Every value is a row-major `f32` tensor. Indices are floats, and truth is 1 or 0. Images are NHWC.
+//! Every value is a row-major tensor. Ids and classes are `i32`, all else is `f32`, and truth is 1 or 0.
+//! Images are NHWC.
 
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
@@ -9,6 +10,7 @@ use std::sync::Arc;
 pub enum Op {
     /// The value that the caller supplies in this slot.
     Input(usize),
+    Knob(Knob),
     Param(ParamRef),
     Const(Constant),
     /// Uniform in [0, 1): a function of the seed, the step, this stream and the element's index.
@@ -39,7 +41,7 @@ pub enum Op {
         value: Scalar,
     },
     /// `(data, indices)` gives `data[..axis] + indices[batch_axes..] + data[axis + 1..]`. The first
-    /// `batch_axes` axes of both are matched. Indices are truncated; one out of range is an error.
+    /// `batch_axes` axes of both are matched. An index out of range is an error.
     Gather {
         axis: usize,
         batch_axes: usize,
@@ -106,17 +108,44 @@ pub enum Op {
     },
 }
 
-/// A tensor in the weight store.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Element {
+    Float,
+    Integer,
+}
+
+/// A number that changes from one training step to the next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Knob {
+    Rate,
+    /// The rate with Adam's bias correction.
+    CorrectedRate,
+    Epsilon,
+    LossScale,
+}
+
+/// A tensor that outlives a program.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct ParamRef {
     pub weight: usize,
-    /// 0 is the weight itself; the others are its optimizer state.
-    pub slot: usize,
+    pub part: Part,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Part {
+    Values,
+    /// An index into `Weight::state`.
+    State(usize),
+    /// Where this track of a split batch adds up the weight's gradient.
+    GradientSum(usize),
 }
 
 impl ParamRef {
     pub fn values_of(weight: usize) -> Self {
-        Self { weight, slot: 0 }
+        Self {
+            weight,
+            part: Part::Values,
+        }
     }
 }
 
@@ -144,6 +173,9 @@ pub enum Unary {
     Erf,
     /// The nearest value that FP16 can hold. Gradients pass through unchanged.
     RoundToHalf,
+    /// Truncates. What is below 0, or NaN, stays below 0, so that it picks no row.
+    ToInteger,
+    ToFloat,
 }
 
 /// At a tie, `Max` and `Min` pass the gradient to their first operand.
@@ -285,5 +317,51 @@ impl Eq for Constant {}
 impl Hash for Constant {
     fn hash<H: Hasher>(&self, state: &mut H) {
         self.bits().hash(state);
+    }
+}
+
+impl Op {
+    /// Whether it only rearranges its operand's elements, which can stay where they are.
+    pub fn is_view(&self) -> bool {
+        matches!(
+            self,
+            Op::Reshape | Op::Transpose(_) | Op::Broadcast | Op::Slice { .. }
+        )
+    }
+
+    /// Whether its value is there before any step has run.
+    pub fn is_source(&self) -> bool {
+        matches!(
+            self,
+            Op::Input(_) | Op::Knob(_) | Op::Param(_) | Op::Const(_)
+        )
+    }
+
+    /// What this operand must hold; `None` if either will do.
+    pub fn takes(&self, operand: usize) -> Option<Element> {
+        match (self, operand) {
+            (Op::Gather { .. } | Op::ScatterAdd { .. }, 1) | (Op::Unary(Unary::ToFloat), _) => {
+                Some(Element::Integer)
+            }
+            _ => (!self.is_view()).then_some(Element::Float),
+        }
+    }
+
+    /// `first` is what its first operand holds, or for a source what it is declared to.
+    pub fn gives(&self, first: Element) -> Element {
+        match self {
+            Op::Unary(Unary::ToInteger) => Element::Integer,
+            _ if self.is_view() || self.is_source() => first,
+            _ => Element::Float,
+        }
+    }
+}
+
+/// The conversion of `Unary::ToInteger`.
+pub fn to_integer(value: f32) -> i32 {
+    if value >= 0.0 {
+        value as i32
+    } else {
+        (value as i32).min(-1)
     }
 }

@@ -2,6 +2,8 @@
 
 use std::fmt::{self, Display, Formatter};
 
+use super::graph::Scoring;
+use super::op::{Element, ParamRef, Part};
 use super::{Graph, Id, Op, Window};
 
 impl Op {
@@ -28,7 +30,8 @@ impl Display for Op {
         f.write_str(&self.name())?;
         match self {
             Op::Input(slot) => write!(f, " {slot}"),
-            Op::Param(param) => write!(f, " {}", param.weight),
+            Op::Knob(knob) => write!(f, " {knob:?}"),
+            Op::Param(param) => write!(f, " {param}"),
             Op::Const(values) if values.0.len() <= 4 => write!(f, " {:?}", values.0),
             Op::Transpose(axes) | Op::Reduce { axes, .. } | Op::Norm { axes, .. } => {
                 write!(f, " {axes:?}")
@@ -65,6 +68,15 @@ impl Display for Window {
     }
 }
 
+impl Display for ParamRef {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        match self.part {
+            Part::Values => write!(f, "{}", self.weight),
+            part => write!(f, "{}.{part:?}", self.weight),
+        }
+    }
+}
+
 impl Display for Id {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         write!(f, "%{}", self.0)
@@ -75,9 +87,14 @@ impl Display for Graph {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         let list = |ids: &[Id]| ids.iter().map(Id::to_string).collect::<Vec<_>>().join(", ");
         for (id, node) in self.iter() {
+            let element = if node.element == Element::Integer {
+                "i32 "
+            } else {
+                ""
+            };
             writeln!(
                 f,
-                "{id} = {} ({}) : {:?}  # {}",
+                "{id} = {} ({}) : {element}{:?}  # {}",
                 node.op,
                 list(&node.inputs),
                 node.shape,
@@ -85,7 +102,20 @@ impl Display for Graph {
             )?;
         }
         for (param, value) in &self.updates {
-            writeln!(f, "update {}.{} = {value}", param.weight, param.slot)?;
+            writeln!(f, "update {param} = {value}")?;
+        }
+        let Scoring {
+            loss,
+            objective,
+            overflow,
+            ..
+        } = self.scoring;
+        for (name, id) in [
+            ("loss", loss),
+            ("objective", objective),
+            ("overflow", overflow),
+        ] {
+            id.map_or(Ok(()), |id| writeln!(f, "{name} {id}"))?;
         }
         writeln!(f, "outputs {}", list(&self.outputs))
     }

@@ -41,7 +41,7 @@ fn broadcast(shapes: &[&[usize]]) -> Result<Vec<usize>> {
 /// `given` is the wanted shape, for the ops whose operands do not decide it.
 pub fn infer(op: &Op, operands: &[&[usize]], given: &[usize]) -> Result<Vec<usize>> {
     let shape = match (op, operands) {
-        (Op::Input(_) | Op::Param(_) | Op::Random(_), []) => given.to_vec(),
+        (Op::Input(_) | Op::Knob(_) | Op::Param(_) | Op::Random(_), []) => given.to_vec(),
         (Op::Const(values), []) => {
             let count = values.0.len();
             ensure!(
@@ -280,4 +280,13 @@ fn convolved(x: &[usize], filter: &[usize], window: &Window, groups: usize) -> R
         "a filter of {filter:?} in {groups} group(s) does not fit an input of {x:?}"
     );
     Ok(with_size(&shape, 3, filters))
+}
+
+/// The order of axes that undoes a transpose.
+pub fn inverse(axes: &[usize]) -> Vec<usize> {
+    let mut inverse = vec![0; axes.len()];
+    for (position, &axis) in axes.iter().enumerate() {
+        inverse[axis] = position;
+    }
+    inverse
 }

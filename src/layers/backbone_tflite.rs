@@ -7,8 +7,8 @@ use anyhow::{Context as _, Result, bail, ensure};
 use super::{Context, LayerType, Order, Shape, Tensor, spell};
 use crate::config::{Kind, Property, Table};
 use crate::diagnostic::did_you_mean;
+use crate::formats::tflite::{self, Import, Learnable};
 use crate::ir::{Builder, Id};
-use crate::tflite::{self, Import, Learnable};
 use crate::weights::{Initializer, Role, WeightSpec};
 
 const KEYS: Table = &[
@@ -28,7 +28,7 @@ pub const TYPES: &[LayerType] = &[LayerType::new(
 fn backbone(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     let path: &Path = cx.keys.get("model_path");
     let at_path = |error: anyhow::Error| cx.keys.error("model_path", format!("{error:#}"));
-    let file = tflite::Model::open(path).map_err(at_path)?;
+    let file = &cx.model.backbones.get(path.into()).map_err(at_path)?.file;
     ensure!(
         inputs.len() == file.inputs.len(),
         "{} takes {} input(s), but the layer has {}",
@@ -36,7 +36,7 @@ fn backbone(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         file.inputs.len(),
         inputs.len()
     );
-    let results = results(cx, &file)?;
+    let results = results(cx, file)?;
 
     // A file's own batch may hold several samples, so the last call may need padding.
     let batch = match file.tensors[file.inputs[0].tensor].shape[..] {
@@ -73,7 +73,7 @@ fn backbone(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         .declare(WeightSpec::new(&weight.name, &weight.shape, role, first))
     };
     let import = Import {
-        model: &file,
+        model: file,
         results: &results,
         calls,
         as_runtime: false,

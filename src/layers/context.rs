@@ -8,6 +8,7 @@ use anyhow::{Error, Result, ensure};
 use super::{ClassWeights, Declared, LayerType, Order, Shape, Tensor, spell};
 use crate::config::Properties;
 use crate::diagnostic::Diagnostic;
+use crate::formats::Backbones;
 use crate::ir::{Binary, Builder, Id, ParamRef};
 use crate::weights::TensorType;
 
@@ -19,12 +20,12 @@ const LARGEST_TABLE: usize = 1 << 26;
 pub enum Mode {
     /// The outputs.
     Infer,
-    /// The loss, then the outputs.
+    /// The loss, the outputs and the labels.
     Eval,
-    /// The reported loss, then the objective. The parts of a split batch add up to the whole.
+    /// The reported loss and the objective. The parts of a split batch add up to the whole.
     Train { batch: usize },
     /// As `Infer`, for one time step, with the recurrent state passed in and out.
-    Step,
+    Streaming,
 }
 
 #[derive(Clone)]
@@ -52,6 +53,7 @@ pub struct ModelOptions<'a> {
     pub activation_type: TensorType,
     pub class_weights: &'a ClassWeights,
     pub shares_by_name: bool,
+    pub backbones: &'a Backbones,
 }
 
 /// What formulas leave behind, beside their outputs.
@@ -64,10 +66,12 @@ pub struct Effects {
     pub penalties: BTreeMap<Id, f32>,
     pub reported_losses: Vec<Id>,
     pub objectives: Vec<Id>,
-    /// In `Mode::Step`, each state's name and next value.
+    /// In `Mode::Streaming`, each state's name and next value.
     pub states: Vec<(String, Id)>,
     /// The input slot of the first label or state.
     pub first_extra_slot: usize,
+    /// The labels that come as a class for each row.
+    pub class_labels: Vec<usize>,
 }
 
 pub struct Context<'a> {
@@ -157,9 +161,15 @@ impl Context<'_> {
         };
         let [channels, height, width] = shape;
         let slot = self.effects.first_extra_slot + index;
-        let id = self
-            .ops
-            .input(slot, &[self.rows, channels, height, width])?;
+        let id = if self.effects.class_labels.contains(&index) {
+            let classes = self
+                .ops
+                .integer_input(slot, &[self.rows, channels, height, 1])?;
+            self.ops.one_hot(classes, width)?
+        } else {
+            self.ops
+                .input(slot, &[self.rows, channels, height, width])?
+        };
         Ok(Some(Tensor::new(self.ops, id, Order::PLANAR)))
     }
 

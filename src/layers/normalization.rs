@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::keys::{AXIS, BIAS_DECAY, INITIALIZER, WEIGHT_DECAY};
 use super::{Context, LayerType, Order, Tensor};
 use crate::config::{Kind, Property, Table};
-use crate::ir::{Binary, Id, Op, ParamRef, Reduction, Unary};
+use crate::ir::{Binary, Id, Op, ParamRef, Part, Reduction, Unary};
 use crate::weights::{Role, WeightSpec};
 
 const GAMMA: Table = &[
@@ -108,7 +108,7 @@ fn kept_share(cx: &mut Context, mean: usize, size: &[usize], momentum: f32) -> R
     const K: f32 = 9.0;
     let slot = ParamRef {
         weight: mean,
-        slot: 1,
+        part: Part::State(0),
     };
     let youth = match cx.effects.updates.get(&slot) {
         Some(&latest) => latest,

@@ -6,7 +6,7 @@ use super::schedule::{DECAY_RATE, DECAY_STEPS, Schedule, WARMUP};
 use super::variant::{self, Variant};
 use crate::config::{Kind, Properties, Property, Section, Table};
 use crate::diagnostic::{Diagnostic, Diagnostics, Span};
-use crate::ir::{Builder, Id, Unary};
+use crate::ir::{Builder, Id, Knob, Unary};
 
 const RATE: Property = Property::new(
     "learning_rate",
@@ -171,24 +171,20 @@ impl Optimizer {
         }
     }
 
-    /// The numbers that `update` needs at this step.
-    pub fn scalars(&self, step: u64) -> Vec<f32> {
-        let rate = self.rate(step);
-        if self.name == "sgd" {
-            return vec![rate as f32];
-        }
-        let correction = |key| 1.0 - self.keys.get::<f64>(key).powf(step as f64 + 1.0);
-        let root = correction("beta2").sqrt();
-        // Both forms of Adam are `size · m / (√v + epsilon)`; they differ only in that epsilon.
-        let epsilon = self.keys.get::<f64>("epsilon")
-            * if self.keys.get("torch_ref") {
-                root
-            } else {
-                1.0
-            };
-        [rate * root / correction("beta1"), epsilon, rate]
-            .map(|value| value as f32)
-            .into()
+    /// For the training step that follows so many.
+    pub fn knob(&self, knob: Knob, steps: u64) -> f32 {
+        let correction = |key| 1.0 - self.keys.get::<f64>(key).powf(steps as f64 + 1.0);
+        let root = || correction("beta2").sqrt();
+        // Both forms of Adam are `rate · m / (√v + epsilon)`; they differ only in that epsilon.
+        let value = match knob {
+            Knob::Epsilon if self.keys.get("torch_ref") => self.keys.get::<f64>("epsilon") * root(),
+            Knob::Epsilon => self.keys.get("epsilon"),
+            Knob::CorrectedRate if self.name != "sgd" => {
+                self.rate(steps) * root() / correction("beta1")
+            }
+            _ => self.rate(steps),
+        };
+        value as f32
     }
 
     /// The next weight and state.
@@ -198,12 +194,12 @@ impl Optimizer {
         weight: Id,
         gradient: Id,
         state: &[Id],
-        scalars: &[Id],
+
         rate_factor: f32,
     ) -> Result<(Id, Vec<Id>)> {
         let (direction, state) = match *state {
             [velocity] => self.momentum(ops, gradient, velocity)?,
-            [m, v] => self.adam(ops, gradient, [m, v], scalars[1])?,
+            [m, v] => self.adam(ops, gradient, [m, v])?,
             _ => (gradient, Vec::new()),
         };
         let mut kept = weight;
@@ -212,11 +208,13 @@ impl Optimizer {
             .get::<Option<f32>>("weight_decay")
             .filter(|&decay| decay > 0.0)
         {
-            let shrink = ops.scale(scalars[2], -decay * rate_factor)?;
+            let rate = ops.knob(Knob::Rate);
+            let shrink = ops.scale(rate, -decay * rate_factor)?;
             let factor = ops.offset(shrink, 1.0)?;
             kept = ops.mul(weight, factor)?;
         }
-        let size = ops.scale(scalars[0], rate_factor)?;
+        let rate = ops.knob(Knob::CorrectedRate);
+        let size = ops.scale(rate, rate_factor)?;
         let change = ops.mul(size, direction)?;
         Ok((ops.sub(kept, change)?, state))
     }
@@ -235,13 +233,7 @@ impl Optimizer {
         Ok((direction, vec![velocity]))
     }
 
-    fn adam(
-        &self,
-        ops: &mut Builder,
-        gradient: Id,
-        [m, v]: [Id; 2],
-        epsilon: Id,
-    ) -> Result<(Id, Vec<Id>)> {
+    fn adam(&self, ops: &mut Builder, gradient: Id, [m, v]: [Id; 2]) -> Result<(Id, Vec<Id>)> {
         let square = ops.mul(gradient, gradient)?;
         let mut average = |old, new, key| {
             let beta: f64 = self.keys.get(key);
@@ -252,7 +244,7 @@ impl Optimizer {
             ops.add(kept, taken)
         };
         let (m, v) = (average(m, gradient, "beta1")?, average(v, square, "beta2")?);
-        let root = ops.unary(Unary::Sqrt, v)?;
+        let (root, epsilon) = (ops.unary(Unary::Sqrt, v)?, ops.knob(Knob::Epsilon));
         let divisor = ops.add(root, epsilon)?;
         Ok((ops.div(m, divisor)?, vec![m, v]))
     }

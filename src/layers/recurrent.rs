@@ -163,7 +163,7 @@ fn over_time(cx: &mut Context, inputs: &[Tensor], family: Family) -> Result<Vec<
         },
     )?;
     if cx.keys.get::<Option<bool>>("bidirectional") == Some(true) {
-        if cx.mode == Mode::Step {
+        if cx.mode == Mode::Streaming {
             return Err(cx.error(
                 "bidirectional",
                 "a bidirectional layer needs the whole sequence, so it cannot be streamed",
@@ -193,7 +193,7 @@ fn run(
     let mut state = Vec::new();
     for index in 0..names.len() {
         let shape = [cx.rows, cell.units];
-        state.push(if cx.mode == Mode::Step {
+        state.push(if cx.mode == Mode::Streaming {
             let slot = cx.effects.first_extra_slot + cx.effects.states.len() + index;
             let given = cx.ops.input(slot, &[cx.rows, 1, 1, cell.units])?;
             cx.ops.reshape(given, &shape)?
@@ -209,7 +209,7 @@ fn run(
         state[0] = cx.dropout(state[0])?;
         outputs.push(state[0]);
     }
-    if cx.mode == Mode::Step {
+    if cx.mode == Mode::Streaming {
         let named = names.iter().map(|name| format!("{}/{name}", cx.layer.name));
         cx.effects.states.extend(named.zip(state));
     }

@@ -236,7 +236,7 @@ impl Reader<'_> {
         }
         if !self.files.contains_key(&file) {
             let mut sections =
-                read_sections(path, self.errors).map_err(|error| format!("{error:#}"))?;
+                read_sections(path.into(), self.errors).map_err(|error| format!("{error:#}"))?;
             sections.retain(|section| !SPECIAL_SECTIONS.contains(&&*section.name));
             self.files.insert(file.clone(), Rc::new(sections));
         }

@@ -1,13 +1,15 @@
 //! From a file to a checked model, reporting all of its mistakes at once.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 
 use super::net::Net;
 use super::{LayerSummary, MODEL_KEYS, Model, Settings, backbone, passes, survey};
 use crate::config::{Entry, Override, Properties, Remembered, Section, Table, read_sections};
-use crate::diagnostic::{Diagnostic, Diagnostics, Span};
+use crate::diagnostic::{Diagnostic, Diagnostics, Input, Span};
+use crate::formats::Backbones;
 use crate::layers::Optimizer;
 
 const DATA_SECTIONS: [(&str, &str); 3] = [
@@ -46,7 +48,12 @@ struct Parsed {
 }
 
 impl Model {
-    pub fn load(path: &Path, overrides: &[Override], extensions: &Extensions) -> Result<Self> {
+    pub fn load(
+        input: Input,
+        overrides: &[Override],
+        extensions: &Extensions,
+        backbones: Arc<Backbones>,
+    ) -> Result<Self> {
         let Parsed {
             mut settings,
             optimizer,
@@ -55,7 +62,7 @@ impl Model {
             included,
             overrides,
             mut errors,
-        } = parse(path, overrides, extensions)?;
+        } = parse(input, overrides, extensions)?;
         let mut written = Net::default();
         for pass in passes::PASSES {
             (pass.run)(&mut net, &settings, &mut errors);
@@ -71,7 +78,8 @@ impl Model {
             settings.loss_scale = layer_scales.reduce(f32::max).unwrap_or(settings.loss_scale);
         }
         let mut model = Self {
-            path: path.to_owned(),
+            path: input.path.to_owned(),
+            backbones,
             included,
             overrides,
             settings,
@@ -93,7 +101,7 @@ impl Model {
     /// The layers as they stand after a pass, without shapes or counts.
     pub fn layers_after(
         last_pass: &str,
-        path: &Path,
+        input: Input,
         overrides: &[Override],
         extensions: &Extensions,
     ) -> Result<Vec<LayerSummary>> {
@@ -102,7 +110,7 @@ impl Model {
             mut net,
             mut errors,
             ..
-        } = parse(path, overrides, extensions)?;
+        } = parse(input, overrides, extensions)?;
         let count = passes::pass_names()
             .take_while(|&name| name != last_pass)
             .count();
@@ -119,9 +127,13 @@ fn take(sections: &mut Vec<Section>, name: &str) -> Option<Section> {
     Some(sections.remove(index))
 }
 
-fn parse(path: &Path, overrides: &[Override], extensions: &Extensions) -> Result<Parsed> {
+fn parse(
+    input @ Input { path, .. }: Input,
+    overrides: &[Override],
+    extensions: &Extensions,
+) -> Result<Parsed> {
     let mut errors = Diagnostics::default();
-    let mut sections = read_sections(path, &mut errors)?;
+    let mut sections = read_sections(input, &mut errors)?;
     let Some(top) = sections.first().map(|section| section.span.clone()) else {
         errors.finish()?;
         anyhow::bail!(

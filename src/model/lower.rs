@@ -8,7 +8,7 @@ use super::net::{Link, Net, Node};
 use super::{Model, Port};
 use crate::config::Connection;
 use crate::diagnostic::Diagnostic;
-use crate::ir::{Builder, Graph, Id, Op, Unary};
+use crate::ir::{Builder, Graph, Id, Op, Scoring, Unary};
 use crate::layers::{Context, Declared, Effects, Mode, ModelOptions, Order, Shape, Tensor, spell};
 
 const MOST_OPS: usize = 1_000_000;
@@ -19,6 +19,12 @@ impl Model {
     /// The ops for `rows` samples. Input slots hold the inputs and then the labels, each
     /// `[rows, C, H, W]`, which is also the outputs' form.
     pub fn lower(&self, mode: Mode, rows: usize) -> Result<Graph> {
+        self.lower_with_classes(mode, rows, &[])
+    }
+
+    /// The same, where the labels that `classes` lists come as a class for each row, `[rows, C, H, 1]`.
+    /// The class −1 stands for a row of zeros.
+    pub fn lower_with_classes(&self, mode: Mode, rows: usize, classes: &[usize]) -> Result<Graph> {
         let scored = matches!(mode, Mode::Eval | Mode::Train { .. });
         if scored && self.labels.is_empty() {
             let error = Diagnostic::new(&self.settings.keys.span, "this model has no loss");
@@ -26,20 +32,23 @@ impl Model {
                 "write `loss = mse` or `loss = cross` here, or end the model with a loss layer"
             ));
         }
-        let mut lowering = self.lower_layers(mode, rows, &self.inputs)?;
-        let mut results = if scored {
+        let mut lowering = self.lower_layers(mode, rows, &self.inputs, classes)?;
+        let mut scoring = if scored {
             lowering.losses()?
         } else {
-            Vec::new()
+            Scoring::default()
         };
+        let mut outputs = Vec::new();
         if !matches!(mode, Mode::Train { .. }) {
-            results.truncate(1);
-            results.extend(lowering.outputs()?.into_iter().map(|(_, id)| id));
+            outputs.extend(lowering.outputs()?.into_iter().map(|(_, id)| id));
+            scoring.objective = None;
+            scoring.labels = lowering.ops.graph().inputs().split_off(self.inputs.len());
         }
-        let graph = lowering.finish(results);
+        let mut graph = with_integer_inputs(lowering.finish(scoring, outputs))?;
         if matches!(mode, Mode::Train { .. }) {
             self.check_casts(&graph)?;
         }
+        self.backbones.share_constants(&mut graph);
         Ok(graph)
     }
 
@@ -62,8 +71,10 @@ impl Model {
         mode: Mode,
         rows: usize,
         inputs: &[Port],
+        classes: &[usize],
     ) -> Result<Lowering<'_>> {
         let mut lowering = Lowering::new(self, mode, rows, inputs);
+        lowering.effects.class_labels = classes.to_vec();
         lowering.effects.weights = Declared::complete(&self.weights);
         for node in &self.net.nodes {
             lowering.add(node)?;
@@ -99,7 +110,7 @@ impl<'a> Lowering<'a> {
             },
             values: HashMap::new(),
             net: &model.net,
-            options: model.settings.for_layers(),
+            options: model.settings.for_layers(&model.backbones),
             mode,
             rows,
             inputs: model.net.inputs.iter().cloned().zip(slots).collect(),
@@ -236,7 +247,7 @@ impl<'a> Lowering<'a> {
     }
 
     /// The reported loss, which counts the regularizers, and the objective, which does not.
-    fn losses(&mut self) -> Result<Vec<Id>> {
+    fn losses(&mut self) -> Result<Scoring<Id>> {
         self.ops.set_layer("loss");
         let share = match self.mode {
             Mode::Train { batch } => self.rows as f32 / batch as f32,
@@ -249,15 +260,16 @@ impl<'a> Lowering<'a> {
             reported.push(self.ops.scale(sum, 0.5 * constant * share)?);
         }
         let zero = self.ops.scalar(0.0);
-        let totals = [&reported, &self.effects.objectives];
-        totals
-            .into_iter()
-            .map(|terms| {
-                terms
-                    .iter()
-                    .try_fold(zero, |sum, &term| self.ops.add(sum, term))
-            })
-            .collect()
+        let mut total = |terms: &[Id]| {
+            terms
+                .iter()
+                .try_fold(zero, |sum, &term| self.ops.add(sum, term))
+        };
+        Ok(Scoring {
+            loss: Some(total(&reported)?),
+            objective: Some(total(&self.effects.objectives)?),
+            ..Scoring::default()
+        })
     }
 
     /// Every output of each layer that ends the graph.
@@ -288,10 +300,40 @@ impl<'a> Lowering<'a> {
         Ok(outputs)
     }
 
-    pub fn finish(self, outputs: Vec<Id>) -> Graph {
-        self.ops
-            .finish(outputs, self.effects.updates.into_iter().collect())
+    pub fn finish(self, scoring: Scoring<Id>, outputs: Vec<Id>) -> Graph {
+        let updates = self.effects.updates.into_iter().collect();
+        self.ops.finish_as(Graph {
+            scoring,
+            outputs,
+            updates,
+            ..Graph::default()
+        })
     }
+}
+
+/// An input that is only ever read as ids is fed as integers.
+fn with_integer_inputs(graph: Graph) -> Result<Graph> {
+    let mut is_float = vec![false; graph.nodes.len()];
+    graph.results().for_each(|id| is_float[id.0] = true);
+    for (id, node) in graph.iter().rev() {
+        let passes_floats = if node.op.is_view() {
+            is_float[id.0]
+        } else {
+            node.op != Op::Unary(Unary::ToInteger)
+        };
+        node.inputs
+            .iter()
+            .for_each(|input| is_float[input.0] |= passes_floats);
+    }
+    let ranges = graph.index_ranges();
+    let is_ids = |id: &Id| !is_float[id.0] && ranges[id.0] > 0;
+    if !graph.inputs().iter().any(is_ids) {
+        return Ok(graph);
+    }
+    graph.rewrite(|ops, id, inputs| match graph[id].op {
+        Op::Input(slot) if is_ids(&id) => ops.integer_input(slot, &graph[id].shape),
+        _ => ops.copy(&graph[id], inputs),
+    })
 }
 
 fn shapes(tensors: &[Tensor]) -> String {

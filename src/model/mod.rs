@@ -15,6 +15,13 @@ mod survey;
 mod tests;
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use crate::config::{Properties, Remembered};
+use crate::formats::Backbones;
+use crate::layers::{Loss, Optimizer, Shape};
+use crate::weights::WeightSpec;
+use net::Net;
 
 pub use crate::layers::ClassWeights;
 pub use backbone::{BACKBONE_KEYS, UNROLL_KEYS};
@@ -24,11 +31,6 @@ pub use passes::pass_names;
 pub use settings::{MODEL_KEYS, Settings};
 pub use spelling::SpeltKey;
 pub use survey::LayerSummary;
-
-use crate::config::{Properties, Remembered};
-use crate::layers::{Loss, Optimizer, Shape};
-use crate::weights::WeightSpec;
-use net::Net;
 
 /// An input, label or output of the model.
 #[derive(Clone, Debug, PartialEq, serde::Serialize)]
@@ -57,6 +59,7 @@ pub struct Model {
     pub path: PathBuf,
     /// The INI files that it includes, however deep.
     pub included: Vec<PathBuf>,
+    pub backbones: Arc<Backbones>,
     pub overrides: Vec<Remembered>,
     pub settings: Settings,
     pub optimizer: Option<Optimizer>,

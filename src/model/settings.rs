@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use crate::config::{FromValue, Kind, Properties, Property, Table};
 use crate::diagnostic::{Diagnostic, Diagnostics};
+use crate::formats::Backbones;
 use crate::layers::{ClassWeights, LORA, Loss, ModelOptions, TRAIN_ONLY};
 use crate::weights::{TensorType, WeightSpec};
 
@@ -182,8 +183,9 @@ impl Settings {
         self.keys.get::<Option<bool>>("share_by_name") == Some(true)
     }
 
-    pub(super) fn for_layers(&self) -> ModelOptions<'_> {
+    pub(super) fn for_layers<'a>(&'a self, backbones: &'a Backbones) -> ModelOptions<'a> {
         ModelOptions {
+            backbones,
             keys: &self.keys,
             weight_type: self.weight_type,
             activation_type: if self.half_activations {

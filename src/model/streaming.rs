@@ -28,7 +28,7 @@ fn is_recurrent(node: &Node) -> bool {
 }
 
 impl Model {
-    pub fn lower_step(&self, rows: usize) -> Result<Step> {
+    pub fn lower_streaming(&self, rows: usize) -> Result<Step> {
         ensure!(
             self.net.nodes.iter().any(is_recurrent),
             "only a model with an rnn, gru or lstm layer can be streamed; for a cell, export a model \
@@ -42,7 +42,7 @@ impl Model {
                 port.shape[axis] = 1;
             }
         }
-        let mut lowering = self.lower_layers(Mode::Step, rows, &inputs)?;
+        let mut lowering = self.lower_layers(Mode::Streaming, rows, &inputs, &[])?;
         let (outputs, mut results): (Vec<_>, Vec<_>) = lowering.outputs()?.into_iter().unzip();
         let mut states = Vec::new();
         for (name, id) in std::mem::take(&mut lowering.effects.states) {
@@ -54,7 +54,7 @@ impl Model {
             });
         }
         Ok(Step {
-            graph: lowering.finish(results),
+            graph: lowering.finish(Default::default(), results),
             inputs,
             outputs,
             states,

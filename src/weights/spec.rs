@@ -111,16 +111,16 @@ impl WeightSpec {
         }
     }
 
-    /// Whether the store holds it as `Values::Packed`. Any other FP16 weight is held as its float
+    /// Whether the store holds it as `Values::Encoded`. Any other FP16 weight is held as its float
     /// master copy.
-    pub fn is_packed(&self) -> bool {
+    pub fn is_encoded(&self) -> bool {
         self.dtype != TensorType::Fp32 && !self.trainable && self.is_matrix()
     }
 
     /// The memory that its values take in the store, without optimizer state.
     pub fn stored_bytes(&self) -> u64 {
-        if self.is_packed() {
-            super::Packed::bytes_for(self)
+        if self.is_encoded() {
+            super::Encoded::bytes_for(self)
         } else {
             4 * self.size() as u64
         }

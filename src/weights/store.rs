@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use super::initializer::Sampler;
-use super::{Initializer, Packed, Role, WeightSpec};
+use super::{Encoded, Initializer, Role, WeightSpec};
 
 /// Indexed by `ParamRef::weight`.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -16,14 +16,14 @@ pub struct Store {
 pub struct Weight {
     pub spec: WeightSpec,
     pub values: Values,
-    /// The optimizer's slots, or a statistic's youth, in the order of `spec.shape`; `ParamRef::slot` 1 is the first.
+    /// The optimizer's slots, or a statistic's youth, in the order of `spec.shape`.
     pub state: Vec<Vec<f32>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Values {
     Float(Vec<f32>),
-    Packed(Packed),
+    Encoded(Encoded),
 }
 
 impl Store {
@@ -71,13 +71,13 @@ impl Store {
 }
 
 impl Values {
-    /// Packs the values if `spec` says so.
+    /// Encodes the values if `spec` says so.
     pub(super) fn from_floats(spec: &WeightSpec, values: Vec<f32>) -> Self {
-        if !spec.is_packed() {
+        if !spec.is_encoded() {
             return Self::Float(values);
         }
         let [_, columns] = spec.matrix_shape();
-        Self::Packed(Packed::from_rows(spec, |rows, out| {
+        Self::Encoded(Encoded::from_rows(spec, |rows, out| {
             out.copy_from_slice(&values[rows.start * columns..rows.end * columns]);
         }))
     }
@@ -93,7 +93,7 @@ impl Weight {
     }
 
     pub(super) fn initialize(spec: &WeightSpec, seed: u64) -> Self {
-        if !spec.is_packed() {
+        if !spec.is_encoded() {
             let mut values = vec![0.0; spec.size()];
             if spec.initializer != Initializer::Zeros {
                 Sampler::new(spec, seed).fill(&mut values);
@@ -101,23 +101,23 @@ impl Weight {
             return Self::new(spec, Values::Float(values));
         }
         let mut sampler = Sampler::new(spec, seed);
-        let packed = Packed::from_rows(spec, |rows, out| {
+        let encoded = Encoded::from_rows(spec, |rows, out| {
             if rows.start == 0 {
                 sampler = Sampler::new(spec, seed);
             }
             sampler.fill(out);
         });
-        Self::new(spec, Values::Packed(packed))
+        Self::new(spec, Values::Encoded(encoded))
     }
 
-    /// All values in the order of `spec.shape`. It expands a packed weight whole.
+    /// All values in the order of `spec.shape`. It expands an encoded weight whole.
     pub fn to_floats(&self) -> Cow<'_, [f32]> {
         match &self.values {
             Values::Float(values) => Cow::Borrowed(values),
-            Values::Packed(packed) => {
+            Values::Encoded(encoded) => {
                 let [rows, columns] = self.spec.matrix_shape();
                 let mut values = vec![0.0; rows * columns];
-                packed.expand(0..rows, 0..columns, &mut values, columns);
+                encoded.expand(0..rows, 0..columns, &mut values, columns);
                 Cow::Owned(values)
             }
         }

@@ -64,6 +64,10 @@ impl Move {
 }
 
 impl Augmentation {
+    pub fn moves(&self, port: usize) -> bool {
+        self.parts[port].is_some()
+    }
+
     pub fn draw(&self, seed: u64) -> [Move; 2] {
         let mut random = fastrand::Rng::with_seed(seed);
         let zoom = 1.0 - random.f32() * (1.0 - self.least_crop);

@@ -5,7 +5,7 @@ use serde_json::{Map, Value};
 
 use super::names::Names;
 use super::schema::{Column, Encoding, Layout, Missing, Samples, Schema};
-use crate::tflite::Port;
+use crate::formats::tflite::Port;
 
 impl Column {
     /// Names no id, not even the one that fills a gap.

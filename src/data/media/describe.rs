@@ -1,7 +1,7 @@
 //! What an app must do to a picture or a clip, in words.
 
 use super::Media;
-use crate::tflite::Port;
+use crate::formats::tflite::Port;
 
 impl Media {
     pub fn describe(self, port: &Port) -> String {

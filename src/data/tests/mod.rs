@@ -84,7 +84,7 @@ fn load(path: &Path) -> Result<Model> {
         model_keys: &[],
         data_section: parse_section,
     };
-    Model::load(path, &[], &extensions)
+    Model::load(path.into(), &[], &extensions, Default::default())
 }
 
 fn samples(set: &Set) -> Vec<Sample> {

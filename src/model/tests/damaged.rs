@@ -65,7 +65,7 @@ fn loads(folder: &Path, model: &[u8], cell: &[u8]) -> bool {
         Ok(model) => {
             let _ = (
                 model.lower(Mode::Train { batch: 2 }, 2),
-                model.lower_step(1),
+                model.lower_streaming(1),
                 model.to_ini(folder),
             );
             true

@@ -121,7 +121,7 @@ fn stepping_a_recurrent_model_equals_running_the_sequence() {
     );
     let ids = [4.0, 0.0, 2.0, 2.0];
     let (step, store) = (
-        model.lower_step(1).unwrap(),
+        model.lower_streaming(1).unwrap(),
         Store::initialize(&model.weights, 0),
     );
     assert_eq!(
@@ -147,6 +147,6 @@ fn a_layer_that_mixes_time_steps_cannot_be_streamed() {
     let model = model(
         "[Model];[a];type=gru;input_shape=4:3;unit=2;return_sequences=true;[mean];type=reduce_mean;axis=2",
     );
-    let error = model.lower_step(1).err().unwrap().to_string();
+    let error = model.lower_streaming(1).err().unwrap().to_string();
     assert!(error.contains("[mean] needs the whole sequence"), "{error}");
 }

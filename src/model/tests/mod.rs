@@ -10,7 +10,7 @@ use std::path::Path;
 
 use super::{Extensions, Model};
 use crate::config::Properties;
-use crate::ir::{Graph, Node, Op, RandomStream, evaluate};
+use crate::ir::{Graph, Node, Op, Part, RandomStream, evaluate};
 use crate::layers::Mode;
 use crate::weights::Store;
 
@@ -19,7 +19,7 @@ fn load(path: &Path) -> anyhow::Result<Model> {
         model_keys: &[],
         data_section: |section, errors| Properties::parse(section, &[], errors),
     };
-    Model::load(path, &[], &extensions)
+    Model::load(path.into(), &[], &extensions, Default::default())
 }
 
 /// In these files, `;` ends a line. The first is the model.
@@ -40,7 +40,7 @@ fn run(graph: &Graph, store: &Store, inputs: &[&[f32]]) -> Vec<Vec<f32>> {
     let source = |node: &Node| -> Vec<f64> {
         let values = match node.op {
             Op::Input(slot) => inputs[slot].to_vec(),
-            Op::Param(param) if param.slot > 0 => {
+            Op::Param(param) if param.part != Part::Values => {
                 vec![0.0; store.weights[param.weight].spec.size()]
             }
             Op::Param(param) => store.weights[param.weight].to_floats().into_owned(),
@@ -61,7 +61,7 @@ fn run(graph: &Graph, store: &Store, inputs: &[&[f32]]) -> Vec<Vec<f32>> {
 /// What the last layers give in this mode, with freshly initialized weights.
 fn outputs(model: &Model, mode: Mode, inputs: &[&[f32]]) -> Vec<Vec<f32>> {
     let rows = inputs[0].len() / model.inputs[0].size();
-    let mut lowering = model.lower_layers(mode, rows, &model.inputs).unwrap();
+    let mut lowering = model.lower_layers(mode, rows, &model.inputs, &[]).unwrap();
     let results = lowering
         .outputs()
         .unwrap()
@@ -69,7 +69,7 @@ fn outputs(model: &Model, mode: Mode, inputs: &[&[f32]]) -> Vec<Vec<f32>> {
         .map(|(_, id)| id)
         .collect();
     run(
-        &lowering.finish(results),
+        &lowering.finish(Default::default(), results),
         &Store::initialize(&model.weights, 0),
         inputs,
     )

@@ -79,19 +79,24 @@ fn descend(keys: &str, steps: u64) -> f32 {
     .optimizer
     .unwrap();
     let mut ops = Builder::new();
-    let (mut weight, gradient) = (ops.scalar(0.0), ops.scalar(1.0));
-    let mut state = vec![weight; optimizer.state_names().len()];
+    let given = (0..2 + optimizer.state_names().len()).map(|slot| ops.input(slot, &[]).unwrap());
+    let given = Vec::from_iter(given);
+    let (weight, state) = optimizer
+        .update(&mut ops, given[1], given[0], &given[2..], 1.0)
+        .unwrap();
+    let graph = ops.finish([vec![weight], state].concat(), Vec::new());
+    // The weight, then its state.
+    let mut kept = vec![0.0; graph.outputs.len()];
     for step in 0..steps {
-        let scalars: Vec<_> = optimizer
-            .scalars(step)
-            .into_iter()
-            .map(|value| ops.scalar(value))
-            .collect();
-        (weight, state) = optimizer
-            .update(&mut ops, weight, gradient, &state, &scalars, 1.0)
-            .unwrap();
+        let source = |node: &Node| match node.op {
+            Op::Knob(knob) => vec![optimizer.knob(knob, step).into()],
+            Op::Input(slot @ 1..) => vec![kept[slot - 1]],
+            _ => vec![1.0],
+        };
+        let values = evaluate(&graph, &source).unwrap();
+        kept = graph.outputs.iter().map(|id| values[id.0].sum()).collect();
     }
-    ops.graph().scalar(weight).unwrap()
+    kept[0] as f32
 }
 
 #[test]
@@ -169,9 +174,9 @@ fn frozen_batch_norm_leaves_its_statistics_alone() {
             graph
                 .updates
                 .iter()
-                .map(|(param, _)| (param.weight, param.slot))
+                .map(|(param, _)| (param.weight, param.part))
         ),
-        [(6, 0), (6, 1), (7, 0)]
+        [(6, Part::Values), (6, Part::State(0)), (7, Part::Values)]
     );
 }
 

@@ -2,7 +2,6 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
-use std::fs::File;
 use std::io::{self, Read, Write};
 use std::path::Path;
 
@@ -12,7 +11,7 @@ use serde::Serialize;
 use serde_json::{Map, Value, json};
 
 use super::floats::{Element, Floats, read_vec, seek};
-use crate::diagnostic::write_atomically;
+use crate::diagnostic::{Input, Opened, write_atomically};
 
 const VERSION: u32 = 2;
 const VERSION_KEY: &str = "trainer.format_version";
@@ -95,16 +94,16 @@ impl Write for Checksum {
 }
 
 /// An open file whose header fits its size and, if it is ours, whose checksum is right.
-pub struct Archive {
-    pub file: File,
+pub struct Archive<'f> {
+    pub file: Opened<'f>,
     header: Metadata,
     data_start: u64,
 }
 
-impl Archive {
-    pub fn open(path: &Path) -> Result<Self> {
-        let file = File::open(path)?;
-        let size = file.metadata()?.len();
+impl<'f> Archive<'f> {
+    pub fn open(input: Input<'f>) -> Result<Self> {
+        let file = input.open()?;
+        let size = file.size()?;
         ensure!(size >= 8, "it is empty or truncated ({size} bytes)");
         let length = read_vec::<u64>(&file, 1)?[0];
         if length > LONGEST_HEADER.min(size - 8) {

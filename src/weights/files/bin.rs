@@ -2,7 +2,6 @@
 //!
 //! It has no names or shapes, so only its size can show that it belongs to the model.
 
-use std::fs::File;
 use std::io::{self, Read, Write};
 use std::path::Path;
 
@@ -10,9 +9,9 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::floats::{self, Element, Floats, keeps_order, read_vec, seek};
 use super::{Loaded, repack};
-use crate::diagnostic::write_atomically;
-use crate::weights::packed::{Affine, Channels, Encoding};
-use crate::weights::{Packed, Role, Store, TensorType, Values, Weight, WeightSpec};
+use crate::diagnostic::{Input, Opened, write_atomically};
+use crate::weights::encoded::{Affine, Channels, Encoding};
+use crate::weights::{Encoded, Role, Store, TensorType, Values, Weight, WeightSpec};
 
 const ADAM_TAG: &[u8] = b"adam";
 const ADAM_STATE: [&str; 2] = ["m", "v"];
@@ -84,7 +83,7 @@ fn write_weight(out: &mut dyn Write, Weight { spec, values, .. }: &Weight) -> Re
             return floats::write_as_halves(out, spec, values);
         }
         Values::Float(values) => return floats::write(out, spec, values),
-        Values::Packed(packed) => &packed.encoding,
+        Values::Encoded(encoded) => &encoded.encoding,
     };
     match encoding {
         Encoding::Half { values, .. } => floats::write(out, spec, values),
@@ -144,8 +143,8 @@ struct Layout {
     progress: Option<Progress>,
 }
 
-pub fn load(path: &Path, specs: &[WeightSpec], state_names: &[&str]) -> Result<Loaded> {
-    let file = File::open(path)?;
+pub fn load(input: Input, specs: &[WeightSpec], state_names: &[&str]) -> Result<Loaded> {
+    let file = input.open()?;
     let mut order: Vec<_> = (0..specs.len()).collect();
     order.sort_by_key(|&index| specs[index].bin_position);
     let ordered: Vec<_> = order.iter().map(|&index| &specs[index]).collect();
@@ -186,7 +185,12 @@ pub fn load(path: &Path, specs: &[WeightSpec], state_names: &[&str]) -> Result<L
     })
 }
 
-fn read_values(mut file: &File, spec: &WeightSpec, offset: u64, stored: Stored) -> Result<Values> {
+fn read_values(
+    mut file: &Opened,
+    spec: &WeightSpec,
+    offset: u64,
+    stored: Stored,
+) -> Result<Values> {
     seek(file, offset)?;
     let encoding = match stored {
         Stored::Floats(element) => {
@@ -209,10 +213,10 @@ fn read_values(mut file: &File, spec: &WeightSpec, offset: u64, stored: Stored) 
         }
         Stored::Blocks => Encoding::Blocks(repack::read(file, spec)?),
     };
-    Ok(Packed { encoding }.into_values(spec))
+    Ok(Encoded { encoding }.into_values(spec))
 }
 
-fn read_moments(file: &File, spec: &WeightSpec, offset: u64) -> Result<Vec<Vec<f32>>> {
+fn read_moments(file: &Opened, spec: &WeightSpec, offset: u64) -> Result<Vec<Vec<f32>>> {
     let read = |offset| {
         let values = Floats {
             file,
@@ -227,11 +231,11 @@ fn read_moments(file: &File, spec: &WeightSpec, offset: u64) -> Result<Vec<Vec<f
 }
 
 impl Layout {
-    fn find(file: &File, specs: &[&WeightSpec], all_float: bool) -> Result<Self> {
+    fn find(file: &Opened, specs: &[&WeightSpec], all_float: bool) -> Result<Self> {
         if !all_float {
             check_bin(specs.iter().copied())?;
         }
-        let size = file.metadata()?.len();
+        let size = file.size()?;
         let mut tensors = Vec::new();
         let mut end = 0;
         for spec in specs {
@@ -267,7 +271,7 @@ impl Layout {
 /// Reads a weight's scheme code at `offset`, if its type has one, and moves `offset` past it.
 /// Returns the size of the rest.
 fn measure(
-    file: &File,
+    file: &Opened,
     spec: &WeightSpec,
     dtype: TensorType,
     offset: &mut u64,
@@ -320,7 +324,7 @@ fn measure(
 type Tail = (Option<u64>, Option<Progress>);
 
 /// `None` if what follows the weights, which stop at `end`, has none of the known forms.
-fn read_tail(file: &File, specs: &[&WeightSpec], end: u64, size: u64) -> Result<Option<Tail>> {
+fn read_tail(file: &Opened, specs: &[&WeightSpec], end: u64, size: u64) -> Result<Option<Tail>> {
     let Some(between) = size.checked_sub(end + TRAILER_BYTES) else {
         return Ok((size == end).then_some((None, None)));
     };

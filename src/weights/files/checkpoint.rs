@@ -12,8 +12,9 @@ use serde::{Deserialize, Serialize};
 use super::archive::{self, Archive, Entry};
 use super::digest::Base;
 use super::floats::{self, read_vec};
-use crate::weights::packed::{Affine, Blocks, Channels, Encoding};
-use crate::weights::{Packed, Store, TensorType, Values, Weight, WeightSpec, changing_weights};
+use crate::diagnostic::Input;
+use crate::weights::encoded::{Affine, Blocks, Channels, Encoding};
+use crate::weights::{Encoded, Store, TensorType, Values, Weight, WeightSpec, changing_weights};
 
 const KIND_KEY: &str = "trainer.kind";
 const METADATA_KEY: &str = "trainer.metadata";
@@ -66,10 +67,12 @@ pub fn save_adapter(
 }
 
 /// The format version and the free metadata of one of our files; `None` for any other weight file.
-pub fn read_metadata<T: DeserializeOwned>(path: &Path) -> Result<Option<(u32, T)>> {
+pub fn read_metadata<T: DeserializeOwned>(
+    input @ Input { path, .. }: Input,
+) -> Result<Option<(u32, T)>> {
     let read = || match super::Format::of(path)? {
         super::Format::Bin => Ok(None),
-        super::Format::Safetensors => Checkpoint::open(path)?.metadata(),
+        super::Format::Safetensors => Checkpoint::open(input)?.metadata(),
     };
     read().with_context(|| format!("cannot read {}", path.display()))
 }
@@ -93,9 +96,9 @@ fn save<'a>(
             Values::Float(values) => {
                 entries.push(float_entry(spec.name.clone(), spec, Dtype::F32, values))
             }
-            Values::Packed(packed) => entries.extend(packed_entries(spec, packed)),
+            Values::Encoded(encoded) => entries.extend(encoded_entries(spec, encoded)),
         }
-        if spec.is_packed() && spec.dtype.is_quantized() {
+        if spec.is_encoded() && spec.dtype.is_quantized() {
             let (dtype, shape) = (spec.dtype.to_string(), spec.file_shape.clone());
             quantized.insert(&spec.name, Quantized { dtype, shape });
         }
@@ -146,9 +149,9 @@ fn raw_entry<'a, T: bytemuck::Pod>(
     }
 }
 
-fn packed_entries<'a>(spec: &'a WeightSpec, packed: &'a Packed) -> Vec<Entry<'a>> {
+fn encoded_entries<'a>(spec: &'a WeightSpec, encoded: &'a Encoded) -> Vec<Entry<'a>> {
     let name = spec.name.clone();
-    match &packed.encoding {
+    match &encoded.encoding {
         Encoding::Half { values, .. } => vec![float_entry(name, spec, Dtype::F16, values)],
         Encoding::Affine(affine) => {
             let matrix = spec.matrix_shape();
@@ -196,14 +199,14 @@ fn packed_entries<'a>(spec: &'a WeightSpec, packed: &'a Packed) -> Vec<Entry<'a>
 }
 
 /// Reads tensors that have our names.
-pub struct Checkpoint {
-    pub archive: Archive,
+pub struct Checkpoint<'f> {
+    pub archive: Archive<'f>,
     quantized: BTreeMap<String, Quantized>,
 }
 
-impl Checkpoint {
-    pub fn open(path: &Path) -> Result<Self> {
-        let archive = Archive::open(path)?;
+impl<'f> Checkpoint<'f> {
+    pub fn open(input: Input<'f>) -> Result<Self> {
+        let archive = Archive::open(input)?;
         let quantized = serde_json::from_str(archive.text(QUANTIZED_KEY).unwrap_or("{}"))?;
         Ok(Self { archive, quantized })
     }
@@ -253,7 +256,7 @@ impl Checkpoint {
         } else {
             Encoding::Affine(self.read_affine(spec, dtype)?)
         };
-        Ok(Packed { encoding }.into_values(spec))
+        Ok(Encoded { encoding }.into_values(spec))
     }
 
     fn read_blocks(&self, spec: &WeightSpec, dtype: TensorType) -> Result<Blocks> {

@@ -1,13 +1,12 @@
 //! Digests by which a checkpoint names what it stands on.
 
-use std::fs::File;
 use std::io::{BufRead, BufReader};
-use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+use crate::diagnostic::Input;
 use crate::weights::{Role, Store, Values, Weight};
 
 fn text(hasher: Sha256) -> String {
@@ -15,12 +14,10 @@ fn text(hasher: Sha256) -> String {
 }
 
 /// As `sha256sum` prints it.
-pub fn file_digest(path: &Path) -> Result<String> {
+pub fn file_digest(input: Input) -> Result<String> {
     let read = || {
-        let (mut file, mut hasher) = (
-            BufReader::with_capacity(1 << 16, File::open(path)?),
-            Sha256::new(),
-        );
+        let file = input.open()?;
+        let (mut file, mut hasher) = (BufReader::with_capacity(1 << 16, &file), Sha256::new());
         while let bytes @ [_, ..] = file.fill_buf()? {
             hasher.update(bytes);
             let count = bytes.len();
@@ -28,7 +25,7 @@ pub fn file_digest(path: &Path) -> Result<String> {
         }
         anyhow::Ok(text(hasher))
     };
-    read().with_context(|| format!("cannot read {}", path.display()))
+    read().with_context(|| format!("cannot read {}", input.path.display()))
 }
 
 /// What an adapter was trained over. Either digest proves a base: the file's holds at any tensor
@@ -48,11 +45,11 @@ impl Base {
         for Weight { spec, values, .. } in weights {
             match values {
                 Values::Float(values) => hasher.update(bytemuck::cast_slice(values)),
-                Values::Packed(packed) => {
+                Values::Encoded(encoded) => {
                     let [rows, columns] = spec.matrix_shape();
                     let mut values = vec![0.0; columns];
                     for row in 0..rows {
-                        packed.expand(row..row + 1, 0..columns, &mut values, columns);
+                        encoded.expand(row..row + 1, 0..columns, &mut values, columns);
                         hasher.update(bytemuck::cast_slice(&values));
                     }
                 }
@@ -64,14 +61,14 @@ impl Base {
         }
     }
 
-    /// `store` holds what was loaded from `path`.
+    /// `store` holds what was loaded from `input`.
     pub fn check(
         &self,
-        path: &Path,
+        input: Input,
         store: &Store,
         in_adapter: impl Fn(&str) -> bool,
     ) -> Result<()> {
-        let found = file_digest(path)?;
+        let found = file_digest(input)?;
         let wanted = match &self.file {
             Some(digest) => format!("the file whose SHA-256 is {digest}"),
             None => "a checkpoint of the run that made it".to_owned(),

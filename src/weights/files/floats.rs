@@ -1,6 +1,5 @@
 //! Moves float tensors between a file's axis order and the store's, a band at a time.
 
-use std::fs::File;
 use std::io::{Read, Seek, SeekFrom, Write};
 
 use anyhow::{Result, ensure};
@@ -9,8 +8,10 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use ndarray::{ArrayD, ArrayView, ArrayViewD, ArrayViewMut, ArrayViewMutD, Axis, Ix4};
 
-use crate::weights::packed::{Tile, band_length};
-use crate::weights::{Packed, Role, TensorType, Values, WeightSpec};
+use crate::diagnostic::Opened;
+use crate::weights::encoded::{Tile, band_length};
+use crate::weights::store::Weight;
+use crate::weights::{Encoded, Role, TensorType, Values, WeightSpec};
 
 /// The values that are converted at once.
 const CHUNK: usize = 1 << 14;
@@ -32,7 +33,7 @@ impl Element {
         }
     }
 
-    fn read(self, mut file: &File, out: &mut [f32]) -> Result<()> {
+    fn read(self, mut file: &Opened, out: &mut [f32]) -> Result<()> {
         for out in out.chunks_mut(CHUNK) {
             match self {
                 Self::F32 => file.read_exact(bytemuck::cast_slice_mut(out))?,
@@ -52,7 +53,7 @@ impl Element {
 
 /// Where a weight's floats lie in a file. Their axis `i` is axis `axes[i]` of the weight's shape.
 pub struct Floats<'a> {
-    pub file: &'a File,
+    pub file: &'a Opened<'a>,
     pub offset: u64,
     pub element: Element,
     pub axes: &'a [usize],
@@ -87,12 +88,12 @@ impl Floats<'_> {
                 .axes
                 .first()
                 .is_some_and(|axis| axis + 1 == spec.shape.len());
-        if !spec.is_packed() || !(by_rows || by_columns) {
+        if !spec.is_encoded() || !(by_rows || by_columns) {
             let values = self.read(&spec.shape)?;
             check_finite(&values)?;
             return Ok(Values::from_floats(spec, values));
         }
-        let packed = Packed::quantize(spec, |visit| {
+        let encoded = Encoded::quantize(spec, |visit| {
             seek(self.file, self.offset)?;
             if by_rows {
                 self.visit_rows(spec, visit)
@@ -100,7 +101,7 @@ impl Floats<'_> {
                 self.visit_columns(spec, visit)
             }
         })?;
-        Ok(Values::Packed(packed))
+        Ok(Values::Encoded(encoded))
     }
 
     fn visit_rows(&self, spec: &WeightSpec, visit: &mut dyn FnMut(Tile)) -> Result<()> {
@@ -201,13 +202,39 @@ pub fn check_finite(values: &[f32]) -> Result<()> {
     Ok(())
 }
 
-pub fn seek(mut file: &File, offset: u64) -> Result<()> {
+pub fn seek(mut file: &Opened, offset: u64) -> Result<()> {
     file.seek(SeekFrom::Start(offset))?;
     Ok(())
 }
 
-pub fn read_vec<T: Pod>(mut file: &File, count: usize) -> Result<Vec<T>> {
+pub fn read_vec<T: Pod>(mut file: &Opened, count: usize) -> Result<Vec<T>> {
     let mut values = bytemuck::zeroed_vec(count);
     file.read_exact(bytemuck::cast_slice_mut(&mut values))?;
     Ok(values)
+}
+
+impl Weight {
+    /// In the order of a file.
+    pub fn copy_out(&self, out: &mut [f32]) -> Result<()> {
+        write(
+            &mut bytemuck::cast_slice_mut::<_, u8>(out),
+            &self.spec,
+            &self.to_floats(),
+        )
+    }
+
+    pub fn copy_in(&mut self, values: &[f32]) -> Result<()> {
+        let file = &Opened::Memory(bytemuck::cast_slice(values), 0.into());
+        self.values = Floats {
+            file,
+            offset: 0,
+            element: Element::F32,
+            axes: &self.spec.file_axes,
+        }
+        .read_values(&self.spec)?;
+        if self.spec.role == Role::Statistic {
+            self.state.iter_mut().for_each(|youth| youth.fill(0.0));
+        }
+        Ok(())
+    }
 }

@@ -10,6 +10,7 @@ use super::floats::check_finite;
 use super::pytorch::{self, Modules, Source};
 use super::report::abridged;
 use super::{Progress, Report, bin};
+use crate::diagnostic::Input;
 use crate::weights::{Initializer, Role, Store, Values, Weight, WeightSpec, changing_weights};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,7 +53,8 @@ pub struct Loaded {
     pub report: Option<Report>,
 }
 
-pub fn load(path: &Path, specs: &[WeightSpec], options: &LoadOptions) -> Result<Loaded> {
+pub fn load(input: Input, specs: &[WeightSpec], options: &LoadOptions) -> Result<Loaded> {
+    let path = input.path;
     let failure = |path: &Path| format!("cannot load {}", path.display());
     let adapter = options
         .adapter
@@ -60,17 +62,17 @@ pub fn load(path: &Path, specs: &[WeightSpec], options: &LoadOptions) -> Result<
         .transpose()?;
     let load = || {
         let mut loaded = match Format::of(path)? {
-            Format::Safetensors => load_by_name(path, adapter.as_ref(), specs, options)?,
-            Format::Bin => bin::load(path, specs, options.state_names)?,
+            Format::Safetensors => load_by_name(input, adapter.as_ref(), specs, options)?,
+            Format::Bin => bin::load(input, specs, options.state_names)?,
         };
         if let Some(adapter) = &adapter {
             if let Some(base) = adapter.base()? {
-                base.check(path, &loaded.store, |name| adapter.shape(name).is_some())?;
+                base.check(input, &loaded.store, |name| adapter.shape(name).is_some())?;
             }
             apply_adapter(adapter, &mut loaded)?;
         }
         for weight in &loaded.store.weights {
-            check_packed(weight).with_context(|| {
+            check_encoded(weight).with_context(|| {
                 format!("`{}` does not fit {}", weight.spec.name, weight.spec.dtype)
             })?;
         }
@@ -79,8 +81,8 @@ pub fn load(path: &Path, specs: &[WeightSpec], options: &LoadOptions) -> Result<
     load().with_context(|| failure(path))
 }
 
-fn open_adapter(path: &Path, specs: &[WeightSpec]) -> Result<Checkpoint> {
-    let adapter = Checkpoint::open(path)?;
+fn open_adapter<'f>(path: &'f Path, specs: &[WeightSpec]) -> Result<Checkpoint<'f>> {
+    let adapter = Checkpoint::open(path.into())?;
     ensure!(
         adapter.is_adapter(),
         "it is not an adapter; `trainer export --adapter-only` writes one"
@@ -117,12 +119,12 @@ enum Origin {
 }
 
 fn load_by_name(
-    path: &Path,
+    input: Input,
     adapter: Option<&Checkpoint>,
     specs: &[WeightSpec],
     options: &LoadOptions,
 ) -> Result<Loaded> {
-    let file = Checkpoint::open(path)?;
+    let file = Checkpoint::open(input)?;
     ensure!(
         !file.is_adapter(),
         "it is an adapter; pass it as --adapter, with its base model as --weights"
@@ -321,14 +323,14 @@ fn check_coverage(
 }
 
 /// Damaged scales, or values too large for a 16-bit one, show only when a weight is expanded.
-fn check_packed(weight: &Weight) -> Result<()> {
-    let Values::Packed(packed) = &weight.values else {
+fn check_encoded(weight: &Weight) -> Result<()> {
+    let Values::Encoded(encoded) = &weight.values else {
         return Ok(());
     };
     let [rows, columns] = weight.spec.matrix_shape();
     let mut values = vec![0.0; columns];
     (0..rows).try_for_each(|row| {
-        packed.expand(row..row + 1, 0..columns, &mut values, columns);
+        encoded.expand(row..row + 1, 0..columns, &mut values, columns);
         check_finite(&values)
     })
 }

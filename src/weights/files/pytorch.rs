@@ -25,7 +25,7 @@ const PROJECTIONS: [[&str; 4]; 6] = [
 
 /// A file's tensors, found without regard to letter case, which layer names do not keep.
 pub struct Modules<'a> {
-    archive: &'a Archive,
+    archive: &'a Archive<'a>,
     names: HashMap<String, String>,
 }
 
@@ -231,9 +231,9 @@ fn attention_candidates(module: &str, name: &str) -> Vec<Candidate> {
     }
     let mut candidates = Vec::new();
     if index < 3 {
-        for packed in ["in_proj_", "qkv."] {
+        for encoded in ["in_proj_", "qkv."] {
             candidates.push(Candidate {
-                name: format!("{module}.{packed}{member}"),
+                name: format!("{module}.{encoded}{member}"),
                 third: Some(index),
             });
         }

@@ -1,12 +1,12 @@
 //! NNTrainer interleaves the blocks of several units into one record, for its kernels.
 
-use std::fs::File;
 use std::io::Write;
 
 use anyhow::Result;
 
 use super::floats::read_vec;
-use crate::weights::packed::{Blocks, block_bytes, pack_six_bit_pairs, six_bit_pair};
+use crate::diagnostic::Opened;
+use crate::weights::encoded::{Blocks, block_bytes, pack_six_bit_pairs, six_bit_pair};
 use crate::weights::{Role, TensorType, WeightSpec};
 
 /// How many lines share a record.
@@ -33,7 +33,7 @@ pub fn write(out: &mut dyn Write, spec: &WeightSpec, blocks: &Blocks) -> Result<
     Ok(())
 }
 
-pub fn read(file: &File, spec: &WeightSpec) -> Result<Blocks> {
+pub fn read(file: &Opened, spec: &WeightSpec) -> Result<Blocks> {
     let mut blocks = Blocks::zeros(spec, spec.dtype);
     let (count, size) = (interleave(spec), block_bytes(spec.dtype));
     for first in (0..blocks.lines).step_by(count) {

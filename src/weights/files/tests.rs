@@ -8,6 +8,7 @@ use serde_json::json;
 use tempfile::TempDir;
 
 use super::*;
+use crate::diagnostic::Input;
 use crate::weights::{Initializer, Role, Store, TensorType, WeightSpec};
 
 const ADAM: &[&str] = &["m", "v"];
@@ -15,6 +16,17 @@ const PROGRESS: Progress = Progress {
     epoch: 3,
     steps: 70,
 };
+/// From the file, after checking that its bytes in memory give the same.
+fn load(path: &Path, specs: &[WeightSpec], options: &LoadOptions) -> anyhow::Result<Loaded> {
+    let bytes = std::fs::read(path).unwrap();
+    let [on_disk, in_memory] = [path.into(), Input::in_memory(path, &bytes)]
+        .map(|input| super::load(input, specs, options));
+    assert!(
+        on_disk.as_ref().map(|it| &it.store).ok() == in_memory.as_ref().map(|it| &it.store).ok()
+    );
+    on_disk
+}
+
 const WITH_STATE: LoadOptions = LoadOptions {
     seed: 0,
     allow_new: false,
@@ -160,7 +172,7 @@ fn a_checkpoint_of_each_version_loads_and_the_latest_is_written_alike() {
         assert_eq!(loaded.store, store);
         assert!(loaded.has_state && loaded.report.is_none());
         assert_eq!(
-            read_metadata(&path).unwrap(),
+            read_metadata((&path).into()).unwrap(),
             Some((version, metadata.clone()))
         );
     }

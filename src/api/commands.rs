@@ -1,0 +1,53 @@
+//! The commands of the command line, on files. `docs/cli.md` says what each does.
+
+use std::path::Path;
+
+use super::error::{Listener, Result, guarded, stopping};
+use crate::run::{self, Report};
+
+pub use crate::data::Split;
+pub use crate::diagnostic::stdout_holds_a_file;
+pub use crate::run::{Export, Format, InitOptions, Job, PredictOptions, TrainOptions, stages};
+
+/// Looks at the data, and writes the job's model file to fit it.
+pub fn init(job: &Job, options: &InitOptions) -> Result<impl Report + use<>> {
+    guarded(|| run::init(job, options))
+}
+
+/// Trains, and writes the run directory. A run that is stopped saves first.
+pub fn train(job: &Job, options: &TrainOptions, listener: Listener) -> Result<()> {
+    guarded(|| run::train(job, options, &mut stopping(listener)))
+}
+
+/// Measures the weights: by default on the test set, else on the validation set.
+pub fn evaluate(
+    job: &Job,
+    split: Option<Split>,
+    listener: Listener,
+) -> Result<impl Report + use<>> {
+    guarded(|| run::evaluate(job, split, &mut stopping(listener)))
+}
+
+/// Runs the model on new inputs. The report is of the file that was written, if one was.
+pub fn predict(
+    job: &Job,
+    options: &PredictOptions,
+    listener: Listener,
+) -> Result<Option<impl Report + use<>>> {
+    guarded(|| run::predict(job, options, &mut stopping(listener)))
+}
+
+/// Writes `output`: by default a file in the working directory, named after the model file.
+pub fn export(job: &Job, form: &Export, output: Option<&Path>) -> Result<impl Report + use<>> {
+    guarded(|| run::export(job, form, output))
+}
+
+/// The model's layers and memory, or what one of the [`stages`] makes of it.
+pub fn inspect(job: &Job, after: Option<&str>, format: Format) -> Result<String> {
+    guarded(|| run::inspect(job, after, format))
+}
+
+/// The keys of one layer type or section or, with no `name`, a list of them all.
+pub fn layers(name: Option<&str>, format: Format) -> Result<String> {
+    guarded(|| run::reference(name, format))
+}

@@ -1,0 +1,401 @@
+//! A model in an app: opening it, its weights, and what it gives.
+
+use std::path::Path;
+
+use anyhow::{Context, bail, ensure};
+
+use super::error::{Result, guarded};
+use super::samples::Samples;
+use crate::data::{Fitted, Set, Source};
+use crate::diagnostic::{Input, did_you_mean};
+use crate::engine::{self, Footprint, Training};
+use crate::learner::Learner;
+use crate::model::{ClassWeights, Model};
+use crate::run::{
+    Conversion, ModelFile, Options, Pass, Report, State, TfliteOptions, WeightFiles, beside,
+    check_destination, check_side_files, engine_options, files_of, predict_each, predicting_pass,
+    require_loss,
+};
+use crate::weights::{Initializer, Role, Weight, WeightSpec};
+
+/// A model with its weights. Each has its own threads and memory, and shares nothing with another.
+pub struct Trainer {
+    pub(super) file: ModelFile,
+    pub(super) model: Model,
+    /// `None` until weights are loaded or needed.
+    pub(super) state: Option<State>,
+    /// Whether the state's scaling is final. Until then, it is the one that the weights came with.
+    pub(super) is_fitted: bool,
+    /// Whether no weight is still random.
+    pub(super) is_trained: bool,
+    /// For `class_weights = balanced`, which each set replaces by numbers.
+    pub(super) is_balanced: bool,
+    /// For the last two kinds of batch, each with the labels that came as classes.
+    pub(super) steps: Vec<(Vec<usize>, Training)>,
+    /// For so many samples.
+    prediction: Option<(usize, Pass)>,
+}
+
+/// What weights are loaded for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Purpose {
+    /// To predict with, or to train further. They must be of exactly this model.
+    Use,
+    /// As `train --weights`: a head of another size or name starts afresh.
+    FineTune,
+    /// To go on from a saved checkpoint as if training had never stopped.
+    Resume,
+}
+
+/// A fresh LoRA pair adds nothing, and a backbone brings its own values.
+fn needs_training(spec: &WeightSpec) -> bool {
+    spec.role != Role::Adapter && !matches!(spec.initializer, Initializer::Values(_))
+}
+
+impl Trainer {
+    /// Opens an INI file, from a path or from memory. Its data files need not exist.
+    pub fn open<'a>(model: impl Into<Input<'a>>, options: &Options) -> Result<Self> {
+        Self::open_with(model, &[], options)
+    }
+
+    /// The same, with `.tflite` backbones in memory, each under the name that the model gives it.
+    pub fn open_with<'a>(
+        model: impl Into<Input<'a>>,
+        backbones: &[Input],
+        options: &Options,
+    ) -> Result<Self> {
+        let Input { path, bytes } = model.into();
+        guarded(|| {
+            options.for_engine()?;
+            let file = ModelFile {
+                text: bytes.map(Vec::from),
+                ..ModelFile::new(path, options)
+            };
+            for backbone in backbones {
+                file.backbones.get(Input {
+                    path: &path.with_file_name("").join(backbone.path),
+                    ..*backbone
+                })?;
+            }
+            Ok(Self::of(file.load(&[])?, file))
+        })
+    }
+
+    fn of(model: Model, file: ModelFile) -> Self {
+        Self {
+            is_trained: !model.weights.iter().any(needs_training),
+            is_balanced: model.settings.class_weights == ClassWeights::Balanced,
+            file,
+            model,
+            state: None,
+            is_fitted: false,
+            steps: Vec::new(),
+            prediction: None,
+        }
+    }
+
+    /// Replaces the weights by those of a `.safetensors` or `.bin` file. A checkpoint also brings the
+    /// scaling and the class names of its training. After an error, nothing has changed.
+    pub fn load<'a>(&mut self, weights: impl Into<Input<'a>>, purpose: Purpose) -> Result<()> {
+        let files = WeightFiles {
+            base: weights.into(),
+            adapter: None,
+        };
+        guarded(|| self.loaded(files, purpose).map(|loaded| *self = loaded))
+    }
+
+    fn loaded(&self, files: WeightFiles, purpose: Purpose) -> anyhow::Result<Self> {
+        let (saved, file) = (files.metadata()?, self.file.clone());
+        let mut new = Self::of(
+            file.load_to_train(saved.as_ref(), purpose != Purpose::FineTune)?,
+            file,
+        );
+        let (model, learner) = (&new.model, new.roomy_learner()?);
+        new.is_trained = !saved.as_ref().is_some_and(|it| it.untrained);
+        new.is_fitted = saved.is_some() && purpose != Purpose::FineTune;
+        if purpose == Purpose::Resume {
+            let mut state =
+                State::of_checkpoint(learner, model, files.base, new.file.options.seed)?;
+            state.restore(model, files.base)?;
+            return Ok(Self {
+                state: Some(state),
+                ..new
+            });
+        }
+        let (mut state, saved) = (
+            State::new(learner, model, Some(files.base))?,
+            saved.unwrap_or_default(),
+        );
+        let fresh = state
+            .load(model, files, purpose == Purpose::FineTune)?
+            .unwrap_or_default()
+            .new;
+        let changes = if purpose == Purpose::Use {
+            saved.changed_inference(model)?
+        } else {
+            Vec::new()
+        };
+        ensure!(
+            changes.is_empty(),
+            "{} is not the model that {} was trained as:\n  {}\nhelp: undo that, or load the weights to fine-tune",
+            model.path.display(),
+            files.base.path.display(),
+            changes.join("\n  ")
+        );
+        state.metadata.fitted = saved.fitted;
+        for spec in model
+            .weights
+            .iter()
+            .filter(|spec| needs_training(spec) && fresh.contains(&spec.name))
+        {
+            (new.is_trained, state.metadata.untrained) = (false, true);
+            if spec.in_head {
+                state.metadata.fitted.forget_outputs();
+            }
+        }
+        Ok(Self {
+            state: Some(state),
+            ..new
+        })
+    }
+
+    /// Refuses a model whose weights alone have no room, before any is allocated.
+    fn roomy_learner(&self) -> anyhow::Result<Learner> {
+        let options = self.engine_options(0)?;
+        Footprint::new(&[], &self.model.weights, 0, 1, &options)
+            .demand(&options)
+            .check(&options)?;
+        self.file.options.learner()
+    }
+
+    /// With fresh weights, if there are none yet.
+    pub(super) fn parts(&mut self) -> anyhow::Result<(&Model, &mut State)> {
+        if self.state.is_none() {
+            let mut state = State::new(self.roomy_learner()?, &self.model, None)?;
+            state.initialize(&self.model);
+            self.state = Some(state);
+        }
+        Ok((&self.model, self.state.as_mut().expect("just made")))
+    }
+
+    /// For a program that runs beside so many bytes of samples.
+    pub(super) fn engine_options(&self, sample_bytes: u64) -> anyhow::Result<engine::Options> {
+        let nothing = Fitted::default();
+        let fitted = self
+            .state
+            .as_ref()
+            .map_or(&nothing, |it| &it.metadata.fitted);
+        Ok(beside(
+            sample_bytes,
+            &engine_options(&self.model, fitted, self.file.options.for_engine()?)?,
+        ))
+    }
+
+    /// The same, beside any state of the optimizer.
+    pub(super) fn inference_options(&self, sample_bytes: u64) -> anyhow::Result<engine::Options> {
+        let weights = self.state.iter().flat_map(|it| &it.learner.store.weights);
+        let state: u64 = weights
+            .flat_map(|it| &it.state)
+            .map(|it| 4 * it.len() as u64)
+            .sum();
+        self.engine_options(sample_bytes + state)
+    }
+
+    /// The samples as the model sees them, and their bytes. Scaling is measured only on a whole `set`.
+    pub(super) fn prepare(
+        &mut self,
+        samples: &Samples,
+        labelled: bool,
+        is_whole: bool,
+    ) -> anyhow::Result<(Set, u64)> {
+        labelled.then(|| require_loss(&self.model)).transpose()?;
+        let (source, is_fitted) = (samples.copied(&self.model, labelled)?, self.is_fitted);
+        let (model, State { metadata, .. }) = self.parts()?;
+        let whole = is_whole.then_some(&*source as &dyn Source);
+        let new = (!is_fitted)
+            .then(|| metadata.fitted.continued(model, whole))
+            .transpose()?;
+        let set = Set::of_source(
+            model,
+            source.clone(),
+            labelled,
+            new.as_ref().unwrap_or(&metadata.fitted),
+        )?;
+        // Samples that are refused must leave no scaling behind.
+        if let Some(new) = new {
+            metadata.fitted = new;
+        }
+        self.is_fitted = true;
+        Ok((set, source.bytes()))
+    }
+
+    pub(super) fn require_trained(&self) -> anyhow::Result<()> {
+        ensure!(
+            self.is_trained,
+            "the model has weights that are still random\nhelp: load trained weights, or train it first"
+        );
+        Ok(())
+    }
+
+    /// Writes each sample's outputs in turn, in the model's order and in the labels' own units.
+    pub fn predict(&mut self, samples: &Samples, mut outputs: &mut [f32]) -> Result<()> {
+        guarded(|| {
+            self.require_trained()?;
+            let (set, bytes) = self.prepare(samples, false, false)?;
+            let (each, count): (usize, _) = (
+                self.model.outputs.iter().map(|it| it.size()).sum(),
+                set.len(),
+            );
+            ensure!(
+                each.checked_mul(count) == Some(outputs.len()),
+                "the model gives {each} value(s) for each of {count} sample(s), and there is room for {}",
+                outputs.len()
+            );
+            let kept = self
+                .prediction
+                .take()
+                .filter(|(samples, _)| *samples == count);
+            let options = kept
+                .is_none()
+                .then(|| self.inference_options(bytes))
+                .transpose()?;
+            let (
+                model,
+                State {
+                    learner, metadata, ..
+                },
+            ) = self.parts()?;
+            let compile =
+                || predicting_pass(&*learner.engine, model, count, &options.unwrap_or_default());
+            let pass = kept.map_or_else(compile, |(_, pass)| Ok(pass))?;
+            let sizes = Vec::from_iter(model.outputs.iter().map(|it| (&*it.name, it.size())));
+            predict_each(
+                &pass,
+                learner,
+                &set,
+                &sizes,
+                &metadata.fitted,
+                &mut |_| Ok(()),
+                |_, sample| {
+                    for values in sample {
+                        outputs
+                            .split_off_mut(..values.len())
+                            .expect("the room was checked")
+                            .copy_from_slice(values);
+                    }
+                    Ok(())
+                },
+            )?;
+            self.prediction = Some((count, pass));
+            Ok(())
+        })
+    }
+
+    fn weight(&mut self, name: &str, length: usize) -> anyhow::Result<&mut Weight> {
+        let specs = &self.model.weights;
+        let Some(index) = specs
+            .iter()
+            .position(|it| it.name.eq_ignore_ascii_case(name))
+        else {
+            let meant = did_you_mean(name, specs.iter().map(|it| &*it.name));
+            bail!(
+                "the model has no weight `{name}`{}",
+                meant
+                    .map(|it| format!("; did you mean `{it}`?"))
+                    .unwrap_or_default()
+            );
+        };
+        ensure!(
+            specs[index].size() == length,
+            "`{name}` has {} values, not {length}",
+            specs[index].size()
+        );
+        Ok(&mut self.parts()?.1.learner.store.weights[index])
+    }
+
+    /// Copies out a weight such as `head/weight`, in the order of a checkpoint.
+    pub fn get_weight(&mut self, name: &str, values: &mut [f32]) -> Result<()> {
+        guarded(|| self.weight(name, values.len())?.copy_out(values))
+    }
+
+    /// Replaces a weight. The model then counts as trained.
+    pub fn set_weight(&mut self, name: &str, values: &[f32]) -> Result<()> {
+        guarded(|| {
+            self.weight(name, values.len())?
+                .copy_in(values)
+                .with_context(|| format!("cannot set `{name}`"))?;
+            (self.parts()?.1.metadata.untrained, self.is_trained) = (false, true);
+            Ok(())
+        })
+    }
+
+    /// Writes a `.safetensors` checkpoint, which can be resumed and which the command line reads, or a `.bin`.
+    /// The old file stays whole until the new one is.
+    pub fn save(&mut self, path: impl AsRef<Path>) -> Result<()> {
+        guarded(|| {
+            let (path, is_trained) = (path.as_ref(), self.is_trained);
+            if is_trained {
+                self.settle_scaling()?;
+            }
+            let (model, state) = self.parts()?;
+            check_destination(path, "the path", &files_of(model))?;
+            let optimizer = model.optimizer.clone().unwrap_or_default();
+            state.learner.check_finite()?;
+            state
+                .learner
+                .store
+                .allocate_state(optimizer.state_names().len());
+            state.metadata.untrained = !is_trained;
+            state.save(path, &optimizer, true)
+        })
+    }
+
+    fn settle_scaling(&mut self) -> anyhow::Result<()> {
+        if !self.is_fitted {
+            let (model, State { metadata, .. }) = self.parts()?;
+            (metadata.fitted, self.is_fitted) = (metadata.fitted.continued(model, None)?, true);
+        }
+        Ok(())
+    }
+
+    /// Writes a `.tflite` that takes the same raw values, once it has been checked against the model on
+    /// the labelled `samples`. Int8 is calibrated on them. With none, the model's own sets serve, or
+    /// else random inputs.
+    pub fn export<P: AsRef<Path>>(
+        &mut self,
+        path: P,
+        options: &TfliteOptions,
+        samples: Option<&Samples>,
+    ) -> Result<impl Report + use<P>> {
+        guarded(|| {
+            self.require_trained()?;
+            self.settle_scaling()?;
+            let set = samples
+                .map(|it| self.prepare(it, true, false))
+                .transpose()?;
+            let (path, limits, sources) = (
+                path.as_ref(),
+                self.file.options.for_engine()?,
+                files_of(&self.model),
+            );
+            check_destination(path, "the path", &sources)?;
+            check_side_files(path, options, &sources)?;
+            let (
+                model,
+                State {
+                    learner, metadata, ..
+                },
+            ) = self.parts()?;
+            metadata.fitted.assume_sound(model);
+            let conversion = Conversion {
+                model,
+                fitted: &metadata.fitted,
+                samples: set.as_ref().map(|it| &it.0),
+                options,
+                limits,
+            };
+            conversion.write(path, learner, |_| Ok(()))
+        })
+    }
+}

@@ -1,0 +1,256 @@
+//! The arguments of each command.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use clap::ArgGroup;
+use clap::builder::PossibleValuesParser;
+use trainer::commands::{Format, Split, stages};
+use trainer::{Layout, Quantization};
+
+const TFLITE_OPTIONS: &str = "Options of --tflite";
+const NOT_TFLITE: [&str; 3] = ["bin", "ini", "adapter_only"];
+
+#[derive(clap::Args, Default)]
+pub struct WeightArgs {
+    /// A .safetensors or .bin file to take the weights from
+    #[arg(long, value_name = "FILE")]
+    pub weights: Option<PathBuf>,
+    /// An adapter to load over --weights
+    #[arg(long, value_name = "FILE", requires = "weights")]
+    pub adapter: Option<PathBuf>,
+    /// The run directory [default: runs/<the model file's stem>]
+    #[arg(long, value_name = "DIR")]
+    pub out: Option<PathBuf>,
+}
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  trainer init penguins.csv --label species
+  trainer init houses.csv --label price
+  trainer init air.csv --missing-values -200 --set train_set.decimal=comma
+  trainer init photos/                        A folder per class, of images or WAV clips")]
+pub struct Init {
+    /// A CSV file, or a folder with a folder per class
+    pub data: PathBuf,
+    /// The column to predict; repeatable [default: one named like a label, else the last]
+    #[arg(long, value_name = "COLUMN")]
+    pub label: Vec<String>,
+    /// Take a label of a few whole numbers as a quantity, not as classes
+    #[arg(long)]
+    pub regression: bool,
+    /// How a table's text is encoded, such as windows-1252 [default: UTF-8]
+    #[arg(long, value_name = "NAME")]
+    pub encoding: Option<String>,
+    /// Further values that stand for a missing cell, such as -200
+    #[arg(long, value_name = "VALUES", allow_hyphen_values = true)]
+    pub missing_values: Option<String>,
+    /// The model file to write
+    #[arg(short, long, value_name = "FILE", default_value = "model.ini")]
+    pub output: PathBuf,
+    /// Replace the model file if there is one
+    #[arg(long)]
+    pub force: bool,
+}
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  trainer train                                  Train ./model.ini into runs/model/
+  trainer train --resume --set Model.epochs=50   Go on from the last checkpoint, for longer
+  trainer train net.ini --weights base.safetensors --memory-limit 200MB
+  trainer train net.ini --max-steps 20 --profile")]
+pub struct Train {
+    /// The model file
+    #[arg(default_value = "model.ini")]
+    pub model: PathBuf,
+    #[command(flatten)]
+    pub weights: WeightArgs,
+    /// Go on from the run directory's last checkpoint
+    #[arg(long)]
+    pub resume: bool,
+    /// Save and stop once the run has taken this many steps in all
+    #[arg(long, value_name = "N")]
+    pub max_steps: Option<u64>,
+    /// Print the time of a step by layer and by kind of work
+    #[arg(long)]
+    pub profile: bool,
+}
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  trainer eval                                 The best weights of ./model.ini
+  trainer eval net.ini --weights net.bin --split valid
+  trainer eval --set test_set.type=csv --set test_set.path=new.csv --json")]
+pub struct Eval {
+    /// The model file
+    #[arg(default_value = "model.ini")]
+    pub model: PathBuf,
+    #[command(flatten)]
+    pub weights: WeightArgs,
+    /// The set to measure on [default: test, else valid]
+    #[arg(long)]
+    pub split: Option<Split>,
+}
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  trainer predict model.ini new.csv              Print classes with probabilities
+  trainer predict model.ini photo.jpg more/ --json
+  trainer predict model.ini inputs.dat -o outputs.dat
+  trainer predict model.tflite new.csv -o answers.csv")]
+pub struct Predict {
+    /// An INI file, or a .tflite
+    pub model: PathBuf,
+    /// Tables, arrays, images, clips, or folders of images or clips
+    #[arg(value_name = "INPUT", required = true)]
+    pub inputs: Vec<PathBuf>,
+    #[command(flatten)]
+    pub weights: WeightArgs,
+    /// For a .tflite that takes ids: the list that `export --ids` wrote
+    #[arg(long, value_name = "FILE")]
+    pub ids: Option<PathBuf>,
+    /// How the tables' text is encoded, such as windows-1252 [default: as the training file's]
+    #[arg(long, value_name = "NAME")]
+    pub encoding: Option<String>,
+    /// Write to this .dat or .csv file instead of printing
+    #[arg(short, long, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+}
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  trainer inspect                          Layers, shapes, parameters and planned memory
+  trainer inspect --after recurrent        The layers once the cells are unrolled
+  trainer inspect --after lower            The ops
+  trainer inspect --after sweep            The steps of training, as the CPU runs them
+  trainer inspect --format dot | dot -Tsvg > model.svg
+  trainer inspect model.tflite")]
+pub struct Inspect {
+    /// An INI or .tflite file
+    #[arg(default_value = "model.ini")]
+    pub model: PathBuf,
+    /// Show the layers, ops or steps as they stand after this stage
+    #[arg(long, value_name = "STAGE", value_parser = PossibleValuesParser::new(stages()))]
+    pub after: Option<String>,
+    /// The form of the output
+    #[arg(long, value_enum, default_value_t = Format::Text)]
+    pub format: Format,
+}
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  trainer layers          List the layer types, sections, optimizers and schedules
+  trainer layers conv2d   Show the keys of a layer type
+  trainer layers model    Show the keys of [Model]")]
+pub struct Layers {
+    /// The type to show the keys of; left out, the types are listed
+    #[arg(value_name = "TYPE")]
+    pub name: Option<String>,
+    /// Print the whole reference as Markdown
+    #[arg(long, conflicts_with_all = ["name", "json"])]
+    pub markdown: bool,
+}
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  trainer export --tflite                          Write model.tflite from the best weights
+  trainer export --tflite --quantize int8 --header model.h
+  trainer export gru.ini --tflite --streaming      One time step per call
+  trainer export --bin -o weights.bin              For NNTrainer")]
+#[command(group(ArgGroup::new("format").required(true)))]
+pub struct Export {
+    /// The model file
+    #[arg(default_value = "model.ini")]
+    pub model: PathBuf,
+    /// Write a TensorFlow Lite model, <MODEL's stem>.tflite
+    #[arg(long, group = "format")]
+    pub tflite: bool,
+    /// Write the weights in NNTrainer's layout, <MODEL's stem>.bin
+    #[arg(long, group = "format")]
+    pub bin: bool,
+    /// Write the model with every default spelt out, <MODEL's stem>.full.ini
+    #[arg(long, group = "format")]
+    pub ini: bool,
+    /// Write only the weights that training changes, <MODEL's stem>.adapter.safetensors
+    #[arg(long, group = "format")]
+    pub adapter_only: bool,
+    /// Write to this file instead
+    #[arg(short, long, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+    #[command(flatten)]
+    pub weights: WeightArgs,
+    #[command(flatten)]
+    pub options: TfliteArgs,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = TFLITE_OPTIONS)]
+#[group(conflicts_with_all = NOT_TFLITE)]
+pub struct TfliteArgs {
+    /// The element order of images at the inputs and outputs
+    #[arg(long, default_value = "nhwc")]
+    pub layout: Layout,
+    /// Samples per call, or `free` to let the app choose
+    #[arg(long, default_value = "1", value_name = "N|free")]
+    pub batch: Batch,
+    /// Make the file smaller, and with int8 faster
+    #[arg(long, value_name = "MODE")]
+    pub quantize: Option<Quantization>,
+    /// With --quantize int8: make the inputs and outputs int8 too
+    #[arg(long, requires = "quantize")]
+    pub int8_io: bool,
+    /// Leave these layers unquantized; `*` and `?` are wildcards
+    #[arg(
+        long,
+        value_name = "LAYERS",
+        value_delimiter = ',',
+        requires = "quantize"
+    )]
+    pub keep_float: Vec<String>,
+    /// Give dense layers a scale per unit, which needs a runtime from September 2024 or later
+    #[arg(long, requires = "quantize")]
+    pub per_channel_dense: bool,
+    /// Refuse a quantized file that changes more of the model's answers than this
+    #[arg(
+        long,
+        default_value = "3",
+        value_name = "PERCENT",
+        requires = "quantize"
+    )]
+    pub tolerance: f64,
+    /// How many training samples int8 is calibrated on
+    #[arg(long, default_value = "1000", value_name = "N", requires = "quantize")]
+    pub calibration_samples: NonZeroUsize,
+    /// Export one time step, with the recurrent state as inputs and outputs
+    #[arg(long)]
+    pub streaming: bool,
+    /// Also write a C header for TFLite Micro
+    #[arg(long, value_name = "FILE")]
+    pub header: Option<PathBuf>,
+    /// Also write the id of each value of the `ids` columns, as JSON
+    #[arg(long, value_name = "FILE")]
+    pub ids: Option<PathBuf>,
+}
+
+/// `None` is free.
+#[derive(Clone, Copy)]
+pub struct Batch(pub Option<NonZeroUsize>);
+
+impl FromStr for Batch {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text.parse() {
+            Ok(size @ 1..=65536) => Ok(Self(NonZeroUsize::new(size))),
+            _ if text.eq_ignore_ascii_case("free") => Ok(Self(None)),
+            _ => Err("expected a number from 1 to 65536, or `free`"),
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! Each command: its arguments go to the library, and what comes back is printed.
+
+use std::ops::ControlFlow;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use trainer::commands::{self, Export, Format, InitOptions, Job, PredictOptions, TrainOptions};
+use trainer::{Event, Options, Report, TfliteOptions};
+
+use crate::arguments::{self, WeightArgs};
+use crate::output::print;
+use crate::progress::Progress;
+use crate::signals;
+
+pub struct Commands {
+    pub options: Options,
+    pub json: bool,
+    pub quiet: bool,
+}
+
+impl Commands {
+    fn job(&self, model: PathBuf, weights: WeightArgs) -> Job {
+        let mut job = Job::default();
+        (job.model, job.options) = (model, self.options.clone());
+        (job.weights, job.adapter, job.out) = (weights.weights, weights.adapter, weights.out);
+        job
+    }
+
+    fn show(&self, report: &dyn Report) -> Result<()> {
+        print(&if self.json {
+            report.to_json()
+        } else {
+            report.to_string()
+        })
+    }
+
+    /// For what `--quiet` leaves out.
+    fn mention(&self, report: &dyn Report) -> Result<()> {
+        if self.quiet && !self.json {
+            Ok(())
+        } else {
+            self.show(report)
+        }
+    }
+
+    pub fn init(&self, args: arguments::Init) -> Result<()> {
+        let mut options = InitOptions::default();
+        (options.data, options.label, options.regression) =
+            (args.data, args.label, args.regression);
+        (options.encoding, options.missing_values, options.force) =
+            (args.encoding, args.missing_values, args.force);
+        self.mention(&commands::init(
+            &self.job(args.output, WeightArgs::default()),
+            &options,
+        )?)
+    }
+
+    pub fn train(&self, args: arguments::Train) -> Result<()> {
+        signals::listen()?;
+        let mut options = TrainOptions::default();
+        (options.resume, options.max_steps, options.profile) =
+            (args.resume, args.max_steps, args.profile);
+        let (mut progress, mut printed) = (Progress::new(self.quiet), Ok(()));
+        commands::train(
+            &self.job(args.model, args.weights),
+            &options,
+            &mut |event| {
+                progress.update(&event);
+                match event {
+                    Event::Pass { .. } => signals::defer(),
+                    Event::Progress { .. } if signals::exit_status().is_some() => {
+                        return ControlFlow::Break(());
+                    }
+                    Event::Pretrained(report) if !self.json => tracing::info!("{report}"),
+                    // The run directory gets every line too, so losing stdout is no reason to lose the run.
+                    Event::Pretrained(report) | Event::Epoch { report, .. } => {
+                        drop(self.mention(report))
+                    }
+                    Event::Profile(report) => printed = self.show(report),
+                    Event::Done(report) if printed.is_ok() => printed = self.mention(report),
+                    _ => {}
+                }
+                ControlFlow::Continue(())
+            },
+        )?;
+        printed
+    }
+
+    pub fn eval(&self, args: arguments::Eval) -> Result<()> {
+        let mut progress = Progress::new(self.quiet);
+        let report = commands::evaluate(
+            &self.job(args.model, args.weights),
+            args.split,
+            &mut move |event| {
+                progress.update(&event);
+                ControlFlow::Continue(())
+            },
+        )?;
+        self.show(&report)
+    }
+
+    pub fn predict(&self, args: arguments::Predict) -> Result<()> {
+        let mut options = PredictOptions::default();
+        (
+            options.inputs,
+            options.ids,
+            options.encoding,
+            options.output,
+        ) = (args.inputs, args.ids, args.encoding, args.output);
+        let (mut progress, mut printed) = (Progress::new(self.quiet), Ok(()));
+        let written = commands::predict(
+            &self.job(args.model, args.weights),
+            &options,
+            &mut |event| {
+                progress.update(&event);
+                if let Event::Prediction(report) = event {
+                    printed = self.show(report);
+                }
+                if printed.is_ok() {
+                    ControlFlow::Continue(())
+                } else {
+                    ControlFlow::Break(())
+                }
+            },
+        );
+        printed?;
+        written?.map_or(Ok(()), |report| self.show(&report))
+    }
+
+    pub fn inspect(&self, args: arguments::Inspect) -> Result<()> {
+        let format = if self.json { Format::Json } else { args.format };
+        print(&commands::inspect(
+            &self.job(args.model, WeightArgs::default()),
+            args.after.as_deref(),
+            format,
+        )?)
+    }
+
+    pub fn layers(&self, args: arguments::Layers) -> Result<()> {
+        let format = match (args.markdown, self.json) {
+            (true, _) => Format::Markdown,
+            (_, true) => Format::Json,
+            _ => Format::Text,
+        };
+        print(&commands::layers(args.name.as_deref(), format)?)
+    }
+
+    pub fn export(&self, args: arguments::Export) -> Result<()> {
+        let (mut to, from) = (TfliteOptions::default(), args.options);
+        (to.layout, to.batch, to.streaming) = (from.layout, from.batch.0, from.streaming);
+        (to.quantize, to.int8_io, to.keep_float) = (from.quantize, from.int8_io, from.keep_float);
+        (to.per_channel_dense, to.tolerance) = (from.per_channel_dense, from.tolerance);
+        (to.calibration_samples, to.header, to.ids) =
+            (from.calibration_samples, from.header, from.ids);
+        let form = match (args.bin, args.ini, args.adapter_only) {
+            (true, ..) => Export::Bin,
+            (_, true, _) => Export::Ini,
+            (.., true) => Export::Adapter,
+            _ => Export::Tflite(to),
+        };
+        self.mention(&commands::export(
+            &self.job(args.model, args.weights),
+            &form,
+            args.output.as_deref(),
+        )?)
+    }
+}

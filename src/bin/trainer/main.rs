@@ -1,0 +1,168 @@
+//! The command line: arguments, all printing, signals, the allocator and exit codes.
+
+mod allocator;
+mod arguments;
+mod commands;
+mod output;
+mod progress;
+mod signals;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser, Subcommand};
+use tracing::Level;
+use trainer::{ErrorKind, Options, Override, parse_size};
+
+use crate::commands::Commands;
+
+const EXAMPLES: &str = "\
+Examples:
+  trainer init penguins.csv --label species   Write a model.ini that fits the data
+  trainer train                               Train ./model.ini into runs/model/
+  trainer train --resume --set Model.epochs=50
+  trainer eval                                Measure the best weights
+  trainer predict model.ini new.csv           Print classes with probabilities
+  trainer export --tflite                     Write model.tflite
+
+Exit status: 0 done, 1 bad input or a failed run, 2 wrong usage, 128 + N stopped by signal N after saving.";
+
+const SHARED_OPTIONS: &str = "Options of every command";
+const MOST_THREADS: u64 = 1024;
+
+#[derive(Parser)]
+#[command(name = "trainer", version, about, after_help = EXAMPLES)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    globals: Globals,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Look at a CSV file or a folder, and write a model file that fits it
+    Init(arguments::Init),
+    /// Train a model, and write its checkpoints and report to the run directory
+    Train(arguments::Train),
+    /// Measure trained weights on the test or validation set
+    Eval(arguments::Eval),
+    /// Run a trained model on new inputs
+    Predict(arguments::Predict),
+    /// Show a model's layers, shapes, parameters and planned memory
+    Inspect(arguments::Inspect),
+    /// List the layer types, or the keys of one
+    Layers(arguments::Layers),
+    /// Write a .tflite, NNTrainer's .bin, the full INI file, or an adapter
+    Export(arguments::Export),
+    /// Print a completion script for a shell
+    #[command(after_help = "Example:\n  source <(trainer completions bash)")]
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = SHARED_OPTIONS)]
+struct Globals {
+    /// The `--set` values, in order.
+    #[arg(skip)]
+    set: Vec<Override>,
+    /// Keep the whole process within this much memory, such as 150MB
+    #[arg(long, global = true, value_name = "SIZE", value_parser = parse_size)]
+    memory_limit: Option<u64>,
+    /// Threads to compute on; results do not depend on it [default: one per core]
+    #[arg(long, global = true, value_name = "N")]
+    #[arg(value_parser = clap::builder::RangedU64ValueParser::<usize>::new().range(1..=MOST_THREADS))]
+    threads: Option<usize>,
+    /// Seed of initial weights, shuffling, augmentation and dropout [default: 0]
+    #[arg(long, global = true, value_name = "N")]
+    seed: Option<u64>,
+    /// Print JSON Lines on stdout, and nothing else
+    #[arg(long, global = true)]
+    json: bool,
+    /// Log more detail
+    #[arg(short, long, global = true, action = ArgAction::Count, conflicts_with = "quiet")]
+    verbose: u8,
+    /// Log only errors
+    #[arg(short, long, global = true)]
+    quiet: bool,
+}
+
+impl Globals {
+    fn log_level(&self) -> Level {
+        match (self.quiet, self.verbose) {
+            (true, _) => Level::ERROR,
+            (false, 0) => Level::INFO,
+            (false, _) => Level::DEBUG,
+        }
+    }
+}
+
+/// `--set` is declared on each level: as a global option, values given after the command's name
+/// would replace those given before it.
+fn command_line() -> clap::Command {
+    let set = Arg::new("set")
+        .long("set")
+        .value_name("SECTION.KEY=VALUE")
+        .value_parser(clap::value_parser!(Override))
+        .action(ArgAction::Append)
+        .help("Override or add one key of the model file; repeatable")
+        .help_heading(SHARED_OPTIONS);
+    Cli::command()
+        .mut_subcommands(|command| command.arg(set.clone()))
+        .arg(set)
+}
+
+fn parse_arguments() -> Cli {
+    let matches = command_line().get_matches();
+    let mut cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    let levels = std::iter::successors(Some(&matches), |level| Some(level.subcommand()?.1));
+    let values = levels.filter_map(|level| level.get_many::<Override>("set"));
+    cli.globals.set = values.flatten().cloned().collect();
+    cli
+}
+
+fn run(Cli { command, globals }: Cli) -> Result<()> {
+    output::start_logging(globals.log_level());
+    let mut options = Options::default();
+    (options.overrides, options.threads, options.seed) =
+        (globals.set, globals.threads, globals.seed);
+    options.memory_limit = globals.memory_limit;
+    options.whole_process = Some(allocator::return_free_memory);
+    let commands = Commands {
+        options,
+        json: globals.json,
+        quiet: globals.quiet,
+    };
+    match command {
+        Command::Init(args) => commands.init(args),
+        Command::Train(args) => commands.train(args),
+        Command::Eval(args) => commands.eval(args),
+        Command::Predict(args) => commands.predict(args),
+        Command::Inspect(args) => commands.inspect(args),
+        Command::Layers(args) => commands.layers(args),
+        Command::Export(args) => commands.export(args),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut command_line(), "trainer", &mut script);
+            output::print(&String::from_utf8(script)?)
+        }
+    }
+}
+
+fn main() -> ExitCode {
+    match run(parse_arguments()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) if output::is_closed_pipe(&error) => ExitCode::SUCCESS,
+        Err(error)
+            if error.downcast_ref().map(trainer::Error::kind) == Some(ErrorKind::Cancelled) =>
+        {
+            signals::exit_status().map_or(ExitCode::FAILURE, ExitCode::from)
+        }
+        Err(error) => {
+            // With stderr closed too, the exit status is all that can be said.
+            let _ = writeln!(io::stderr(), "error: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}

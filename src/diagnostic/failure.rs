@@ -1,0 +1,30 @@
+//! The failures that a caller may want to tell from bad input.
+
+use std::fmt;
+
+#[derive(Debug)]
+pub enum Failure {
+    /// No plan fits the limit, or the machine.
+    Memory(String),
+    /// A loss or a weight has stopped being a finite number.
+    Diverged(String),
+    /// A listener has asked the work to stop.
+    Interrupted,
+}
+
+impl Failure {
+    pub fn is_interruption(error: &anyhow::Error) -> bool {
+        matches!(error.downcast_ref(), Some(Self::Interrupted))
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::Memory(message) | Self::Diverged(message) => message,
+            Self::Interrupted => "interrupted",
+        })
+    }
+}
+
+impl std::error::Error for Failure {}

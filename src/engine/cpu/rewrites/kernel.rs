@@ -1,0 +1,282 @@
+//! What a step of the CPU can be.
+
+use crate::ir::{Pooling, Window};
+use crate::program::{self, Access, Epilogue, Map, Stash, View, Work};
+
+pub type Program = program::Program<Kernel>;
+pub type Step = program::Step<Kernel>;
+
+const READ: Access = Access::new(false, false);
+const WRITE: Access = Access::new(true, false);
+const ALIGNED_READ: Access = Access::new(false, true);
+const ALIGNED_WRITE: Access = Access::new(true, true);
+
+#[derive(Clone)]
+pub enum Kernel {
+    Map(Map),
+    Product(Product),
+    /// Copies a `[depth, columns]` matrix into the order in which `Product` reads it.
+    Pack {
+        matrix: View,
+        out: View,
+    },
+    Winograd(Winograd),
+    PatchSums(PatchSums),
+    Pool(Pool),
+    Gather(Gather),
+    /// All of an encoded weight, as floats.
+    Expand {
+        encoded: View,
+        out: View,
+    },
+    Stash(Stash),
+    Sweep(Box<Sweep>),
+    /// Ends the run unless the value is finite.
+    Check(View),
+}
+
+/// `out[batch, row, column] = Σ a[batch, row, depth] · b[batch, depth, column]`, where batch, row and
+/// depth each stand for any number of axes. Dense layers and all directions of a convolution are this.
+#[derive(Clone)]
+pub struct Product {
+    pub a: View,
+    pub b: View,
+    /// Its rows are dense. It has one more leading axis, over which the depth is split.
+    pub out: View,
+    pub batch_axes: usize,
+    pub row_axes: usize,
+    /// Whether `b` comes from a `Pack`.
+    pub prepacked: bool,
+    pub epilogue: Epilogue,
+}
+
+/// A 3×3 convolution of stride 1, or its filter's gradient.
+#[derive(Clone)]
+pub struct Winograd {
+    pub image: View,
+    /// The filter, or the gradient of the convolution's output.
+    pub other: View,
+    /// It has a leading axis as in `Product`.
+    pub out: View,
+    pub pad_before: [usize; 2],
+    pub filter_gradient: bool,
+    pub epilogue: Epilogue,
+}
+
+/// `out[filter] = Σ gradient[window, filter] · the patch at starts[window, filter]`.
+#[derive(Clone)]
+pub struct PatchSums {
+    pub image: View,
+    /// The image's first patch: `[rows, floats in a row]`.
+    pub patch: View,
+    /// Both are contiguous.
+    pub starts: View,
+    pub gradient: View,
+    /// `[filters, rows, floats in a row]`, with rows filled up to a whole line.
+    pub out: View,
+}
+
+impl PatchSums {
+    /// It is added to the offsets in `starts`, which are then the low bits of those floats.
+    pub const ORIGIN: f32 = (1 << 23) as f32;
+
+    pub fn flops(&self) -> usize {
+        2 * self.gradient.size() * self.patch.size()
+    }
+}
+
+/// All views have dense rows.
+#[derive(Clone)]
+pub struct Pool {
+    pub kind: Pooling,
+    pub window: Window,
+    pub image: View,
+    /// If given, `out` is the gradient of the image.
+    pub gradient: Option<View>,
+    pub out: View,
+}
+
+impl Pool {
+    /// The smaller side.
+    pub fn pooled(&self) -> &View {
+        self.gradient.as_ref().unwrap_or(&self.out)
+    }
+
+    pub fn flops(&self) -> usize {
+        self.pooled().size() * self.window.size[0] * self.window.size[1]
+    }
+}
+
+/// Contiguous views: `data` is `[batch, outer, limit, inner]`, `indices` is `[batch, count]`, and the
+/// picked rows are `[batch, outer, count, inner]`.
+#[derive(Clone)]
+pub struct Gather {
+    pub data: View,
+    pub indices: View,
+    /// If given, `out` is `data` with these added to the picked rows; else it is those rows.
+    pub updates: Option<View>,
+    pub out: View,
+    pub indices_per_sample: usize,
+}
+
+/// Steps that run once for each of `count` independent pieces.
+#[derive(Clone)]
+pub struct Sweep {
+    pub count: usize,
+    pub ports: Vec<Port>,
+    /// The steps of the first piece. Its first buffers are the ports'; each thread has its own of the others.
+    pub body: Program,
+}
+
+/// A buffer that a sweep shares with the steps around it.
+#[derive(Clone)]
+pub struct Port {
+    /// `[count, floats]`: all that each piece touches.
+    pub pieces: View,
+    pub writes: bool,
+}
+
+impl Work for Kernel {
+    fn views(&mut self) -> Vec<(&mut View, Access)> {
+        let mut views = Vec::new();
+        match self {
+            Kernel::Map(map) => {
+                views.extend(map.operands.iter_mut().map(|view| (view, ALIGNED_READ)));
+                views.extend(map.stores.iter_mut().map(|(_, view)| (view, ALIGNED_WRITE)));
+                views.extend(map.reductions.iter_mut().map(|(_, _, view)| (view, WRITE)));
+            }
+            Kernel::Product(Product {
+                a,
+                b,
+                out,
+                epilogue,
+                ..
+            })
+            | Kernel::Winograd(Winograd {
+                image: a,
+                other: b,
+                out,
+                epilogue,
+                ..
+            }) => {
+                views.extend([(a, READ), (b, READ), (out, ALIGNED_WRITE)]);
+                views.extend(epilogue.factor.as_mut().map(|view| (view, READ)));
+                views.extend(epilogue.addend.as_mut().map(|view| (view, ALIGNED_READ)));
+            }
+            Kernel::Pack {
+                matrix: source,
+                out,
+            }
+            | Kernel::Expand {
+                encoded: source,
+                out,
+            } => views.extend([(source, READ), (out, WRITE)]),
+            Kernel::PatchSums(PatchSums {
+                image,
+                patch,
+                starts,
+                gradient,
+                out,
+            }) => views.extend([
+                (image, READ),
+                (patch, READ),
+                (starts, READ),
+                (gradient, READ),
+                (out, WRITE),
+            ]),
+            Kernel::Pool(Pool {
+                image,
+                gradient,
+                out,
+                ..
+            }) => {
+                views.extend([(image, READ), (out, WRITE)]);
+                views.extend(gradient.as_mut().map(|view| (view, READ)));
+            }
+            Kernel::Gather(Gather {
+                data,
+                indices,
+                updates: None,
+                out,
+                ..
+            }) => views.extend([(data, READ), (indices, READ), (out, WRITE)]),
+            Kernel::Gather(Gather {
+                data,
+                indices,
+                updates: Some(updates),
+                out,
+                ..
+            }) => {
+                views.extend([
+                    (data, ALIGNED_READ),
+                    (indices, READ),
+                    (updates, READ),
+                    (out, ALIGNED_WRITE),
+                ]);
+            }
+            Kernel::Stash(Stash {
+                floats,
+                halves,
+                restore,
+                ..
+            }) => {
+                let (float_access, half_access) = if *restore {
+                    (WRITE, READ)
+                } else {
+                    (READ, WRITE)
+                };
+                views.push((floats, float_access));
+                views.extend(halves.as_mut().map(|view| (view, half_access)));
+            }
+            Kernel::Sweep(sweep) => views.extend(
+                sweep
+                    .ports
+                    .iter_mut()
+                    .map(|port| (&mut port.pieces, if port.writes { WRITE } else { READ })),
+            ),
+            Kernel::Check(value) => views.push((value, READ)),
+        }
+        views
+    }
+
+    fn name(&self) -> &'static str {
+        match self {
+            Kernel::Map(map) if map.formulas.len() + map.reductions.len() > 0 => "pointwise",
+            Kernel::Map(_) | Kernel::Pack { .. } | Kernel::Expand { .. } => "copy",
+            Kernel::Product(_) => "product",
+            Kernel::Winograd(_) => "winograd",
+            Kernel::PatchSums(_) => "patch sums",
+            Kernel::Pool(_) => "pool",
+            Kernel::Gather(_) => "gather",
+            Kernel::Stash(_) => "stash",
+            Kernel::Sweep(_) => "sweep",
+            Kernel::Check(_) => "check",
+        }
+    }
+
+    fn of_map(map: Map) -> Self {
+        Kernel::Map(map)
+    }
+
+    fn of_stash(stash: Stash) -> Self {
+        Kernel::Stash(stash)
+    }
+
+    fn as_map(&self) -> Option<&Map> {
+        match self {
+            Kernel::Map(map) => Some(map),
+            _ => None,
+        }
+    }
+
+    fn is_check(&self) -> bool {
+        matches!(self, Kernel::Check(_))
+    }
+
+    fn body(&mut self) -> Option<&mut Program> {
+        match self {
+            Kernel::Sweep(sweep) => Some(&mut sweep.body),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! A program with its kernels prepared for one instruction set.
+
+use std::any::Any;
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use super::cold::cold_buffers;
+use super::steps::Steps;
+use crate::engine::cpu::jit::{Library, Routines};
+use crate::engine::cpu::rewrites::Program;
+use crate::engine::cpu::simd::Isa;
+use crate::engine::cpu::tuning::{FINISHED_STEP_BYTES, NODE_BYTES, STEP_BYTES, THREAD_BYTES};
+use crate::engine::interface::{Cost, Executable, StepProfile};
+use crate::engine::options::Options;
+use crate::ir::Graph;
+use crate::program::{Ends, Storage};
+
+pub struct Compiled {
+    pub isa: Isa,
+    pub library: Library,
+    pub ends: Ends,
+    pub layers: Vec<String>,
+    pub steps: Steps,
+    pub swap_folder: Option<PathBuf>,
+    /// Of the graph that it was made from.
+    nodes: usize,
+}
+
+impl Compiled {
+    pub fn new(mut program: Program, graph: Graph, isa: Isa, options: &Options) -> Result<Self> {
+        // Only training swaps.
+        let swap_folder = options
+            .swap_folder
+            .clone()
+            .filter(|_| !graph.updates.is_empty());
+        let (nodes, layers) = (graph.nodes.len(), { graph }.layers);
+        let (cold, mut routines) = (cold_buffers(&mut program), Routines::new(isa));
+        Ok(Self {
+            isa,
+            ends: program.ends.clone(),
+            layers,
+            nodes,
+            swap_folder,
+            steps: Steps::new(program, 0, cold, &mut routines),
+            library: routines.writer.finish()?,
+        })
+    }
+
+    pub fn of(executable: &dyn Executable) -> &Self {
+        (executable as &dyn Any)
+            .downcast_ref()
+            .expect("an engine runs only what it has compiled")
+    }
+
+    /// So many copies of the program ran `at_once`.
+    pub fn profile(&self, at_once: usize) -> Vec<StepProfile> {
+        self.steps.profile(&self.layers, 1.0 / at_once as f64)
+    }
+}
+
+impl Executable for Compiled {
+    fn cost(&self) -> Cost {
+        let (steps, bytes) = (&self.steps, |floats: usize| 4 * floats as u64);
+        let (count, code) = (steps.count() as u64, self.library.size() as u64);
+        let buffers = steps.storages.iter().zip(&steps.sizes);
+        let constants = buffers.filter(|(storage, _)| matches!(storage, Storage::Const(_)));
+        Cost {
+            activations: bytes(steps.arena_size),
+            constants: constants.map(|(_, &size)| bytes(size)).sum(),
+            shared_scratch: bytes(steps.scratch.shared),
+            per_thread: bytes(steps.scratch.per_thread) + THREAD_BYTES,
+            running: count * STEP_BYTES + code,
+            waiting: count * FINISHED_STEP_BYTES + code,
+            compiling: count * FINISHED_STEP_BYTES + self.nodes as u64 * NODE_BYTES,
+            steps: steps.outer_count() as u64,
+        }
+    }
+}

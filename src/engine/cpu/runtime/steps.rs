@@ -1,0 +1,358 @@
+//! The steps of a program or a sweep, prepared and ready to run in order.
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+use anyhow::{Context as _, Result};
+
+use crate::engine::cpu::jit::Routines;
+use crate::engine::cpu::kernels::{
+    Context, Map, Product, Scratch, Winograd, add_patches, gather, pool, prepack, transfer,
+};
+use crate::engine::cpu::rewrites::{self, Kernel, Program};
+use crate::engine::cpu::threads::Team;
+use crate::engine::cpu::tuning::LINE;
+use crate::engine::interface::StepProfile;
+use crate::program::{Storage, View, Work};
+
+pub struct Steps {
+    pub storages: Vec<Storage>,
+    pub sizes: Vec<usize>,
+    pub arena_size: usize,
+    pub scratch: Scratch,
+    list: Vec<Step>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Surroundings<'a> {
+    pub layers: &'a [String],
+    pub swap_file: Option<&'a File>,
+    pub profiling: bool,
+}
+
+struct Step {
+    kernel: Prepared,
+    kind: &'static str,
+    layer: usize,
+    /// Totals while profiling.
+    nanoseconds: AtomicU64,
+    runs: AtomicU64,
+    /// Buffers that are dead after it, which tests fill with NaN.
+    #[cfg(test)]
+    last_use_of: Vec<usize>,
+}
+
+enum Prepared {
+    Map(Box<Map>),
+    Product(Box<Product>),
+    Winograd(Box<Winograd>),
+    Sweep(Box<Sweep>),
+    /// A kernel that needs no preparation.
+    Plain(Box<Kernel>),
+}
+
+impl Steps {
+    /// `cold` is what each step should fetch. The first `ports` buffers belong to other steps too.
+    #[cfg_attr(not(test), allow(unused_mut, unused_variables))]
+    pub fn new(
+        mut program: Program,
+        ports: usize,
+        cold: Vec<Vec<View>>,
+        routines: &mut Routines,
+    ) -> Self {
+        #[cfg(test)]
+        let lifetimes = program.lifetimes();
+        let Program {
+            buffers,
+            steps,
+            arena_size,
+            ..
+        } = program;
+        let mut prepare = |kernel, cold: Vec<View>| match kernel {
+            Kernel::Map(map) => Prepared::Map(Map::new(map, &buffers, routines).into()),
+            Kernel::Product(product) => {
+                let storage = &buffers[product.b.buffer].storage;
+                Prepared::Product(Product::new(product, storage, &cold, routines).into())
+            }
+            Kernel::Winograd(winograd) => {
+                let storage = &buffers[winograd.other.buffer].storage;
+                Prepared::Winograd(Winograd::new(winograd, storage, routines).into())
+            }
+            Kernel::Sweep(sweep) => Prepared::Sweep(Sweep::new(*sweep, routines).into()),
+            plain => Prepared::Plain(plain.into()),
+        };
+        let mut steps: Vec<_> = (steps.into_iter().zip(cold))
+            .map(|(step, cold)| Step {
+                kind: step.kernel.name(),
+                kernel: prepare(step.kernel, cold),
+                layer: step.layer,
+                nanoseconds: 0.into(),
+                runs: 0.into(),
+                #[cfg(test)]
+                last_use_of: Vec::new(),
+            })
+            .collect();
+        steps.shrink_to_fit();
+        #[cfg(test)]
+        for (buffer, lifetime) in lifetimes.iter().enumerate().skip(ports) {
+            if let (Some(step), Storage::Arena { .. }) = (
+                lifetime.and_then(|[_, last]| steps.get_mut(last)),
+                &buffers[buffer].storage,
+            ) {
+                step.last_use_of.push(buffer);
+            }
+        }
+        let largest = |part: fn(Scratch) -> usize| {
+            steps
+                .iter()
+                .map(|step| part(step.kernel.scratch()))
+                .max()
+                .unwrap_or(0)
+                .next_multiple_of(32)
+        };
+        let scratch = Scratch {
+            per_thread: largest(|scratch| scratch.per_thread),
+            shared: largest(|scratch| scratch.shared),
+        };
+        let (storages, sizes) = buffers
+            .into_iter()
+            .map(|buffer| (buffer.storage, buffer.size))
+            .unzip();
+        Self {
+            storages,
+            sizes,
+            arena_size,
+            scratch,
+            list: steps,
+        }
+    }
+
+    /// A sweep counts as one.
+    pub fn outer_count(&self) -> usize {
+        self.list.len()
+    }
+
+    pub fn count(&self) -> usize {
+        let each = |step: &Step| match &step.kernel {
+            Prepared::Sweep(sweep) => sweep.steps.count(),
+            _ => 1,
+        };
+        self.list.iter().map(each).sum()
+    }
+
+    /// Returns whether it came to the end, and no check failed.
+    ///
+    /// # Safety
+    /// The context must have live memory of the right size for every buffer, and for the scratch.
+    pub unsafe fn run(&self, context: &Context, surroundings: Surroundings) -> Result<bool> {
+        let Surroundings {
+            layers,
+            swap_file,
+            profiling,
+        } = surroundings;
+
+        let mut clock = profiling.then(Instant::now);
+        for step in &self.list {
+            unsafe {
+                match &step.kernel {
+                    Prepared::Map(map) => map.run(context),
+                    Prepared::Product(product) => product.run(context),
+                    Prepared::Winograd(winograd) => winograd.run(context),
+                    Prepared::Sweep(sweep) => sweep.run(context, surroundings),
+                    Prepared::Plain(kernel) => match &**kernel {
+                        Kernel::Check(value) if !(*context.at(value)).is_finite() => {
+                            return Ok(false);
+                        }
+                        Kernel::Check(_) => {}
+                        Kernel::Pack { matrix, out } => prepack(context, matrix, out),
+                        Kernel::PatchSums(step) => add_patches(step, context),
+                        Kernel::Pool(step) => pool(step, context),
+                        Kernel::Gather(rows) => gather(rows, context, &layers[step.layer])?,
+                        Kernel::Stash(step) => transfer(step, context, swap_file)
+                            .context("cannot use the swap file in fsu_path")?,
+                        Kernel::Expand { encoded, out } => {
+                            let (matrix, columns) = context
+                                .encoded(encoded.buffer)
+                                .context("a weight is not of its declared type")?;
+                            matrix.expand(
+                                0..encoded.shape[0],
+                                0..columns,
+                                std::slice::from_raw_parts_mut(context.at(out), out.size()),
+                                columns,
+                            );
+                        }
+                        Kernel::Map(_)
+                        | Kernel::Product(_)
+                        | Kernel::Winograd(_)
+                        | Kernel::Sweep(_) => {
+                            unreachable!("these are prepared")
+                        }
+                    },
+                }
+                #[cfg(test)]
+                for &buffer in &step.last_use_of {
+                    std::slice::from_raw_parts_mut(context.starts[buffer], self.sizes[buffer])
+                        .fill(f32::NAN);
+                }
+            }
+            if let Some(clock) = &mut clock {
+                let started = std::mem::replace(clock, Instant::now());
+                step.nanoseconds
+                    .fetch_add((*clock - started).as_nanos() as u64, Relaxed);
+                step.runs.fetch_add(1, Relaxed);
+            }
+        }
+        Ok(true)
+    }
+
+    /// With `-v`, it logs each step too. The clocks of threads that ran at once count by their `share`.
+    pub fn profile(&self, layers: &[String], share: f64) -> Vec<StepProfile> {
+        let mut profiles = Vec::new();
+        for step in &self.list {
+            let (seconds, runs) = (step.seconds() * share, step.runs.load(Relaxed));
+            if let Prepared::Sweep(sweep) = &step.kernel {
+                let on_all_threads: f64 = sweep.steps.list.iter().map(Step::seconds).sum();
+                tracing::debug!(
+                    "a sweep of {} steps in {:.1} µs:",
+                    sweep.steps.count(),
+                    seconds * 1e6 / runs.max(1) as f64
+                );
+                profiles.extend(
+                    sweep
+                        .steps
+                        .profile(layers, seconds / on_all_threads.max(f64::MIN_POSITIVE)),
+                );
+                continue;
+            }
+            let (kind, flops, layer) = (step.kind, step.kernel.flops(), layers[step.layer].clone());
+            let microseconds = step.seconds() * 1e6 / runs.max(1) as f64;
+            let sizes = match &step.kernel {
+                Prepared::Map(map) => map.to_string(),
+                Prepared::Product(product) => product.to_string(),
+                _ => String::new(),
+            };
+            tracing::debug!(
+                "{microseconds:9.1} µs {:6.1} GFLOP/s  {layer} {kind} {sizes}",
+                flops as f64 / microseconds / 1e3
+            );
+            profiles.push(StepProfile {
+                layer,
+                kind,
+                seconds,
+                flops: flops as u64 * runs,
+            });
+        }
+        profiles
+    }
+}
+
+impl Step {
+    fn seconds(&self) -> f64 {
+        self.nanoseconds.load(Relaxed) as f64 * 1e-9
+    }
+}
+
+impl Prepared {
+    fn scratch(&self) -> Scratch {
+        match self {
+            Self::Map(map) => map.scratch(),
+            Self::Product(product) => product.scratch(),
+            Self::Winograd(winograd) => winograd.scratch(),
+            Self::Sweep(sweep) => sweep.scratch(),
+            Self::Plain(_) => Scratch::default(),
+        }
+    }
+
+    fn flops(&self) -> usize {
+        match self {
+            Self::Map(map) => map.flops(),
+            Self::Product(product) => product.flops(),
+            Self::Winograd(winograd) => winograd.flops(),
+            Self::Sweep(_) => unreachable!("its steps are counted one by one"),
+            Self::Plain(kernel) => match &**kernel {
+                Kernel::PatchSums(step) => step.flops(),
+                Kernel::Pool(step) => step.flops(),
+                _ => 0,
+            },
+        }
+    }
+}
+
+/// Each task takes one piece through all the steps, alone.
+struct Sweep {
+    count: usize,
+    /// For each of the first buffers of its steps, the buffer outside and the distance between pieces.
+    ports: Vec<(usize, isize)>,
+    steps: Steps,
+}
+
+impl Sweep {
+    fn new(sweep: rewrites::Sweep, routines: &mut Routines) -> Self {
+        let cold = vec![Vec::new(); sweep.body.steps.len()];
+        let ports: Vec<_> = sweep
+            .ports
+            .iter()
+            .map(|port| (port.pieces.buffer, port.pieces.strides[0]))
+            .collect();
+        Self {
+            count: sweep.count,
+            steps: Steps::new(sweep.body, ports.len(), cold, routines),
+            ports,
+        }
+    }
+
+    /// In a thread's scratch memory, after its steps' own: where the scratch that they would share
+    /// starts, then the table of buffers, then the arena, and the end.
+    fn layout(&self) -> [usize; 4] {
+        let Steps {
+            scratch,
+            ref storages,
+            arena_size,
+            ..
+        } = self.steps;
+        let table = scratch.per_thread + scratch.shared;
+        let arena = table
+            + (storages.len() * size_of::<*mut f32>())
+                .div_ceil(4)
+                .next_multiple_of(LINE);
+        [scratch.per_thread, table, arena, arena + arena_size + LINE]
+    }
+
+    fn scratch(&self) -> Scratch {
+        Scratch {
+            per_thread: self.layout()[3],
+            shared: 0,
+        }
+    }
+
+    unsafe fn run(&self, context: &Context, surroundings: Surroundings) {
+        let storages = &self.steps.storages;
+        context.threads.run(self.count, &|piece, thread| {
+            let [scratch, table, arena, _] = self
+                .layout()
+                .map(|at| context.thread_scratch(thread).wrapping_add(at));
+            let starts = unsafe { std::slice::from_raw_parts_mut(table.cast(), storages.len()) };
+            for (index, (start, storage)) in starts.iter_mut().zip(storages).enumerate() {
+                *start = match (self.ports.get(index), storage) {
+                    (Some(&(buffer, stride)), _) => {
+                        context.starts[buffer].wrapping_offset(piece as isize * stride)
+                    }
+                    (None, Storage::Arena { offset }) => arena.wrapping_add(*offset),
+                    (None, _) => unreachable!("a sweep's own buffers are in its arena"),
+                };
+            }
+            let context = Context {
+                threads: &Team::alone(thread),
+                starts,
+                storages,
+                scratch,
+                ..*context
+            };
+            unsafe { self.steps.run(&context, surroundings) }
+                .expect("only steps that cannot fail are swept");
+        });
+    }
+}

@@ -1,0 +1,167 @@
+//! The boundary: an engine takes a graph, and gives back something that runs and says what it needs.
+
+use std::any::Any;
+use std::fmt;
+use std::ops::Range;
+
+use anyhow::Result;
+
+use super::options::Options;
+use super::target::Target;
+use crate::graph::{Segments, Watch};
+use crate::ir::{Graph, Knob, Scoring};
+use crate::weights::{Store, WeightSpec};
+
+pub trait Engine: Send {
+    fn target(&self) -> Target;
+
+    /// `recompute` says what the backward pass computes again.
+    fn compile(
+        &self,
+        graph: Graph,
+        weights: &[WeightSpec],
+        options: &Options,
+        recompute: Option<Segments>,
+        watch: &Watch,
+    ) -> Result<Box<dyn Executable>>;
+
+    /// From now on it uses no more threads than this, for want of memory for theirs.
+    fn limit_threads(&mut self, most: usize);
+
+    /// Runs a program that has no updates, on so many rows.
+    fn infer(
+        &mut self,
+        program: &dyn Executable,
+        store: &Store,
+        rows: usize,
+        fill: Fill,
+    ) -> Result<Readings<'_>>;
+
+    fn train(&mut self, plan: &Plan, store: &mut Store, batch: &Batch) -> Result<Attempt>;
+
+    /// From now on, every step that runs is timed.
+    fn start_profile(&mut self);
+
+    /// Each step's totals since then.
+    fn profile(&self, plan: &Plan) -> Vec<StepProfile>;
+}
+
+/// Only the engine that made it can run it.
+pub trait Executable: Any + Send + Sync {
+    fn cost(&self) -> Cost;
+}
+
+/// The memory of one executable, in bytes.
+#[derive(Clone, Copy)]
+pub struct Cost {
+    pub activations: u64,
+    pub constants: u64,
+    pub shared_scratch: u64,
+    pub per_thread: u64,
+    /// Of its code and its lists of steps: as it runs, as it waits for its turn, and as it is made.
+    pub running: u64,
+    pub waiting: u64,
+    pub compiling: u64,
+    /// How many steps follow each other. It is no size.
+    pub steps: u64,
+}
+
+/// The programs of a training step.
+pub enum Plan {
+    Whole(Box<dyn Executable>),
+    Split(Split),
+}
+
+pub struct Split {
+    /// The samples in a part.
+    pub rows: usize,
+    pub tracks: usize,
+    /// Whether a track can have several parts, which then add to its sums.
+    pub adds: bool,
+    pub part: Box<dyn Executable>,
+    /// The last part, if it is shorter.
+    pub remainder: Option<Box<dyn Executable>>,
+    pub update: Box<dyn Executable>,
+}
+
+impl Plan {
+    /// The one that does most of the work comes first.
+    pub fn programs(&self) -> Vec<&dyn Executable> {
+        match self {
+            Self::Whole(program) => vec![&**program],
+            Self::Split(Split {
+                part,
+                remainder,
+                update,
+                ..
+            }) => [part]
+                .into_iter()
+                .chain(remainder)
+                .chain([update])
+                .map(|it| &**it)
+                .collect(),
+        }
+    }
+}
+
+/// Writes those rows of the batch into the program's inputs, one slice per input. An integer input
+/// takes the bits of `i32` values.
+pub type Fill<'a> = &'a (dyn Fn(Range<usize>, &mut [&mut [f32]]) -> Result<()> + Sync);
+
+/// What one training step is given.
+pub struct Batch<'a> {
+    pub rows: usize,
+    pub fill: Fill<'a>,
+    pub knobs: &'a (dyn Fn(Knob) -> f32 + Sync),
+    /// `Op::Random` depends on these two: the run's seed, and its training steps so far.
+    pub seed: u64,
+    pub steps: u64,
+}
+
+pub struct Attempt {
+    pub loss: f32,
+    /// If not, the loss or a scaled gradient was not finite, and no weight has changed.
+    pub is_applied: bool,
+}
+
+pub struct Readings<'a> {
+    pub scoring: Scoring<&'a [f32]>,
+    pub outputs: Vec<&'a [f32]>,
+}
+
+/// One step's totals since profiling began.
+#[derive(Clone, Debug)]
+pub struct StepProfile {
+    pub layer: String,
+    pub kind: &'static str,
+    pub seconds: f64,
+    pub flops: u64,
+}
+
+#[derive(Debug)]
+pub struct IndexOutOfRange {
+    pub layer: String,
+    /// The sample's place in its batch.
+    pub row: usize,
+    pub value: i32,
+    pub limit: usize,
+}
+
+impl fmt::Display for IndexOutOfRange {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Self {
+            layer,
+            row,
+            value,
+            limit,
+        } = self;
+        write!(
+            f,
+            "layer `{layer}` got the index {value} in sample {} of a batch; it takes 0 to {}",
+            row + 1,
+            limit - 1
+        )
+    }
+}
+
+impl std::error::Error for IndexOutOfRange {}

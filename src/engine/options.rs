@@ -1,0 +1,34 @@
+//! The user's wishes about memory and threads.
+
+use std::path::PathBuf;
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// In bytes.
+    pub memory_limit: Option<u64>,
+    /// What the data needs of that.
+    pub reserved_bytes: u64,
+    /// Given by a program that does nothing else, so that the limit holds for all that the process is
+    /// measured to take. It returns the heap's free memory to the system.
+    pub whole_process: Option<fn()>,
+    pub reuse_buffers: bool,
+    /// Where activations wait for the backward pass, if not in memory.
+    pub swap_folder: Option<PathBuf>,
+    /// Activations and gradients wait as FP16, and the loss is scaled to suit.
+    pub half_activations: bool,
+    pub threads: usize,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            memory_limit: None,
+            reserved_bytes: 0,
+            whole_process: None,
+            reuse_buffers: true,
+            swap_folder: None,
+            half_activations: false,
+            threads: 1,
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! The ways to run a batch: whole or in parts, keeping activations or computing them again.
+
+use super::target::Tracks;
+use crate::graph::{Segments, is_product};
+use crate::ir::{Graph, Op};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Strategy {
+    /// The samples in one part of the batch.
+    pub rows: usize,
+    /// The parts are dealt to this many tracks, each with its own sums, so that tracks can run at once.
+    pub tracks: usize,
+    pub recompute: Option<Segments>,
+}
+
+impl Strategy {
+    /// Parts that each run from start to end on one core, where their data stays and no step waits
+    /// for another thread. `None` unless the work outweighs what each part spends on the weights,
+    /// and the tracks' sums and activations take little memory.
+    pub fn side_by_side(forward: &Graph, batch: usize, limits: &Tracks) -> Option<Strategy> {
+        let [mut flops, mut products, mut results, mut weights] = [0u64; 4];
+        for (id, node) in forward.iter() {
+            if is_product(&node.op) {
+                flops = flops.saturating_add(forward.flops(id));
+                products += 1;
+                results += node.size() as u64;
+            } else if matches!(node.op, Op::Param(_)) {
+                weights += node.size() as u64;
+            }
+        }
+        let pays = |&parts: &u64| match parts {
+            _ if parts > batch as u64 || parts.min(limits.most as u64) * weights > results => false,
+            2 => flops / 2 >= limits.flops_per_weight_in_halves * weights,
+            _ => {
+                let fewest =
+                    (limits.flops_per_weight * weights).max(limits.flops_per_product * products);
+                flops / parts >= fewest && 2 * results / parts > limits.cached_results
+            }
+        };
+        let parts = (1..u64::BITS)
+            .map(|power| 1 << power)
+            .take_while(pays)
+            .last()?;
+        let rows = batch.div_ceil(parts as usize);
+        let tracks = batch.div_ceil(rows).min(limits.most);
+        (results / parts <= limits.most_results).then_some(Strategy {
+            rows,
+            tracks,
+            recompute: None,
+        })
+    }
+
+    /// The whole batch, then ever smaller parts of it.
+    pub fn splits(batch: usize) -> impl Iterator<Item = Strategy> {
+        let halves =
+            std::iter::successors(Some(batch), |&rows| (rows > 1).then(|| rows.div_ceil(2)));
+        halves.map(|rows| Strategy {
+            rows,
+            tracks: 1,
+            recompute: None,
+        })
+    }
+
+    /// The ways to recompute activations, the least repeated work first.
+    pub fn recomputations(rows: usize) -> impl Iterator<Item = Strategy> {
+        let thorough = [2, 3, 4, 6, 8, 12, 16, 32, 64].map(|count| Segments {
+            count,
+            keep_products: false,
+        });
+        let cheap = Segments {
+            count: 16,
+            keep_products: true,
+        };
+        [cheap]
+            .into_iter()
+            .chain(thorough)
+            .map(move |segments| Strategy {
+                rows,
+                tracks: 1,
+                recompute: Some(segments),
+            })
+    }
+}

@@ -1,0 +1,13 @@
+//! Ops to and from `.tflite` files, quantization, and what TFLite Micro needs.
+
+mod export;
+mod format;
+mod import;
+pub mod micro;
+pub mod quantize;
+#[cfg(test)]
+mod tests;
+
+pub use export::{Affine, Interface, Port, export, reads_channels_last, with_free_batch};
+pub use format::{Content, Endpoint, Metadata, Model, PortMetadata, Tensor};
+pub use import::{Import, Learnable, graph_fed_by, runnable_graph};

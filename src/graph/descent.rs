@@ -1,0 +1,203 @@
+//! The graphs of a training step: gradients, clipping, decay and the optimizer.
+
+use anyhow::{Context, Result};
+
+use super::autodiff::{Backward, with_late_weights};
+use super::decompose::to_differentiable_ops;
+use super::reassociate::through_linear_layers;
+use super::watch::Watch;
+use crate::ir::{Binary, Builder, Graph, Id, Knob, Op, ParamRef, Part, Scoring, Unary};
+use crate::layers::Optimizer;
+use crate::weights::WeightSpec;
+
+/// Turns forward graphs, which have a loss and an objective, into graphs that train.
+pub struct Descent<'a> {
+    pub optimizer: &'a Optimizer,
+    pub weights: &'a [WeightSpec],
+    /// Multiplies the objective by the loss scale, and looks for gradients that overflow FP16.
+    pub loss_scaling: bool,
+    /// Products with fewer rows are too thin to be efficient one at a time.
+    pub thin_rows: usize,
+}
+
+impl Descent<'_> {
+    /// For a batch that is not split.
+    pub fn whole(&self, forward: Graph, watch: &Watch) -> Result<Graph> {
+        let mut updater = self.backward(forward, watch, Updater::accept)?;
+        updater.apply_waiting()?;
+        Ok(watch.graph("gradients", updater.finish()))
+    }
+
+    /// One part of a split batch, with its share of the loss. It stores its gradients in its track's
+    /// sums, or `adds` them to what is there.
+    pub fn part(&self, forward: Graph, adds: bool, watch: &Watch) -> Result<Graph> {
+        let updater = self.backward(forward, watch, |updater, weight, _, mut gradient| {
+            // The engine gives a part the sums of its own track alone.
+            let (sum, so_far) = updater.stored(weight, Part::GradientSum(0))?;
+            if adds {
+                gradient = updater.b.add(so_far, gradient)?;
+            }
+            updater.updates.push((sum, gradient));
+            Ok(())
+        })?;
+        Ok(watch.graph("gradients", updater.finish()))
+    }
+
+    /// The end of a split batch: it applies the gradients that `part` has summed in each track.
+    pub fn apply_sums(&self, part: &Graph, tracks: usize) -> Result<Graph> {
+        let mut updater = Updater::new(self, Builder::like(part));
+        for &(ParamRef { weight, .. }, sum) in &part.updates {
+            updater.b.resume_layer(part[sum].layer);
+            let (_, values) = updater.stored(weight, Part::Values)?;
+            let (_, mut gradient) = updater.stored(weight, Part::GradientSum(0))?;
+            for track in 1..tracks {
+                let (_, sum) = updater.stored(weight, Part::GradientSum(track))?;
+                gradient = updater.b.add(gradient, sum)?;
+            }
+            updater.accept(weight, values, gradient)?;
+        }
+        updater.apply_waiting()?;
+        Ok(updater.finish())
+    }
+
+    /// `deliver` gets each trainable weight's index, node and gradient.
+    fn backward<'a>(
+        &'a self,
+        forward: Graph,
+        watch: &Watch,
+        deliver: impl Fn(&mut Updater<'a>, usize, Id, Id) -> Result<()>,
+    ) -> Result<Updater<'a>> {
+        let forward = watch.graph("differentiable", to_differentiable_ops(&forward)?);
+        let forward = watch.graph(
+            "reassociate",
+            with_late_weights(through_linear_layers(&forward)?),
+        );
+        let (
+            Scoring {
+                loss, objective, ..
+            },
+            updates,
+        ) = (forward.scoring.clone(), forward.updates.clone());
+        let mut updater = Updater::new(self, Builder::continuing(forward));
+        (updater.scoring.loss, updater.updates) = (loss, updates);
+        let seed = match self.loss_scaling {
+            true => updater.b.knob(Knob::LossScale),
+            false => updater.b.scalar(1.0),
+        };
+        let objective = objective.context("internal error: the graph has no objective")?;
+        let mut backward = Backward::new(
+            updater.b.graph(),
+            objective,
+            seed,
+            self.weights,
+            self.thin_rows,
+        );
+        while let Some((index, weight, gradient)) = backward.next_weight(&mut updater.b)? {
+            deliver(&mut updater, index, weight, gradient)?;
+        }
+        Ok(updater)
+    }
+}
+
+struct Updater<'a> {
+    descent: &'a Descent<'a>,
+    b: Builder,
+    scoring: Scoring<Id>,
+    updates: Vec<(ParamRef, Id)>,
+    /// The index, node and gradient of each weight that must wait for all the gradients.
+    waiting: Vec<(usize, Id, Id)>,
+    /// The sum of the squares of the gradients that are clipped.
+    squares: Id,
+}
+
+impl<'a> Updater<'a> {
+    fn new(descent: &'a Descent, mut b: Builder) -> Self {
+        Self {
+            descent,
+            squares: b.scalar(0.0),
+            b,
+            scoring: Scoring::default(),
+            updates: Vec::new(),
+            waiting: Vec::new(),
+        }
+    }
+
+    fn stored(&mut self, weight: usize, part: Part) -> Result<(ParamRef, Id)> {
+        let (param, shape) = (
+            ParamRef { weight, part },
+            &self.descent.weights[weight].shape,
+        );
+        Ok((param, self.b.apply(Op::Param(param), &[], shape)?))
+    }
+
+    fn accept(&mut self, index: usize, weight: Id, gradient: Id) -> Result<()> {
+        let (b, clipped) = (&mut self.b, self.descent.weights[index].clip.is_some());
+        if !clipped && !self.descent.loss_scaling {
+            return self.apply(index, weight, gradient);
+        }
+        if self.descent.loss_scaling {
+            // Whatever FP16 cannot hold becomes infinite, and infinity times 0 is NaN.
+            let stretched = b.scale(gradient, f32::MAX / half::f16::MAX.to_f32())?;
+            let flags = b.scale(stretched, 0.0)?;
+            let (flag, overflow) = (b.sum_all(flags)?, self.scoring.overflow);
+            self.scoring.overflow = Some(overflow.map_or(Ok(flag), |sum| b.add(sum, flag))?);
+        }
+        if clipped {
+            let square = b.mul(gradient, gradient)?;
+            let sum = b.sum_all(square)?;
+            self.squares = b.add(self.squares, sum)?;
+        }
+        self.waiting.push((index, weight, gradient));
+        Ok(())
+    }
+
+    fn apply_waiting(&mut self) -> Result<()> {
+        let b = &mut self.b;
+        let (one, loss_scale) = (b.scalar(1.0), b.knob(Knob::LossScale));
+        let unscale = match self.descent.loss_scaling {
+            true => b.div(one, loss_scale)?,
+            false => one,
+        };
+        let scaled_norm = b.unary(Unary::Sqrt, self.squares)?;
+        let norm = b.mul(scaled_norm, unscale)?;
+        let norm = b.offset(norm, 1e-6)?;
+        for (index, weight, gradient) in std::mem::take(&mut self.waiting) {
+            let (b, mut factor) = (&mut self.b, unscale);
+            b.resume_layer(b.graph()[weight].layer);
+            if let Some(limit) = self.descent.weights[index].clip {
+                let limit = b.scalar(limit);
+                let ratio = b.div(limit, norm)?;
+                let shrink = b.binary(Binary::Min, one, ratio)?;
+                factor = b.mul(factor, shrink)?;
+            }
+            let gradient = b.mul(gradient, factor)?;
+            self.apply(index, weight, gradient)?;
+        }
+        Ok(())
+    }
+
+    fn apply(&mut self, index: usize, weight: Id, mut gradient: Id) -> Result<()> {
+        let (spec, optimizer) = (&self.descent.weights[index], self.descent.optimizer);
+        if spec.l2 + spec.decay != 0.0 {
+            let pull = self.b.scale(weight, spec.l2 + spec.decay)?;
+            gradient = self.b.add(gradient, pull)?;
+        }
+        let state =
+            (0..optimizer.state_names().len()).map(|at| self.stored(index, Part::State(at)));
+        let (params, state): (Vec<_>, Vec<_>) = state.collect::<Result<_>>()?;
+        let (weight, state) =
+            optimizer.update(&mut self.b, weight, gradient, &state, spec.rate_factor)?;
+        self.updates.push((ParamRef::values_of(index), weight));
+        self.updates.extend(params.into_iter().zip(state));
+        Ok(())
+    }
+
+    fn finish(self) -> Graph {
+        let (scoring, updates) = (self.scoring, self.updates);
+        self.b.finish_as(Graph {
+            scoring,
+            updates,
+            ..Graph::default()
+        })
+    }
+}

@@ -1,0 +1,193 @@
+//! What the exported file says about its inputs and outputs.
+
+use anyhow::{Result, ensure};
+
+use super::options::{Layout, TfliteOptions};
+use crate::data::{self, Fitted};
+use crate::formats::tflite::{self, Content, Interface, Metadata, Port, PortMetadata};
+use crate::ir::Graph;
+use crate::layers::Mode;
+use crate::model::{self, Model};
+use crate::run::reading::{Meaning, OutputForm, Reading, output_form};
+
+/// The function that is exported: the whole model, or one step of it.
+pub struct Subject<'a> {
+    pub model: &'a Model,
+    pub fitted: &'a Fitted,
+    pub interface: Interface,
+    /// How many of the last inputs, and of the last outputs, are state.
+    pub states: usize,
+    streaming: bool,
+}
+
+impl<'a> Subject<'a> {
+    pub fn new(model: &'a Model, fitted: &'a Fitted, options: &TfliteOptions) -> Result<Self> {
+        let (graph, inputs, outputs, states) = if options.streaming {
+            let step = model.lower_streaming(2)?;
+            (step.graph, step.inputs, step.outputs, step.states)
+        } else {
+            let (inputs, outputs) = (model.inputs.clone(), model.outputs.clone());
+            (model.lower(Mode::Infer, 2)?, inputs, outputs, Vec::new())
+        };
+        let turned = options.layout == Layout::Nhwc;
+        // Around a TFLite backbone that is fed H:W:C, the model file's order is already the app's.
+        let as_written: Vec<_> = (graph.inputs().into_iter())
+            .map(|input| tflite::reads_channels_last(&graph, input))
+            .collect();
+        let mut interface = Interface {
+            inputs: Vec::new(),
+            outputs: Vec::new(),
+        };
+        for (index, input) in inputs.iter().enumerate() {
+            let turned = turned && !as_written[index];
+            let affine = fitted.input_affine(index).map(|affine| {
+                let [centring, rest] = affine.without_cancellation();
+                tflite::Affine {
+                    centre: centring.offset.iter().map(|offset| -offset).collect(),
+                    ..uncentred(&rest)
+                }
+            });
+            interface.inputs.push(port(input, turned, affine)?);
+        }
+        for output in &outputs {
+            let turned = turned && !as_written.contains(&true);
+            let affine = fitted.output_affine(&output.name).map(uncentred);
+            interface.outputs.push(port(output, turned, affine)?);
+        }
+        for state in &states {
+            for (ports, suffix) in [
+                (&mut interface.inputs, "_in"),
+                (&mut interface.outputs, "_out"),
+            ] {
+                ports.push(port(state, false, None)?);
+                ports.last_mut().expect("just added").name.push_str(suffix);
+            }
+        }
+        Ok(Self {
+            model,
+            fitted,
+            interface,
+            states: states.len(),
+            streaming: options.streaming,
+        })
+    }
+
+    pub fn lower(&self, rows: usize) -> Result<Graph> {
+        match self.streaming {
+            true => Ok(self.model.lower_streaming(rows)?.graph),
+            false => self.model.lower(Mode::Infer, rows),
+        }
+    }
+
+    pub fn metadata(&self) -> Result<Metadata> {
+        let Interface { inputs, outputs } = &self.interface;
+        let form = |port: &Port| {
+            let (name, shape) = (port.name.clone(), port.shape);
+            output_form(self.model, &model::Port { name, shape }, self.fitted)
+        };
+        let reading = Reading {
+            fitted: self.fitted.without_scaling().without_ids(),
+            ids_checksum: self.fitted.ids_checksum(),
+            inputs: inputs.iter().map(|x| (x.shape, x.channels_last)).collect(),
+            outputs: outputs.iter().map(form).collect(),
+        };
+        let stem = self.model.path.file_stem().unwrap_or_default();
+        let mut metadata = Metadata {
+            name: stem.to_string_lossy().into_owned(),
+            description: "The graph does all scaling that no input's description asks for."
+                .to_owned(),
+            inputs: (0..inputs.len())
+                .map(|index| self.input_metadata(index))
+                .collect(),
+            outputs: reading.outputs.iter().map(output_metadata).collect(),
+            own: Some(serde_json::to_string(&reading)?),
+            ..Metadata::default()
+        };
+        for (output, port) in metadata.outputs.iter_mut().zip(outputs) {
+            output.description += &port.describe_axes(Port::AXES);
+        }
+        for state in &mut metadata.outputs[self.model.outputs.len()..] {
+            state.description = "State, to pass to the next call.".to_owned();
+        }
+        Ok(metadata)
+    }
+
+    fn input_metadata(&self, index: usize) -> PortMetadata {
+        let port = &self.interface.inputs[index];
+        let [channels, height, width] = port.shape;
+        let description = match self.fitted.describe_input(index, port) {
+            _ if index >= self.model.inputs.len() => {
+                "State: zeros at first, then what the last call gave.".to_owned()
+            }
+            Some(description) => description,
+            None => format!(
+                "{channels}:{height}:{width} values, in the training data's own units.{}",
+                port.describe_axes(Port::AXES)
+            ),
+        };
+        let is_image = port.channels_last && self.holds_pictures() && height > 1;
+        let content = match channels {
+            1 | 3 if is_image => Content::Image {
+                colour: channels == 3,
+            },
+            _ => Content::Features,
+        };
+        PortMetadata {
+            name: port.name.clone(),
+            description,
+            content,
+            labels: Vec::new(),
+            // Google's image tasks insist on a normalization. Ours is in the graph, so this is none.
+            normalization: (content != Content::Features).then(|| [vec![0.0], vec![1.0]]),
+        }
+    }
+
+    fn holds_pictures(&self) -> bool {
+        let mut kinds = self.model.data.iter().map(|keys| keys.get::<&str>("type"));
+        kinds.any(|kind| matches!(kind, "dir" | "idx"))
+    }
+}
+
+fn uncentred(affine: &data::Affine) -> tflite::Affine {
+    tflite::Affine {
+        shape: affine.shape,
+        centre: vec![0.0],
+        scale: affine.scale.clone(),
+        offset: affine.offset.clone(),
+    }
+}
+
+fn port(port: &model::Port, channels_last: bool, affine: Option<tflite::Affine>) -> Result<Port> {
+    ensure!(
+        affine
+            .as_ref()
+            .is_none_or(|affine| affine.shape[1] <= port.shape[1]),
+        "`{}` is standardized differently at each time step, so it cannot be streamed",
+        port.name
+    );
+    Ok(Port {
+        name: port.name.clone(),
+        shape: port.shape,
+        channels_last,
+        affine,
+    })
+}
+
+fn output_metadata(form: &OutputForm) -> PortMetadata {
+    let (description, labels) = match &form.meaning {
+        Meaning::OneClassOf(classes) if classes.len() > form.size => {
+            let (negative, positive) = (&classes[0], &classes[1]);
+            let description = format!("The probability of {positive} rather than {negative}.");
+            (description, vec![positive.clone()])
+        }
+        Meaning::OneClassOf(classes) => ("A score for each class.".to_owned(), classes.clone()),
+        Meaning::Named(names) => ("A value for each label column.".to_owned(), names.clone()),
+        Meaning::Plain => (format!("{} values.", form.size), Vec::new()),
+    };
+    PortMetadata {
+        name: form.name.clone(),
+        description,
+        labels,
+        ..PortMetadata::default()
+    }
+}

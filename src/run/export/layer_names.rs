@@ -1,0 +1,45 @@
+//! Layers as `--keep-float` names them.
+
+use anyhow::{Result, bail};
+use wildmatch::WildMatch;
+
+use crate::diagnostic::did_you_mean;
+use crate::formats::tflite;
+
+/// A layer with an `activation` or `flatten` key is several layers by now, but one to the user.
+pub fn written_name(layer: &str) -> &str {
+    layer
+        .trim_end_matches("/activation_realized")
+        .trim_end_matches("/flatten_realized")
+}
+
+/// The option with these values, quoted if a shell needs that.
+pub fn as_option(lists: &[&str]) -> String {
+    let list = lists.join(",");
+    match list
+        .chars()
+        .all(|it| it.is_alphanumeric() || "_/.,:-".contains(it))
+    {
+        true => format!("--keep-float {list}"),
+        false => format!("--keep-float '{list}'"),
+    }
+}
+
+/// Tells whether one of these lists, of names and patterns between commas, holds a layer.
+pub fn matcher(lists: &[&str], float: &tflite::Model) -> Result<impl Fn(&str) -> bool + use<>> {
+    let layers = || float.operators.iter().map(|op| written_name(&op.layer));
+    let pattern = |name: &str| {
+        let pattern = WildMatch::new_case_insensitive(name.trim());
+        if layers().any(|layer| pattern.matches(layer)) {
+            return Ok(pattern);
+        }
+        let advice = match did_you_mean(name, layers()) {
+            Some(layer) => format!("did you mean `{layer}`?"),
+            None => "a batch norm or a ReLU is part of the layer before it".to_owned(),
+        };
+        bail!("--keep-float: the export has no layer `{name}`\nhelp: {advice}")
+    };
+    let names = lists.iter().flat_map(|list| list.split(','));
+    let patterns = names.map(pattern).collect::<Result<Vec<_>>>()?;
+    Ok(move |layer: &str| patterns.iter().any(|it| it.matches(written_name(layer))))
+}

@@ -1,0 +1,181 @@
+//! What every command is told: the model file, its weights, and what it may use.
+
+use std::cell::LazyCell;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use tracing::info;
+
+use super::keys::RUN_KEYS;
+use super::record::{Metadata, RunDirectory, WeightFiles, shapes_the_network};
+use crate::config::{Override, Remembered, read_sections};
+use crate::data;
+use crate::diagnostic::{Diagnostics, Input};
+use crate::engine;
+use crate::formats::Backbones;
+use crate::learner::Learner;
+use crate::model::{Extensions, Model};
+
+const MOST_THREADS: usize = 1024;
+
+/// What a model may use, and changes to its file.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Options {
+    /// As `--set`, in order.
+    pub overrides: Vec<Override>,
+    /// By default, one per core. Results do not depend on it.
+    pub threads: Option<usize>,
+    /// In bytes. It replaces the model file's `memory_limit`.
+    pub memory_limit: Option<u64>,
+    /// Of first weights, shuffling, augmentation and dropout; by default 0.
+    pub seed: Option<u64>,
+    /// For a program that does nothing else: the limit then holds for all that the process is measured
+    /// to take. The function is called to return the heap's free memory to the system.
+    pub whole_process: Option<fn()>,
+}
+
+impl Options {
+    pub(crate) fn learner(&self) -> Result<Learner> {
+        let mut learner = Learner::new(self.for_engine()?.threads)?;
+        learner.seed = self.seed.unwrap_or(0);
+        Ok(learner)
+    }
+
+    /// Without what a model's settings and data add.
+    pub(crate) fn for_engine(&self) -> Result<engine::Options> {
+        let cores = || std::thread::available_parallelism().map_or(1, usize::from);
+        let threads = self.threads.unwrap_or_else(|| cores().min(MOST_THREADS));
+        ensure!(
+            (1..=MOST_THREADS).contains(&threads),
+            "the threads are from 1 to {MOST_THREADS}, not {threads}"
+        );
+        let (memory_limit, whole_process) = (self.memory_limit, self.whole_process);
+        Ok(engine::Options {
+            threads,
+            memory_limit,
+            whole_process,
+            ..Default::default()
+        })
+    }
+}
+
+/// A model file, and where its weights are.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Job {
+    /// An INI file or, to predict with or to inspect, a `.tflite`.
+    pub model: PathBuf,
+    /// A `.safetensors` or `.bin` file. By default, the run directory's best.
+    pub weights: Option<PathBuf>,
+    /// Loaded over `weights`.
+    pub adapter: Option<PathBuf>,
+    /// The run directory. By default, `runs/` and the model file's stem.
+    pub out: Option<PathBuf>,
+    /// What it may use.
+    pub options: Options,
+}
+
+impl Job {
+    pub(crate) fn file(&self) -> ModelFile {
+        ModelFile::new(&self.model, &self.options)
+    }
+
+    pub(crate) fn given(&self) -> Option<WeightFiles<'_>> {
+        Some(WeightFiles {
+            base: self.weights.as_ref()?.into(),
+            adapter: self.adapter.as_deref(),
+        })
+    }
+
+    pub(crate) fn directory(&self) -> RunDirectory {
+        RunDirectory::new(self.out.as_deref(), &self.model)
+    }
+}
+
+pub const EXTENSIONS: Extensions = Extensions {
+    model_keys: RUN_KEYS,
+    data_section: data::parse_section,
+};
+
+/// A model file, which may have to be loaded again with what a checkpoint remembers.
+#[derive(Clone)]
+pub struct ModelFile {
+    pub path: PathBuf,
+    /// Stands in for the file.
+    pub text: Option<Vec<u8>>,
+    pub options: Options,
+    pub backbones: Arc<Backbones>,
+}
+
+impl ModelFile {
+    pub fn new(path: &Path, options: &Options) -> Self {
+        Self {
+            path: path.to_owned(),
+            text: None,
+            options: options.clone(),
+            backbones: Arc::default(),
+        }
+    }
+
+    fn input(&self) -> Input<'_> {
+        Input {
+            path: &self.path,
+            bytes: self.text.as_deref(),
+        }
+    }
+
+    /// The options' own overrides come after these.
+    pub fn load(&self, overrides: &[Override]) -> Result<Model> {
+        let overrides = [overrides, &self.options.overrides].concat();
+        let mut model = Model::load(
+            self.input(),
+            &overrides,
+            &EXTENSIONS,
+            self.backbones.clone(),
+        )?;
+        let limit = &mut model.settings.memory_limit;
+        *limit = self.options.memory_limit.or(*limit);
+        Ok(model)
+    }
+
+    /// Those overrides of a run that neither an edit nor this command has replaced.
+    pub fn recall<'a>(
+        &self,
+        remembered: impl Iterator<Item = &'a Remembered>,
+    ) -> Result<Vec<Override>> {
+        let file = read_sections(self.input(), &mut Diagnostics::default())?;
+        let recalled =
+            Vec::from_iter(remembered.filter_map(|it| it.recall(&file, &self.options.overrides)));
+        if !recalled.is_empty() {
+            info!(
+                "As in training: {}",
+                Vec::from_iter(recalled.iter().map(Override::to_string)).join(" ")
+            );
+        }
+        Ok(recalled)
+    }
+
+    /// The model to train, in which the weights of its starting checkpoint compute what they did.
+    pub fn load_to_train(&self, start: Option<&Metadata>, is_resumed: bool) -> Result<Model> {
+        let shapes = |recalled: Option<Override>| {
+            let weights = self.load(recalled.as_slice()).ok()?.weights;
+            Some(Vec::from_iter(weights.into_iter().map(|it| it.shape)))
+        };
+        let as_written = LazyCell::new(|| shapes(None));
+        // Where the file gives a layer another size, it asks for a new head.
+        let stays = |it: &&Remembered| {
+            shapes_the_network(&it.section, &it.key)
+                && (is_resumed || it.section == "model" || shapes(it.repeated()) == *as_written)
+        };
+        self.load(
+            &self.recall(
+                start
+                    .into_iter()
+                    .flat_map(Metadata::overrides)
+                    .filter(stays),
+            )?,
+        )
+    }
+}

@@ -1,0 +1,238 @@
+//! Measures a model on a labelled set.
+
+use anyhow::{Result, ensure};
+use serde_json::{Map, Value};
+
+use super::feed::Feed;
+use super::lowering::{Front, Lowering};
+use super::metrics::{Metric, OutputScores, Scorer, Target, Task};
+use super::pass::Pass;
+use crate::data::{Affine, Fitted, Set};
+use crate::engine::{Demand, Engine, Options, Readings, within_memory};
+use crate::layers::{Loss, Mode};
+use crate::learner::Learner;
+use crate::model::{Label, Model, Port};
+use crate::run::events::{Listener, Stage};
+
+#[derive(Clone, Debug)]
+pub struct Evaluation {
+    pub loss: f64,
+    pub samples: usize,
+    /// In the order of the labels.
+    pub outputs: Vec<OutputScores>,
+}
+
+impl Evaluation {
+    /// The metrics that apply, each from the first output that has it.
+    pub fn metrics(&self) -> impl Iterator<Item = (Metric, f64)> {
+        let first = |score: fn(&OutputScores) -> Option<f64>| self.outputs.iter().find_map(score);
+        Metric::ALL.into_iter().filter_map(move |metric| {
+            let value = match metric {
+                Metric::Loss => Some(self.loss),
+                Metric::Accuracy => first(|scores| scores.accuracy),
+                Metric::F1 => first(|scores| scores.f1),
+                Metric::Mae => first(|scores| scores.mae),
+                Metric::Rmse => first(|scores| scores.rmse),
+            };
+            Some((metric, value?))
+        })
+    }
+
+    /// Of the output that the accuracy comes from.
+    pub fn has_rare_class(&self) -> bool {
+        let scores = self.outputs.iter().find(|scores| scores.accuracy.is_some());
+        scores.is_some_and(|scores| scores.has_rare_class)
+    }
+
+    /// The metrics as JSON, with `prefix` before each name.
+    pub fn figures(&self, prefix: &str) -> Map<String, Value> {
+        let entry = |(metric, value): (Metric, f64)| (format!("{prefix}{metric}"), value.into());
+        self.metrics().map(entry).collect()
+    }
+}
+
+/// A set, and the program that measures a model on it.
+pub struct Evaluator {
+    pub feed: Feed,
+    /// Until it has run.
+    pub front: Option<Front>,
+    pub targets: Vec<Target>,
+    pass: Pass,
+}
+
+impl Evaluator {
+    /// For a command that runs no other program. It refuses what the memory has no room for.
+    pub fn alone(
+        engine: &dyn Engine,
+        model: &Model,
+        fitted: &Fitted,
+        set: &Set,
+        options: &Options,
+    ) -> Result<Self> {
+        let compile = |options: &_| {
+            Self::new(
+                engine,
+                model,
+                fitted,
+                set,
+                model.settings.batch_size,
+                false,
+                options,
+            )
+        };
+        within_memory(options, compile, Self::demands)
+    }
+
+    pub fn new(
+        engine: &dyn Engine,
+        model: &Model,
+        fitted: &Fitted,
+        set: &Set,
+        most_rows: usize,
+        may_cut: bool,
+        options: &Options,
+    ) -> Result<Self> {
+        require_loss(model)?;
+        let feed = Feed::new(set);
+        let lowering = Lowering::whole(engine, model, Mode::Eval, &feed.set.class_labels)
+            .cut(set.len(), may_cut)?;
+        Ok(Self {
+            front: lowering.front(set.len(), options)?,
+            pass: Pass::compile(
+                engine,
+                &|rows| lowering.rest(rows),
+                most_rows,
+                set.len(),
+                &model.weights,
+                options,
+            )?,
+            targets: targets(model, fitted, set)?,
+            feed,
+        })
+    }
+
+    pub fn demands(&self) -> Vec<Demand> {
+        let passes = [&self.pass]
+            .into_iter()
+            .chain(self.front.as_ref().map(|it| &it.0));
+        passes.flat_map(Pass::demands).collect()
+    }
+
+    /// Any `front` has been cached.
+    pub fn run(
+        &self,
+        model: &Model,
+        learner: &mut Learner,
+        listener: Listener,
+    ) -> Result<Evaluation> {
+        let mut scorers: Vec<_> = self.targets.iter().map(Scorer::new).collect();
+        let mut loss_sum = 0.0;
+        self.pass.run(
+            learner,
+            &self.feed,
+            Stage::Evaluating,
+            listener,
+            |samples, Readings { scoring, outputs }| {
+                loss_sum +=
+                    scoring.loss.map_or(0.0, |loss| f64::from(loss[0])) * samples.len() as f64;
+                for (scorer, target) in scorers.iter_mut().zip(&self.targets) {
+                    scorer.add(
+                        outputs[model.labels[target.label].output],
+                        scoring.labels[target.label],
+                    );
+                }
+                Ok(())
+            },
+        )?;
+        let samples = self.feed.set.len();
+        Ok(Evaluation {
+            loss: loss_sum / samples as f64,
+            samples,
+            outputs: scorers.into_iter().map(Scorer::finish).collect(),
+        })
+    }
+}
+
+pub fn require_loss(model: &Model) -> Result<()> {
+    ensure!(
+        !model.labels.is_empty(),
+        "{} has no loss\nhelp: add `loss = cross` or `loss = mse` to [Model]",
+        model.path.display()
+    );
+    Ok(())
+}
+
+/// What to measure of each output whose label means something.
+pub fn targets(model: &Model, fitted: &Fitted, set: &Set) -> Result<Vec<Target>> {
+    let mut targets = Vec::new();
+    for (label, Label { port, loss, .. }) in model.labels.iter().enumerate() {
+        let classes = fitted.classes(&port.name);
+        let names = classes
+            .or(fitted.value_names(&port.name))
+            .unwrap_or_default();
+        let (size, width) = (port.size(), port.shape[2]);
+        let task = match loss {
+            Loss::ConstantDerivative => continue,
+            Loss::CrossSoftmax | Loss::Kld | Loss::Centroid => Task::Classes { width },
+            _ if size == 1 && classes.is_some() => Task::Binary,
+            // NNTrainer's users often put `mse` or a sigmoid on one-hot labels.
+            _ if classes.is_some() || is_one_hot(model, set, label)? => Task::Classes { width },
+            Loss::CrossSigmoid if width == 1 => Task::Binary,
+            Loss::CrossSigmoid => Task::MultiLabel { width },
+            Loss::Mse | Loss::Mae | Loss::Huber => {
+                let units = units(port, fitted.output_affine(&port.name));
+                Task::Regression { units }
+            }
+        };
+        let (output, names) = (port.name.clone(), names.to_vec());
+        targets.push(Target {
+            label,
+            output,
+            task,
+            names,
+        });
+    }
+    Ok(targets)
+}
+
+/// Whether this label is, in every sample, one row with a single 1 among zeros.
+fn is_one_hot(model: &Model, set: &Set, label: usize) -> Result<bool> {
+    if !matches!(model.labels[label].port.shape, [1, 1, width] if width > 1) {
+        return Ok(false);
+    }
+    let ports = model
+        .inputs
+        .iter()
+        .chain(model.labels.iter().map(|label| &label.port));
+    let mut sample: Vec<_> = ports.map(|port| vec![0.0; port.size()]).collect();
+    let mut slots: Vec<_> = sample.iter_mut().map(Vec::as_mut_slice).collect();
+    let mut loader = set.in_order(1);
+    while loader.advance()?.is_some() {
+        loader.fill(0..1, &mut slots)?;
+        let values = slots[model.inputs.len() + label].iter();
+        if !values.filter(|&&value| value != 0.0).eq(&[1.0]) {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+/// The scale of each column, as a row that repeats through the output.
+fn units(port: &Port, affine: Option<&Affine>) -> Vec<f32> {
+    let [_, height, width] = port.shape;
+    match affine {
+        None => vec![1.0; width],
+        Some(affine) if affine.shape[2] == width && width > 1 => affine.scale.clone(),
+        Some(affine) => {
+            let run = if affine.shape[0] > affine.shape[1] {
+                height * width
+            } else {
+                width
+            };
+            let scales = affine.scale.iter();
+            scales
+                .flat_map(|&scale| std::iter::repeat_n(scale, run))
+                .collect()
+        }
+    }
+}

@@ -1,0 +1,44 @@
+//! What a model's settings and data ask of the engine.
+
+use std::io::{self, Write};
+
+use anyhow::Result;
+
+use crate::data::{self, Fitted};
+use crate::engine::{Options, held_bytes};
+use crate::model::Model;
+
+/// Reading or writing a checkpoint holds its text of what was fitted about so many times.
+const COPIES_OF_TEXT: u64 = 4;
+
+/// How the model's settings ask for it to be compiled. Call it once the data has been read.
+pub fn engine_options(model: &Model, fitted: &Fitted, base: Options) -> Result<Options> {
+    let settings = &model.settings;
+    let mut text = ByteCount(0);
+    serde_json::to_writer(&mut text, fitted)?;
+    let options = Options {
+        memory_limit: settings.memory_limit,
+        reuse_buffers: settings.memory_optimization,
+        swap_folder: settings.swap_folder.clone(),
+        half_activations: settings.half_activations,
+        ..base
+    };
+    let reserved_bytes = data::memory_bytes(model) + held_bytes(&options) + COPIES_OF_TEXT * text.0;
+    Ok(Options {
+        reserved_bytes,
+        ..options
+    })
+}
+
+struct ByteCount(u64);
+
+impl Write for ByteCount {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0 += bytes.len() as u64;
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

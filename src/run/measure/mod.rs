@@ -1,0 +1,15 @@
+//! Takes a model over a set with no weight changed, and scores what it gives.
+
+mod evaluate;
+mod feed;
+mod lowering;
+mod memory;
+mod metrics;
+mod pass;
+
+pub use evaluate::{Evaluation, Evaluator, require_loss, targets};
+pub use feed::Feed;
+pub use lowering::{Front, Lowering};
+pub use memory::engine_options;
+pub use metrics::{Metric, OutputScores, Scorer, Target, Task, largest};
+pub use pass::Pass;

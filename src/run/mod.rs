@@ -1,0 +1,38 @@
+//! Each command as a function: it emits events, gives a report, and prints nothing.
+
+mod destination;
+mod eval;
+mod events;
+mod export;
+mod init;
+mod inspect;
+mod job;
+mod keys;
+mod measure;
+mod predict;
+mod reading;
+mod record;
+mod reference;
+mod tflite_file;
+mod train;
+mod trained;
+mod wording;
+
+pub use destination::{check_destination, files_of};
+pub use eval::evaluate;
+pub use events::{Event, Stage};
+pub use export::{
+    Conversion, Export, Layout, Quantization, TfliteOptions, check_side_files, export,
+};
+pub use init::{InitOptions, init};
+pub use inspect::{inspect, stages};
+pub use job::{Job, ModelFile, Options};
+pub use measure::{Evaluator, Feed, Lowering, Metric, Pass, engine_options, require_loss};
+pub use predict::{PredictOptions, predict, predict_each, predicting_pass};
+pub use record::WeightFiles;
+pub use reference::reference;
+pub use train::{
+    Programs, Run, Settings, State, TrainOptions, balanced_weights, beside,
+    refuse_statistics_of_one_value, require_optimizer, train,
+};
+pub use wording::{Format, Report};

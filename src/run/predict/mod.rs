@@ -1,0 +1,158 @@
+//! `predict`: a trained model or a `.tflite` file, on new inputs.
+
+mod predictions;
+mod tflite;
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+
+use super::destination::check_destination;
+use super::events::{Listener, Stage};
+use super::job::Job;
+use super::measure::{Feed, Pass, engine_options};
+use super::reading::output_form;
+use super::tflite_file::is_tflite;
+use super::wording::Worded;
+use crate::data::{Fitted, Set};
+use crate::engine::{Engine, Options, within_memory};
+use crate::layers::Mode;
+use crate::learner::Learner;
+use crate::model::Model;
+
+/// What to predict from, and where the answers go.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct PredictOptions {
+    /// Tables, arrays, images, clips, or folders of images or clips.
+    pub inputs: Vec<PathBuf>,
+    /// For a `.tflite` that takes ids: the list that its export wrote.
+    pub ids: Option<PathBuf>,
+    /// Of the tables' text; by default, the training file's.
+    pub encoding: Option<String>,
+    /// A `.dat` or `.csv` file. Without it, each answer is an `Event::Prediction`.
+    pub output: Option<PathBuf>,
+}
+
+/// The report is of the file that was written, if one was.
+pub fn predict(job: &Job, wishes: &PredictOptions, listener: Listener) -> Result<Option<Worded>> {
+    let check_output = |model_files: &[PathBuf]| {
+        let sources = [model_files, &wishes.inputs, wishes.ids.as_slice()].concat();
+        wishes
+            .output
+            .as_ref()
+            .map_or(Ok(()), |path| check_destination(path, "-o", &sources))
+    };
+    let (mut learner, encoding) = (job.options.learner()?, wishes.encoding.as_deref());
+    let (pass, set, forms, fitted) = if is_tflite(&job.model) {
+        ensure!(
+            job.weights.is_none() && job.out.is_none(),
+            "a .tflite file holds its own weights; leave out --weights and --out"
+        );
+        check_output(std::slice::from_ref(&job.model))?;
+        let (pass, set, reading) = tflite::compile(
+            &*learner.engine,
+            job,
+            &wishes.inputs,
+            wishes.ids.as_deref(),
+            encoding,
+        )?;
+        (pass, set, reading.outputs, reading.fitted)
+    } else {
+        ensure!(
+            wishes.ids.is_none(),
+            "the weights hold their own ids; --ids is for a .tflite file"
+        );
+        let trained = job.open()?.frozen();
+        check_output(&trained.sources())?;
+        let (model, mut chosen) = trained.choose()?;
+        let mut fitted = std::mem::take(&mut chosen.metadata.fitted);
+        fitted.assume_sound(&model);
+        fitted.read_tables_in(encoding)?;
+        let set = Set::for_prediction(
+            model.settings.memory_limit,
+            &model.inputs,
+            &wishes.inputs,
+            &fitted,
+        );
+        let set = set.map_err(|error| chosen.first_cause(&model, error))?;
+        let options = engine_options(&model, &fitted, job.options.for_engine()?)?;
+        let pass = predicting_pass(&*learner.engine, &model, set.len(), &options)?;
+        chosen.load(&mut learner, &model)?;
+        let forms = model
+            .outputs
+            .iter()
+            .map(|port| output_form(&model, port, &fitted))
+            .collect();
+        (pass, set, forms, fitted)
+    };
+    let outputs = Vec::from_iter(forms.iter().map(|form| (&*form.name, form.size)));
+    predictions::deliver(
+        &forms,
+        wishes.output.as_deref(),
+        listener,
+        |listener, emit| {
+            predict_each(
+                &pass,
+                &mut learner,
+                &set,
+                &outputs,
+                &fitted,
+                listener,
+                |index, values| emit(&set.name(index)?, values),
+            )
+        },
+    )
+}
+
+/// It refuses what the memory has no room for.
+pub fn predicting_pass(
+    engine: &dyn Engine,
+    model: &Model,
+    samples: usize,
+    options: &Options,
+) -> Result<Pass> {
+    let (lower, rows) = (
+        |rows| model.lower(Mode::Infer, rows),
+        model.settings.batch_size,
+    );
+    within_memory(
+        options,
+        |options| Pass::compile(engine, &lower, rows, samples, &model.weights, options),
+        Pass::demands,
+    )
+}
+
+/// Gives `emit` each sample's index, and its values in their own units for each of the `outputs`,
+/// which are names and sizes.
+pub fn predict_each(
+    pass: &Pass,
+    learner: &mut Learner,
+    set: &Set,
+    outputs: &[(&str, usize)],
+    fitted: &Fitted,
+    listener: Listener,
+    mut emit: impl FnMut(usize, &[&[f32]]) -> Result<()>,
+) -> Result<()> {
+    let mut sample = Vec::from_iter(outputs.iter().map(|&(_, size)| vec![0.0; size]));
+    pass.run(
+        learner,
+        &Feed::new(set),
+        Stage::Predicting,
+        listener,
+        |samples, readings| {
+            for (row, index) in samples.enumerate() {
+                for ((values, batch), &(name, size)) in
+                    sample.iter_mut().zip(&readings.outputs).zip(outputs)
+                {
+                    values.copy_from_slice(&batch[row * size..][..size]);
+                    fitted
+                        .output_affine(name)
+                        .inspect(|units| units.apply(values));
+                }
+                emit(index, &Vec::from_iter(sample.iter().map(Vec::as_slice)))?;
+            }
+            Ok(())
+        },
+    )
+}

@@ -1,0 +1,242 @@
+//! Words predictions, or writes them to a `.dat` or `.csv` file, one sample at a time.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::io::Write;
+use std::path::Path;
+
+use anyhow::{Result, bail};
+use serde_json::{Map, Value, json};
+use tracing::{info, warn};
+
+use crate::diagnostic::write_atomically;
+use crate::run::events::{Event, Listener};
+use crate::run::measure::largest;
+use crate::run::reading::{Meaning, OutputForm};
+use crate::run::wording::{Report, Worded};
+
+const CLASSES_PRINTED: usize = 3;
+const VALUES_PRINTED: usize = 32;
+
+/// Takes a sample's name and its values for each output.
+pub type Emit<'a> = &'a mut dyn FnMut(&str, &[&[f32]]) -> Result<()>;
+
+/// Calls `predict`, and sends what it emits to `file`, or else to the listener.
+pub fn deliver(
+    forms: &[OutputForm],
+    file: Option<&Path>,
+    listener: Listener,
+    predict: impl FnOnce(Listener, Emit) -> Result<()>,
+) -> Result<Option<Worded>> {
+    let mut has_warned = false;
+    let predict = |listener: Listener, emit: Emit| {
+        predict(listener, &mut |sample, outputs| {
+            let mut values = outputs.iter().copied().flatten();
+            if !has_warned && let Some(value) = values.find(|value| !value.is_finite()) {
+                warn!("the model gives {value} for {sample}, and perhaps for later samples");
+                has_warned = true;
+            }
+            emit(sample, outputs)
+        })
+    };
+    let Some(path) = file else {
+        // The predictions show the progress themselves.
+        let emit: Emit = &mut |sample, outputs| {
+            listener(Event::Prediction(&Prediction {
+                forms,
+                sample,
+                outputs,
+            }))
+        };
+        return predict(&mut |_| Ok(()), emit).map(|()| None);
+    };
+    let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
+    let write_sample = match extension.to_str() {
+        Some("dat") => write_floats,
+        Some("csv") => write_csv_row,
+        _ => bail!(
+            "cannot write predictions to {}: the name must end in .dat or .csv",
+            path.display()
+        ),
+    };
+    let mut samples = 0;
+    write_atomically(path, |file| {
+        if extension == "csv" {
+            write_csv(file, csv_header(forms))?;
+        }
+        predict(listener, &mut |sample, outputs| {
+            samples += 1;
+            write_sample(file, forms, sample, outputs)
+        })
+    })?;
+    info!("Wrote {samples} predictions to {}", path.display());
+    let json = json!({"file": path.to_string_lossy(), "samples": samples});
+    Ok(Some(Worded {
+        text: String::new(),
+        json,
+    }))
+}
+
+struct Prediction<'a> {
+    forms: &'a [OutputForm],
+    sample: &'a str,
+    outputs: &'a [&'a [f32]],
+}
+
+impl fmt::Display for Prediction<'_> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&as_text(self.forms, self.sample, self.outputs))
+    }
+}
+
+impl Report for Prediction<'_> {
+    fn to_json(&self) -> String {
+        as_json(self.forms, self.sample, self.outputs).to_string()
+    }
+}
+
+fn class_probabilities<'a>(classes: &[String], values: &'a [f32]) -> Cow<'a, [f32]> {
+    match *values {
+        [second] if classes.len() == 2 => vec![1.0 - second, second].into(),
+        _ => values.into(),
+    }
+}
+
+fn as_text(forms: &[OutputForm], sample: &str, outputs: &[&[f32]]) -> String {
+    let describe = |(form, values): (&OutputForm, &&[f32])| {
+        let text = output_as_text(&form.meaning, values);
+        if forms.len() == 1 {
+            text
+        } else {
+            format!("{}: {text}", form.name)
+        }
+    };
+    let outputs: Vec<_> = forms.iter().zip(outputs).map(describe).collect();
+    format!("{sample}: {}", outputs.join("; "))
+}
+
+fn output_as_text(meaning: &Meaning, values: &[f32]) -> String {
+    let parts: Vec<String> = match meaning {
+        Meaning::OneClassOf(classes) => {
+            let probabilities = class_probabilities(classes, values);
+            let mut ranked: Vec<_> = classes.iter().zip(probabilities.iter()).collect();
+            ranked.sort_by(|a, b| b.1.total_cmp(a.1));
+            let likeliest = ranked.iter().take(CLASSES_PRINTED);
+            likeliest
+                .map(|(class, p)| format!("{class} ({p:.3})"))
+                .collect()
+        }
+        Meaning::Named(names) => {
+            let named = names.iter().zip(values);
+            named
+                .map(|(name, value)| format!("{name} = {value}"))
+                .collect()
+        }
+        Meaning::Plain => {
+            let shown = values.iter().take(VALUES_PRINTED).map(f32::to_string);
+            let rest = format!("... ({} values; -o or --json gives all)", values.len());
+            shown
+                .chain((values.len() > VALUES_PRINTED).then_some(rest))
+                .collect()
+        }
+    };
+    parts.join(", ")
+}
+
+/// With several outputs, each one's keys go under `outputs` and its name.
+fn as_json(forms: &[OutputForm], sample: &str, outputs: &[&[f32]]) -> Value {
+    let mut line = Map::from_iter([("input".to_owned(), sample.into())]);
+    if let ([form], [values]) = (forms, outputs) {
+        line.extend(output_as_json(&form.meaning, values));
+    } else {
+        let entry = |(form, values): (&OutputForm, &&[f32])| {
+            (form.name.clone(), output_as_json(&form.meaning, values))
+        };
+        line.insert(
+            "outputs".into(),
+            forms.iter().zip(outputs).map(entry).collect(),
+        );
+    }
+    line.into()
+}
+
+fn output_as_json(meaning: &Meaning, values: &[f32]) -> Map<String, Value> {
+    let by_name = |names: &[String], values: &[f32]| -> Value {
+        names.iter().cloned().zip(values.iter().copied()).collect()
+    };
+    let mut keys = Map::new();
+    match meaning {
+        Meaning::OneClassOf(classes) => {
+            let probabilities = class_probabilities(classes, values);
+            let likeliest = largest(&probabilities);
+            keys.insert("class".into(), classes[likeliest].as_str().into());
+            keys.insert("probability".into(), probabilities[likeliest].into());
+            keys.insert("probabilities".into(), by_name(classes, &probabilities));
+        }
+        Meaning::Named(names) => {
+            keys.insert("columns".into(), by_name(names, values));
+        }
+        Meaning::Plain => {}
+    }
+    keys.insert("values".into(), values.into());
+    keys
+}
+
+fn write_floats(file: &mut dyn Write, _: &[OutputForm], _: &str, outputs: &[&[f32]]) -> Result<()> {
+    for values in outputs {
+        file.write_all(bytemuck::cast_slice(values))?;
+    }
+    Ok(())
+}
+
+fn csv_header(forms: &[OutputForm]) -> Vec<String> {
+    let mut header = vec!["input".to_owned()];
+    for form in forms {
+        let prefix = if forms.len() == 1 {
+            String::new()
+        } else {
+            format!("{}.", form.name)
+        };
+        let prefixed = |name: &String| format!("{prefix}{name}");
+        match &form.meaning {
+            Meaning::OneClassOf(classes) => {
+                header.push(format!("{prefix}class"));
+                header.extend(classes.iter().map(prefixed));
+            }
+            Meaning::Named(names) => header.extend(names.iter().map(prefixed)),
+            Meaning::Plain => header.extend((0..form.size).map(|i| format!("{}_{i}", form.name))),
+        }
+    }
+    header
+}
+
+fn write_csv_row(
+    file: &mut dyn Write,
+    forms: &[OutputForm],
+    sample: &str,
+    outputs: &[&[f32]],
+) -> Result<()> {
+    let mut row = vec![sample.to_owned()];
+    for (form, values) in forms.iter().zip(outputs) {
+        if let Meaning::OneClassOf(classes) = &form.meaning {
+            let probabilities = class_probabilities(classes, values);
+            row.push(classes[largest(&probabilities)].clone());
+            row.extend(probabilities.iter().map(f32::to_string));
+        } else {
+            row.extend(values.iter().map(f32::to_string));
+        }
+    }
+    write_csv(file, row)
+}
+
+fn write_csv(file: &mut dyn Write, cells: Vec<String>) -> Result<()> {
+    let mut writer = csv::Writer::from_writer(Vec::new());
+    writer.write_record(cells.into_iter().map(without_formula))?;
+    Ok(file.write_all(&writer.into_inner()?)?)
+}
+
+/// A spreadsheet would run such a cell; the apostrophe keeps it text.
+fn without_formula(cell: String) -> String {
+    let runs = cell.starts_with(['=', '+', '-', '@', '\t', '\r']) && cell.parse::<f64>().is_err();
+    if runs { format!("'{cell}") } else { cell }
+}

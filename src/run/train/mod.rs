@@ -1,0 +1,314 @@
+//! `train`: from the checks before the first training step to the report after the last.
+
+mod epochs;
+mod outcome;
+mod profile;
+mod programs;
+#[cfg(feature = "reports")]
+mod report;
+mod settings;
+mod start;
+
+use anyhow::{Context, Result, bail};
+use tracing::{info, warn};
+
+use super::destination::{check_destination, files_of};
+use super::events::{Event, Listener};
+use super::job::Job;
+use super::measure::engine_options;
+use super::record::{LockedRun, Metadata, Origin, WeightFiles};
+use super::wording::{Worded, event_json};
+use crate::data::{Basis, Set, Sets, Split};
+use crate::diagnostic::{Failure, is_same_file};
+use crate::model::{ClassWeights, Model};
+use outcome::{Ending, Measured, Outcome};
+use settings::prepare_copies;
+use start::refuse_changes;
+
+pub use epochs::Run;
+pub use programs::{
+    Programs, beside, memory_use, refuse_statistics_of_one_value, require_optimizer,
+};
+pub use settings::Settings;
+pub use start::State;
+
+/// How far a run goes.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct TrainOptions {
+    /// Go on from the run directory's last checkpoint.
+    pub resume: bool,
+    /// Save and stop once the run has taken this many training steps in all.
+    pub max_steps: Option<u64>,
+    /// End with an `Event::Profile`.
+    pub profile: bool,
+}
+
+/// Trains the model, and writes the run directory. Nothing there changes until every check has passed.
+pub fn train(job: &Job, wishes: &TrainOptions, listener: Listener) -> Result<()> {
+    let mut model = open(job, wishes.resume)?;
+    require_optimizer(&model)?;
+    // A folder that exists is claimed before it is read; a new one is made only for a run that starts.
+    let (lock, last) = (|| job.directory().lock(), job.directory().last());
+    let claimed = job.directory().path.exists().then(lock).transpose()?;
+    let resumes = wishes.resume && last.exists();
+    if wishes.resume && !resumes {
+        warn!(
+            "there is no {} to resume from, so the run starts afresh",
+            last.display()
+        );
+    }
+    let (learner, files) = (job.options.learner()?, job.given());
+    let (mut state, sets) = if resumes {
+        let mut state = State::of_checkpoint(learner, &model, (&last).into(), job.options.seed)?;
+        let sets = Sets::open_on(
+            Basis::Same(std::mem::take(&mut state.metadata.fitted)),
+            &model,
+        );
+        let sets = sets.with_context(|| format!("cannot resume from {}", last.display()))?;
+        refuse_changes(&last, &state.recipe().changed_data(&sets))?;
+        (state, sets)
+    } else {
+        let sets = Sets::open_on(basis(files, &model)?, &model)?;
+        (State::new(learner, &model, files.map(|it| it.base))?, sets)
+    };
+    if model.settings.class_weights == ClassWeights::Balanced {
+        model.settings.class_weights = ClassWeights::Given(balanced_weights(&sets.train)?);
+    }
+    let options = engine_options(&model, &sets.fitted, job.options.for_engine()?)?;
+    let mut programs = Programs::compile(&*state.learner.engine, &model, &sets, &options)?;
+    let settings = Settings::read(&model, programs.validation.as_ref().map(|it| &*it.targets))?;
+    prepare_copies(&model)?;
+    let directory = claimed.map_or_else(lock, Ok)?;
+    start(&mut state, &model, files, &directory, resumes, listener)?;
+    describe_sets(&sets, model.settings.batch_size);
+    state.recipe().record_data(&sets);
+    state.metadata.fitted = sets.fitted;
+    if wishes.profile {
+        state.learner.engine.start_profile();
+    }
+    let run = Run {
+        model: &model,
+        state: &mut state,
+        programs: &mut programs,
+        settings: Settings {
+            max_steps: wishes.max_steps,
+            threads: options.threads,
+            ..settings
+        },
+        directory: Some(&directory),
+        unsaved: !last.exists(),
+        full_steps: 0,
+    };
+    complete(run, &directory, wishes.profile, listener)
+}
+
+fn open(job: &Job, resume: bool) -> Result<Model> {
+    let last = Some(job.directory().last()).filter(|last| resume && last.exists());
+    // A file that cannot be read is reported after the model's own mistakes.
+    let start = last.as_ref().or(job.weights.as_ref());
+    let metadata = start.and_then(|file| Metadata::read(file.into()).ok().flatten());
+    let model = job
+        .file()
+        .load_to_train(metadata.as_ref(), last.is_some())?;
+    let mut sources = files_of(&model);
+    sources.extend(job.adapter.clone());
+    for (key, copy) in [
+        ("`save_path`", &model.settings.save_path),
+        ("`save_best_path`", &model.settings.save_best_path),
+    ] {
+        copy.as_ref()
+            .map(|copy| check_destination(copy, key, &sources))
+            .transpose()?;
+    }
+    Ok(model)
+}
+
+/// What the starting weights expect of the data.
+fn basis(files: Option<WeightFiles>, model: &Model) -> Result<Basis> {
+    let Some((files, mut saved)) =
+        files.zip(files.map(WeightFiles::metadata).transpose()?.flatten())
+    else {
+        return Ok(Basis::Nothing);
+    };
+    saved.restore_ids(files.base, model)?;
+    Ok(Basis::Earlier(saved.fitted))
+}
+
+/// Gives the state its weights, and makes the directory this run's.
+fn start(
+    state: &mut State,
+    model: &Model,
+    files: Option<WeightFiles>,
+    directory: &LockedRun,
+    resumes: bool,
+    listener: Listener,
+) -> Result<()> {
+    let mut origin = Origin::new(model, files);
+    if resumes {
+        origin.pretrained =
+            Origin::read(&directory.path)?.map_or(origin.pretrained, |first| first.pretrained);
+        state.restore(model, (&directory.last()).into())?;
+        directory.keep_epochs(state.metadata.epoch)?;
+    } else {
+        match files {
+            None => state.initialize(model),
+            Some(files) => {
+                if let Some(report) = state.load(model, files, true)? {
+                    let (text, json) = (report.to_string(), event_json("pretrained", &report));
+                    listener(Event::Pretrained(&Worded { text, json }))?;
+                }
+            }
+        }
+        if let Some(folder) = directory.set_aside_earlier_run()? {
+            info!("Moved the earlier run to {}", folder.display());
+            origin.follow(&folder);
+        }
+    }
+    let mut copies = [&model.settings.save_path, &model.settings.save_best_path]
+        .into_iter()
+        .flatten();
+    if let Some(base) = origin.pretrained.first()
+        && copies.any(|copy| is_same_file(copy, base))
+    {
+        directory.keep_base(base)?;
+    }
+    origin.write(&directory.path)
+}
+
+fn complete(mut run: Run, directory: &LockedRun, profile: bool, listener: Listener) -> Result<()> {
+    let trained = run
+        .train(listener)
+        .or_else(|error| match Failure::is_interruption(&error) {
+            true => Ok(Ending::Interrupted),
+            false => Err(error),
+        });
+    let ending = match trained.and_then(|ending| run.save_last().map(|()| ending)) {
+        Ok(ending) => ending,
+        Err(error) => {
+            // Rewritten data is the cause of whatever went wrong in reading it.
+            run.programs.feed.set.check_unchanged()?;
+            let Some(Failure::Diverged(cause)) = error.downcast_ref() else {
+                return Err(error);
+            };
+            conclude(&mut run, directory, Ending::Diverged, listener)?;
+            let kept = match directory.last().exists() {
+                true => format!("the last good checkpoint is {}", directory.last().display()),
+                false => "nothing had been saved yet".to_owned(),
+            };
+            bail!(Failure::Diverged(format!(
+                "training diverged: {cause}; {kept}\n\
+                 help: lower the learning rate, scale the inputs, or set `clip_grad_by_norm` in [Model]"
+            )));
+        }
+    };
+    let steps = (profile && run.full_steps > 0).then(|| {
+        run.state
+            .learner
+            .engine
+            .profile(&run.programs.training[0].plan)
+    });
+    let outcome = conclude(&mut run, directory, ending, listener)?;
+    if let Some(steps) = steps {
+        listener(Event::Profile(&profile::worded(&steps, run.full_steps)))?;
+    }
+    let (summary, folder) = (outcome.summary(), directory.path.display());
+    if outcome.ending == Ending::Interrupted {
+        info!("{summary}. Saved in {folder}; --resume goes on from there.");
+        bail!(Failure::Interrupted);
+    }
+    listener(Event::Done(&outcome.worded()?))?;
+    info!("{summary}. The weights and report.html are in {folder}.");
+    Ok(())
+}
+
+fn conclude(
+    run: &mut Run,
+    directory: &LockedRun,
+    ending: Ending,
+    listener: Listener,
+) -> Result<Outcome> {
+    let (history, resume) = (directory.history()?, &run.state.resume);
+    let mut outcome = Outcome {
+        ending,
+        epochs: run.state.metadata.epoch,
+        steps: run.state.learner.steps,
+        last_record: history
+            .epochs
+            .last()
+            .or(resume.last_epoch.as_ref())
+            .cloned(),
+        best_epoch: resume.best.map(|best| best.epoch),
+        measured: None,
+    };
+    if matches!(ending, Ending::Finished | Ending::EarlyStopping) {
+        match measure(run, directory, listener) {
+            Err(error) if Failure::is_interruption(&error) => outcome.ending = Ending::Interrupted,
+            measured => outcome.measured = measured?,
+        }
+    }
+    #[cfg(feature = "reports")]
+    {
+        let html = report::render(run.model, run.state.learner.seed, &history, &outcome)?;
+        crate::diagnostic::write_atomically(&directory.report(), |file| {
+            Ok(file.write_all(html.as_bytes())?)
+        })?;
+    }
+    Ok(outcome)
+}
+
+/// Measures the best weights, which replace the run's own, on the test or validation set.
+fn measure(run: &mut Run, directory: &LockedRun, listener: Listener) -> Result<Option<Measured>> {
+    if run.programs.test.is_none() && run.programs.validation.is_some() {
+        run.cache_fronts(listener)?;
+    }
+    let (split, evaluator) = match (&run.programs.test, &run.programs.validation) {
+        (Some(test), _) => (Split::Test, test),
+        (None, Some(validation)) => (Split::Valid, validation),
+        (None, None) => return Ok(None),
+    };
+    let (
+        State {
+            learner,
+            metadata,
+            resume,
+        },
+        file,
+    ) = (&mut *run.state, directory.best());
+    let best = resume
+        .best
+        .filter(|best| best.epoch < metadata.epoch && file.exists());
+    if best.is_some() {
+        learner.load((&file).into(), &run.model.weights, Default::default())?;
+    }
+    let epoch = best.map_or(metadata.epoch, |best| best.epoch);
+    Ok(Some(Measured {
+        epoch,
+        split,
+        evaluation: evaluator.run(run.model, learner, listener)?,
+    }))
+}
+
+/// Each class that occurs gets the same total weight, and the mean over samples is 1.
+pub fn balanced_weights(set: &Set) -> Result<Vec<f32>> {
+    let counts = set.class_counts(0)?;
+    let present = counts.iter().filter(|&&count| count > 0).count();
+    let even_share = counts.iter().sum::<u64>() as f64 / present as f64;
+    let weight = |&count: &u64| (even_share / count.max(1) as f64) as f32;
+    Ok(counts.iter().map(weight).collect())
+}
+
+fn describe_sets(sets: &Sets, batch: usize) {
+    let mut text = format!("Training on {} samples", sets.train.len());
+    let dropped = sets
+        .train
+        .len()
+        .saturating_sub(sets.train.training_batches(batch) * batch);
+    if dropped > 0 {
+        text += &format!(" (each epoch leaves out the {dropped} that do not fill a batch)");
+    }
+    match &sets.valid {
+        Some(valid) => info!("{text}, validating on {}", valid.len()),
+        None => info!("{text}"),
+    }
+}
