@@ -58,7 +58,7 @@ impl Trainer {
                 let spec = model.weights.get(index)?;
                 return Some(Tensor {
                     name: spec.name.clone(),
-                    shape: spec.file_shape.clone(),
+                    shape: spec.file.shape.clone(),
                     ..Tensor::default()
                 });
             }

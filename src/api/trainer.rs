@@ -150,7 +150,7 @@ impl Trainer {
             .filter(|spec| needs_training(spec) && fresh.contains(&spec.name))
         {
             (new.is_trained, state.metadata.untrained) = (false, true);
-            if spec.in_head {
+            if spec.pretrained.in_head {
                 state.metadata.fitted.forget_outputs();
             }
         }

@@ -1,56 +1,8 @@
-//! Keys declared once. One table gives parsing, suggestions, the reference and `export --ini`.
+//! A section whose values have been checked against its keys.
 
-use super::{FromValue, Kind, Section, Value};
+use super::key::{Key, Property, Table, Unset};
+use super::{FromValue, Section, Value};
 use crate::diagnostic::{Diagnostic, Diagnostics, Span};
-
-#[derive(Clone, Copy, Debug)]
-pub struct Property {
-    pub name: &'static str,
-    pub kind: Kind,
-    pub unset: Unset,
-    pub help: &'static str,
-    /// NNTrainer lacks this key.
-    pub added: bool,
-}
-
-/// What leaving a key out means.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Unset {
-    Required,
-    Optional,
-    Default(&'static str),
-}
-
-pub type Table = &'static [Property];
-
-impl Property {
-    /// An optional key.
-    pub const fn new(name: &'static str, kind: Kind, help: &'static str) -> Self {
-        let unset = Unset::Optional;
-        Self {
-            name,
-            kind,
-            unset,
-            help,
-            added: false,
-        }
-    }
-
-    pub const fn added(mut self) -> Self {
-        self.added = true;
-        self
-    }
-
-    pub const fn required(mut self) -> Self {
-        self.unset = Unset::Required;
-        self
-    }
-
-    pub const fn default(mut self, value: &'static str) -> Self {
-        self.unset = Unset::Default(value);
-        self
-    }
-}
 
 #[derive(Clone, Debug)]
 struct Setting {
@@ -125,45 +77,45 @@ impl Properties {
         }
     }
 
-    fn find(&self, key: &str) -> Option<&Setting> {
+    fn find(&self, key: &Property) -> Option<&Setting> {
         self.settings
             .iter()
-            .find(|setting| setting.property.name == key)
+            .find(|setting| setting.property.name == key.name)
     }
 
-    /// The value, as the Rust type that its `Kind` names. A key that may be unset, or that this
-    /// section's tables lack, is read as an `Option`. Any other type is a bug, and panics.
-    pub fn get<'a, T: FromValue<'a>>(&'a self, key: &str) -> T {
-        let value = match self.find(key) {
-            Some(setting) => T::from_value(&setting.value),
-            None => T::when_unset(),
-        };
-        value.unwrap_or_else(|| panic!("`{key}` is not declared with the type it is read as"))
+    /// A key that this section's tables lack is unset. If its type has no room for that, use `try_get`.
+    pub fn get<'a, T: FromValue<'a>>(&'a self, key: &Key<T>) -> T {
+        let value = self.try_get(key).or_else(T::when_unset);
+        value.unwrap_or_else(|| panic!("[{}] does not take `{key}` as this type", self.name))
+    }
+
+    pub fn try_get<'a, T: FromValue<'a>>(&'a self, key: &Key<T>) -> Option<T> {
+        T::from_value(&self.find(key)?.value)
     }
 
     /// Whether the user wrote this key.
-    pub fn is_set(&self, key: &str) -> bool {
+    pub fn is_set(&self, key: &Property) -> bool {
         self.find(key).is_some_and(|setting| setting.span.is_some())
     }
 
     /// Where the key's value is written, else the section's header.
-    pub fn span_of(&self, key: &str) -> &Span {
+    pub fn span_of(&self, key: &Property) -> &Span {
         let written = self.find(key).and_then(|setting| setting.span.as_ref());
         written.unwrap_or(&self.span)
     }
 
     /// An error at the key's line.
-    pub fn error(&self, key: &str, message: impl Into<String>) -> Diagnostic {
+    pub fn error(&self, key: &Property, message: impl Into<String>) -> Diagnostic {
         Diagnostic::new(self.span_of(key), message)
     }
 
     /// Every key that has a value, defaults included, in the order declared.
-    pub fn iter(&self) -> impl Iterator<Item = (&'static str, &Value)> {
-        self.settings.iter().map(|s| (s.property.name, &s.value))
+    pub fn iter(&self) -> impl Iterator<Item = (&'static Property, &Value)> {
+        self.settings.iter().map(|s| (s.property, &s.value))
     }
 
     /// Whether this is the default of a key that NNTrainer lacks.
-    pub fn is_added_default(&self, key: &str) -> bool {
+    pub fn is_added_default(&self, key: &Property) -> bool {
         self.find(key)
             .is_some_and(|s| s.property.added && s.span.is_none())
     }
@@ -184,7 +136,7 @@ impl Properties {
     }
 
     /// Takes on the values of those of `keys` that are written in `other`.
-    pub fn inherit(&mut self, other: &Self, keys: &[&str]) {
+    pub fn inherit(&mut self, other: &Self, keys: &[&Property]) {
         for setting in keys.iter().filter_map(|key| other.find(key)) {
             if let Some(span) = &setting.span {
                 self.set(setting.property, setting.value.clone(), span);

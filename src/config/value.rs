@@ -10,15 +10,14 @@ const LARGEST_INTEGER: usize = i32::MAX as usize;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
-    /// Read as `bool`.
     Bool,
-    /// A whole number from 0. Read as `usize`, like the next two.
+    /// A whole number from 0.
     Count,
     /// A whole number from 1.
     Positive,
     /// A whole number in this inclusive range.
     Between(usize, usize),
-    /// Any finite number. Read as `f32` or `f64`, like the next four.
+    /// Any finite number.
     Number,
     NonNegative,
     AboveZero,
@@ -26,19 +25,19 @@ pub enum Kind {
     Fraction,
     /// From 0 to 1.
     Probability,
-    /// Kept as written. Read as `&str` or `String`.
+    /// Kept as written.
     Text,
-    /// One of these words, in any letter case. Read as `&str`, spelt as listed.
+    /// One of these words, in any letter case. It is read as listed.
     Choice(&'static [&'static str]),
-    /// Relative to the file that holds it. Read as `&Path` or `PathBuf`.
+    /// Relative to the file that holds it.
     Path,
     /// A `Path` that is also looked for in the working directory, as NNTrainer does for data.
     DataPath,
-    /// A number of bytes, such as `150MB`. Read as `u64`.
+    /// A number of bytes, such as `150MB`.
     Bytes,
-    /// `h,w`, or one number for both. Read as `[usize; 2]`.
+    /// `h,w`, or one number for both.
     Pair,
-    /// `C:H:W`, right-aligned, after an optional batch size. Read as `[usize; 3]`.
+    /// `C:H:W`, right-aligned, after an optional batch size.
     Shape,
     /// `layer` or `layer(index)`.
     Connection,
@@ -67,6 +66,25 @@ pub struct Connection {
 }
 
 impl Kind {
+    /// Kinds of one form are read as the same Rust types; see `FromValue::FORM`.
+    pub const fn form(self) -> u8 {
+        match self {
+            Kind::Bool => b'b',
+            Kind::Count | Kind::Positive | Kind::Between(..) | Kind::Bytes => b'i',
+            Kind::Number
+            | Kind::NonNegative
+            | Kind::AboveZero
+            | Kind::Fraction
+            | Kind::Probability => b'f',
+            Kind::Text | Kind::Choice(_) => b't',
+            Kind::Path | Kind::DataPath => b'p',
+            Kind::Pair => b'w',
+            Kind::Shape => b's',
+            Kind::Connection => b'c',
+            Kind::List(item) => item.form().to_ascii_uppercase(),
+        }
+    }
+
     pub fn parse(self, text: &str, span: &Span) -> Result<Value, Diagnostic> {
         if let Kind::List(item) = self {
             let items = text.split(',').map(|part| item.parse(part.trim(), span));
@@ -248,6 +266,9 @@ impl fmt::Display for Value {
 
 /// A Rust type that a property can be read as. `Option<T>` is for keys that may be unset.
 pub trait FromValue<'a>: Sized {
+    const FORM: u8;
+    const MAY_BE_UNSET: bool = false;
+
     fn from_value(value: &'a Value) -> Option<Self>;
 
     fn when_unset() -> Option<Self> {
@@ -256,8 +277,10 @@ pub trait FromValue<'a>: Sized {
 }
 
 macro_rules! from_value {
-    ($type:ty, $pattern:pat => $result:expr) => {
+    ($type:ty, $kind:ident, $pattern:pat => $result:expr) => {
         impl<'a> FromValue<'a> for $type {
+            const FORM: u8 = Kind::$kind.form();
+
             fn from_value(value: &'a Value) -> Option<Self> {
                 match value {
                     $pattern => $result,
@@ -268,20 +291,21 @@ macro_rules! from_value {
     };
 }
 
-from_value!(bool, Value::Bool(value) => Some(*value));
-from_value!(u64, Value::Integer(value) => Some(*value));
-from_value!(usize, Value::Integer(value) => usize::try_from(*value).ok());
-from_value!(f64, Value::Number(value) => Some(*value));
-from_value!(f32, Value::Number(value) => Some(*value as f32));
-from_value!(&'a str, Value::Text(text) => Some(text));
-from_value!(String, Value::Text(text) => Some(text.clone()));
-from_value!(&'a Path, Value::Path(path) => Some(path));
-from_value!(PathBuf, Value::Path(path) => Some(path.clone()));
-from_value!([usize; 2], list @ Value::List(_) => Vec::from_value(list)?.try_into().ok());
-from_value!([usize; 3], Value::Shape(shape) => Some(*shape));
-from_value!(Connection, Value::Connection(connection) => Some(connection.clone()));
+from_value!(bool, Bool, Value::Bool(value) => Some(*value));
+from_value!(u64, Bytes, Value::Integer(value) => Some(*value));
+from_value!(usize, Count, Value::Integer(value) => usize::try_from(*value).ok());
+from_value!(f64, Number, Value::Number(value) => Some(*value));
+from_value!(f32, Number, Value::Number(value) => Some(*value as f32));
+from_value!(&'a str, Text, Value::Text(text) => Some(text));
+from_value!(&'a Path, Path, Value::Path(path) => Some(path));
+from_value!([usize; 2], Pair, list @ Value::List(_) => Vec::from_value(list)?.try_into().ok());
+from_value!([usize; 3], Shape, Value::Shape(shape) => Some(*shape));
+from_value!(Connection, Connection, Value::Connection(connection) => Some(connection.clone()));
 
 impl<'a, T: FromValue<'a>> FromValue<'a> for Vec<T> {
+    const FORM: u8 = T::FORM.to_ascii_uppercase();
+    const MAY_BE_UNSET: bool = true;
+
     fn from_value(value: &'a Value) -> Option<Self> {
         match value {
             Value::List(items) => items.iter().map(T::from_value).collect(),
@@ -295,6 +319,9 @@ impl<'a, T: FromValue<'a>> FromValue<'a> for Vec<T> {
 }
 
 impl<'a, T: FromValue<'a>> FromValue<'a> for Option<T> {
+    const FORM: u8 = T::FORM;
+    const MAY_BE_UNSET: bool = true;
+
     fn from_value(value: &'a Value) -> Option<Self> {
         T::from_value(value).map(Some)
     }

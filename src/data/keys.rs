@@ -1,244 +1,150 @@
 //! The keys of `[train_set]`, `[valid_set]` and `[test_set]`.
 
-use crate::config::{Kind, Properties, Property, Section, Table};
+use crate::config::{FilePath, Key, Properties, Property, Section, Word, keys};
 use crate::diagnostic::{Diagnostic, Diagnostics};
 
 const TYPES: &[&str] = &["file", "csv", "dir", "idx", "npy", "random"];
-const NAMES: Kind = Kind::List(&Kind::Text);
-const PATH: Property = Property::new("path", Kind::DataPath, "Where the data is.").required();
 
-const EVERY_SET: Table = &[
-    Property::new("type", Kind::Choice(TYPES), "The form of the data.").required(),
-    Property::new("shuffle", Kind::Bool, "Train in a new order each epoch.").default("true"),
-    Property::new(
-        "drop_last",
-        Kind::Bool,
-        "Skip an epoch's last, partial batch.",
-    )
-    .default("true"),
-    Property::new("buffer_size", Kind::Positive, "Batches to read ahead.").default("1"),
-    Property::new("scale", Kind::Number, "Multiplies the inputs."),
-    Property::new(
-        "mean",
-        Kind::List(&Kind::Number),
-        "Subtracted after `scale`; one, or one per channel.",
-    ),
-    Property::new(
-        "std",
-        Kind::List(&Kind::AboveZero),
-        "Divides after `mean`; one, or one per channel.",
-    ),
-    Property::new(
-        "standardize",
-        Kind::Bool,
-        "Give each column or channel mean 0 and deviation 1.",
-    ),
-    Property::new(
-        "standardize_labels",
-        Kind::Bool,
-        "Do the same to the labels of a regression.",
-    ),
-];
+keys! { pub EVERY_SET:
+    /// The form of the data.
+    r#type: Word = Choice(TYPES), required;
+    /// Train in a new order each epoch.
+    shuffle: bool = Bool, default("true");
+    /// Skip an epoch's last, partial batch.
+    drop_last: bool = Bool, default("true");
+    /// Batches to read ahead.
+    buffer_size: usize = Positive, default("1");
+    /// Multiplies the inputs.
+    scale: Option<f64> = Number;
+    /// Subtracted after `scale`; one, or one per channel.
+    mean: Vec<f64> = List(&Number);
+    /// Divides after `mean`; one, or one per channel.
+    std: Vec<f64> = List(&AboveZero);
+    /// Give each column or channel mean 0 and deviation 1.
+    standardize: Option<bool> = Bool;
+    /// Do the same to the labels of a regression.
+    standardize_labels: Option<bool> = Bool;
+}
 
-const TRAINING_SET: Table = &[
-    Property::new(
-        "validation_split",
-        Kind::Fraction,
-        "The share of samples held out for validation.",
-    ),
-    Property::new(
-        "stratify",
-        Kind::Bool,
-        "Hold out the same share of each class.",
-    )
-    .default("true"),
-    Property::new(
-        "split_seed",
-        Kind::Count,
-        "Picks the samples that are held out.",
-    )
-    .default("0"),
-    Property::new(
-        "flip",
-        Kind::Choice(&["none", "horizontal", "vertical", "both"]),
-        "Mirror half of the samples.",
-    ),
-    Property::new(
-        "shift",
-        Kind::List(&Kind::Count),
-        "Move samples by up to this many rows, columns.",
-    ),
-    Property::new(
-        "crop",
-        Kind::AboveZero,
-        "Zoom into a part, at least this share of each side.",
-    ),
-];
+keys! { pub TRAINING_SET:
+    /// The share of samples held out for validation.
+    validation_split: Option<f64> = Fraction;
+    /// Hold out the same share of each class.
+    stratify: bool = Bool, default("true");
+    /// Picks the samples that are held out.
+    split_seed: u64 = Count, default("0");
+    /// Mirror half of the samples.
+    flip: Option<Word> = Choice(&["none", "horizontal", "vertical", "both"]);
+    /// Move samples by up to this many rows, columns.
+    shift: Vec<usize> = List(&Count);
+    /// Zoom into a part, at least this share of each side.
+    crop: Option<f32> = AboveZero;
+}
 
-const FILE: Table = &[
-    PATH,
-    Property::new(
-        "ignore_trailing_bytes",
-        Kind::Bool,
-        "Allow a last, incomplete sample.",
-    )
-    .default("false"),
-];
+keys! { pub FILE:
+    /// Where the data is.
+    path: FilePath = DataPath, required;
+    /// Allow a last, incomplete sample.
+    ignore_trailing_bytes: bool = Bool, default("false");
+}
 
-const ARRAYS: Table = &[
-    PATH,
-    Property::new(
-        "label_path",
-        Kind::DataPath,
-        "The labels: class numbers, or values.",
-    ),
-];
+keys! { pub ARRAYS:
+    use FILE.path.property;
+    /// The labels: class numbers, or values.
+    label_path: Option<FilePath> = DataPath;
+}
 
-const CSV: Table = &[
-    PATH,
-    Property::new("label", NAMES, "The columns to predict."),
-    Property::new(
-        "columns",
-        NAMES,
-        "The input columns, in order; by default all others.",
-    ),
-    Property::new("ignore", NAMES, "Columns to leave out."),
-    Property::new(
-        "categories",
-        NAMES,
-        "Columns to encode one-hot even if they hold numbers.",
-    ),
-    Property::new(
-        "ids",
-        NAMES,
-        "Columns to encode as ids for an embedding layer.",
-    ),
-    Property::new(
-        "missing",
-        Kind::Choice(&["error", "drop", "fill"]),
-        "What to do about a missing cell.",
-    ),
-    Property::new(
-        "missing_values",
-        Kind::Text,
-        "Further values that stand for a missing cell, such as -200.",
-    ),
-    Property::new(
-        "not_missing",
-        Kind::Text,
-        "Values such as NA that never stand for a missing cell.",
-    ),
-    Property::new(
-        "match_case",
-        NAMES,
-        "Columns in which letter case tells categories apart.",
-    ),
-    Property::new(
-        "recording",
-        NAMES,
-        "Columns whose change starts a new recording.",
-    ),
-    Property::new("window", Kind::Positive, "Rows in each sample."),
-    Property::new(
-        "hop",
-        Kind::Positive,
-        "Rows from one window to the next; by default `window`.",
-    ),
-    Property::new(
-        "pad",
-        Kind::Choice(&["before", "after"]),
-        "Where a short recording is padded.",
-    ),
-    Property::new(
-        "group",
-        Kind::Text,
-        "A column whose values are never on both sides of the split.",
-    ),
-    Property::new(
-        "time",
-        NAMES,
-        "The column that orders a log, or its date and its time of day.",
-    ),
-    Property::new(
-        "ordered",
-        Kind::Bool,
-        "Whether the rows are a log, in the order of time.",
-    ),
-    Property::new(
-        "validation_groups",
-        NAMES,
-        "The values of `group` to hold out.",
-    ),
-    Property::new(
-        "encoding",
-        Kind::Text,
-        "How the text is encoded, such as windows-1252; by default UTF-8.",
-    ),
-    Property::new(
-        "delimiter",
-        Kind::Choice(&["comma", "semicolon", "tab", "pipe", "space"]),
-        "What separates cells; by default detected.",
-    ),
-    Property::new(
-        "decimal",
-        Kind::Choice(&["point", "comma"]),
-        "The decimal mark; by default detected.",
-    ),
-    Property::new(
-        "header",
-        Kind::Bool,
-        "Whether a row names the columns; by default detected.",
-    ),
-];
+keys! { pub CSV:
+    use FILE.path.property;
+    /// The columns to predict.
+    label: Vec<Word> = List(&Text);
+    /// The input columns, in order; by default all others.
+    columns: Vec<Word> = List(&Text);
+    /// Columns to leave out.
+    ignore: Vec<Word> = List(&Text);
+    /// Columns to encode one-hot even if they hold numbers.
+    categories: Vec<Word> = List(&Text);
+    /// Columns to encode as ids for an embedding layer.
+    ids: Vec<Word> = List(&Text);
+    /// What to do about a missing cell.
+    missing: Option<Word> = Choice(&["error", "drop", "fill"]);
+    /// Further values that stand for a missing cell, such as -200.
+    missing_values: Option<Word> = Text;
+    /// Values such as NA that never stand for a missing cell.
+    not_missing: Option<Word> = Text;
+    /// Columns in which letter case tells categories apart.
+    match_case: Vec<Word> = List(&Text);
+    /// Columns whose change starts a new recording.
+    recording: Vec<Word> = List(&Text);
+    /// Rows in each sample.
+    window: Option<usize> = Positive;
+    /// Rows from one window to the next; by default `window`.
+    hop: Option<usize> = Positive;
+    /// Where a short recording is padded.
+    pad: Option<Word> = Choice(&["before", "after"]);
+    /// A column whose values are never on both sides of the split.
+    group: Option<Word> = Text;
+    /// The column that orders a log, or its date and its time of day.
+    time: Vec<Word> = List(&Text);
+    /// Whether the rows are a log, in the order of time.
+    ordered: Option<bool> = Bool;
+    /// The values of `group` to hold out.
+    validation_groups: Vec<Word> = List(&Text);
+    /// How the text is encoded, such as windows-1252; by default UTF-8.
+    encoding: Option<Word> = Text;
+    /// What separates cells; by default detected.
+    delimiter: Option<Word> = Choice(&["comma", "semicolon", "tab", "pipe", "space"]);
+    /// The decimal mark; by default detected.
+    decimal: Option<Word> = Choice(&["point", "comma"]);
+    /// Whether a row names the columns; by default detected.
+    header: Option<bool> = Bool;
+}
 
-const DIR: Table = &[
-    PATH,
-    Property::new(
-        "resize",
-        Kind::Choice(&["stretch", "crop"]),
-        "How an image of other proportions is fitted.",
-    ),
-    Property::new(
-        "sample_rate",
-        Kind::Between(100, 384_000),
-        "Clips are resampled to this many Hz.",
-    ),
-];
+keys! { pub DIR:
+    use FILE.path.property;
+    /// How an image of other proportions is fitted.
+    resize: Option<Word> = Choice(&["stretch", "crop"]);
+    /// Clips are resampled to this many Hz.
+    sample_rate: Option<usize> = Between(100, 384_000);
+}
 
-const RANDOM: Table = &[
-    Property::new("min", Kind::Number, "The least input value.").default("0"),
-    Property::new("max", Kind::Number, "Input values stay below this.").default("1"),
-    Property::new("num_samples", Kind::Positive, "The size of the set.").default("512"),
-];
+keys! { pub RANDOM:
+    /// The least input value.
+    min: f32 = Number, default("0");
+    /// Input values stay below this.
+    max: f32 = Number, default("1");
+    /// The size of the set.
+    num_samples: usize = Positive, default("512");
+}
 
 /// What these keys say is fitted once, on the training set, and holds for the other sets too.
-pub const FITTED_KEYS: &[&str] = &[
-    "standardize",
-    "standardize_labels",
-    "columns",
-    "ignore",
-    "categories",
-    "ids",
-    "match_case",
-    "recording",
-    "window",
-    "pad",
-    "resize",
-    "sample_rate",
+pub const FITTED_KEYS: &[&Property] = &[
+    &EVERY_SET.standardize.property,
+    &EVERY_SET.standardize_labels.property,
+    &CSV.columns.property,
+    &CSV.ignore.property,
+    &CSV.categories.property,
+    &CSV.ids.property,
+    &CSV.match_case.property,
+    &CSV.recording.property,
+    &CSV.window.property,
+    &CSV.pad.property,
+    &DIR.resize.property,
+    &DIR.sample_rate.property,
 ];
 
 /// Checks a data section against the keys that its `type` takes.
 pub fn parse_section(section: &Section, errors: &mut Diagnostics) -> Option<Properties> {
     let mut section = section.clone();
     let kind = section.get("type").map(|entry| entry.value.to_lowercase());
-    let mut tables = vec![EVERY_SET];
+    let mut tables = vec![EVERY_SET.table];
     match kind.as_deref() {
-        Some("file") => tables.push(FILE),
-        Some("idx" | "npy") => tables.push(ARRAYS),
-        Some("csv") => tables.push(CSV),
-        Some("random") => tables.push(RANDOM),
+        Some("file") => tables.push(FILE.table),
+        Some("idx" | "npy") => tables.push(ARRAYS.table),
+        Some("csv") => tables.push(CSV.table),
+        Some("random") => tables.push(RANDOM.table),
         Some("dir") => {
-            tables.push(DIR);
+            tables.push(DIR.table);
             // NNTrainer's name for it.
             if section.get("path").is_none()
                 && let Some(mut entry) = section.remove("dir_path")
@@ -251,7 +157,7 @@ pub fn parse_section(section: &Section, errors: &mut Diagnostics) -> Option<Prop
         _ => section.entries.retain(|entry| entry.key == "type"),
     }
     if section.name == "train_set" {
-        tables.push(TRAINING_SET);
+        tables.push(TRAINING_SET.table);
     }
     let keys = Properties::parse(&section, &tables, errors)?;
     let conflicts = conflicts(&keys);
@@ -262,72 +168,77 @@ pub fn parse_section(section: &Section, errors: &mut Diagnostics) -> Option<Prop
 
 fn conflicts(keys: &Properties) -> Vec<Diagnostic> {
     let mut errors = Vec::new();
-    let mut refuse = |key, condition: bool, message: &str| {
+    let mut refuse = |key: &Property, condition: bool, message: &str| {
         if keys.is_set(key) && condition {
             errors.push(keys.error(key, format!("`{key}` {message}")));
         }
     };
-    let number = |key| keys.get::<Option<f32>>(key);
-    let splits = keys.is_set("validation_split") || keys.is_set("validation_groups");
-    for key in ["mean", "std"] {
+    let (has_share, trains) = (
+        keys.is_set(TRAINING_SET.validation_split),
+        keys.name == "train_set",
+    );
+    for key in [EVERY_SET.mean, EVERY_SET.std] {
         refuse(
             key,
-            is_on(keys, "standardize"),
+            is_on(keys, EVERY_SET.standardize),
             "has no effect beside `standardize`",
         );
     }
-    for key in ["stratify", "split_seed"] {
-        refuse(key, !splits, "needs `validation_split`");
-    }
-    refuse("scale", number("scale") == Some(0.0), "must not be 0");
+    let splits = has_share || keys.is_set(CSV.validation_groups);
+    refuse(TRAINING_SET.stratify, !splits, "needs `validation_split`");
+    refuse(TRAINING_SET.split_seed, !splits, "needs `validation_split`");
+    let is_zero = keys.get(EVERY_SET.scale).is_some_and(|it| it as f32 == 0.0);
+    refuse(EVERY_SET.scale, is_zero, "must not be 0");
+    let (crop, shifts) = (
+        keys.get(TRAINING_SET.crop),
+        keys.get(TRAINING_SET.shift).len(),
+    );
     refuse(
-        "crop",
-        number("crop") > Some(1.0),
+        TRAINING_SET.crop,
+        crop > Some(1.0),
         "is a share, so at most 1",
     );
-    let shifts = keys.get::<Vec<usize>>("shift").len();
     refuse(
-        "shift",
+        TRAINING_SET.shift,
         shifts > 2,
         "takes one number, or two for rows and columns",
     );
+    let crossed = keys.try_get(RANDOM.max) < keys.try_get(RANDOM.min);
+    refuse(RANDOM.max, crossed, "must not be below `min`");
+    refuse(RANDOM.min, crossed, "must not be above `max`");
     refuse(
-        "max",
-        number("max") < number("min"),
-        "must not be below `min`",
-    );
-    refuse(
-        "min",
-        number("max") < number("min"),
-        "must not be above `max`",
-    );
-    refuse(
-        "hop",
-        keys.name == "train_set" && !keys.is_set("window"),
+        CSV.hop,
+        trains && !keys.is_set(CSV.window),
         "needs `window`",
     );
-    let whole = keys.is_set("recording") && !keys.is_set("window");
+    let whole = keys.is_set(CSV.recording) && !keys.is_set(CSV.window);
     refuse(
-        "pad",
-        keys.name == "train_set" && !whole,
+        CSV.pad,
+        trains && !whole,
         "needs `recording`, without `window`",
     );
-    let key = "validation_groups";
-    refuse(key, keys.name != "train_set", "belongs in [train_set]");
+    let key = CSV.validation_groups;
+    refuse(key, !trains, "belongs in [train_set]");
     refuse(
         key,
-        !keys.is_set("group"),
+        !keys.is_set(CSV.group),
         "needs `group`, the column that holds these values",
     );
     refuse(
         key,
-        keys.is_set("validation_split"),
+        has_share,
         "replaces `validation_split`; keep one of them",
     );
     errors
 }
 
 /// Whether an optional switch is set to true.
-pub fn is_on(keys: &Properties, key: &str) -> bool {
-    keys.get::<Option<bool>>(key) == Some(true)
+pub fn is_on(keys: &Properties, key: &Key<Option<bool>>) -> bool {
+    keys.get(key) == Some(true)
 }
+
+pub const SCALING_KEYS: [&Property; 3] = [
+    &EVERY_SET.scale.property,
+    &EVERY_SET.mean.property,
+    &EVERY_SET.std.property,
+];

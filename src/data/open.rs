@@ -10,7 +10,7 @@ use super::arrays::{Arrays, Format};
 use super::augment::Augmentation;
 use super::csv::Table;
 use super::fitted::Fitted;
-use super::keys::{FITTED_KEYS, is_on};
+use super::keys::{ARRAYS, EVERY_SET, FILE, FITTED_KEYS, SCALING_KEYS, TRAINING_SET, is_on};
 use super::loader::queue_depth;
 use super::media;
 use super::ports::{Ports, Target};
@@ -20,7 +20,7 @@ use super::set::{Set, for_each_sample};
 use super::source::{Chain, Source};
 use super::split::{Splitter, split_key};
 use super::watch::Watch;
-use crate::config::Properties;
+use crate::config::{Properties, Property};
 use crate::model::{Model, Port};
 
 /// One of a model's data sets.
@@ -89,7 +89,7 @@ impl Sets {
         let (train, held_out) = open_section(keys, &ports, &mut fitted, &earlier)?;
         if !is_resumed {
             fit_scaling(keys, &ports, Some(&*train), &mut fitted)?;
-            fitted.keep_scaling(&earlier, &ports, is_on(keys, "standardize"));
+            fitted.keep_scaling(&earlier, &ports, is_on(keys, EVERY_SET.standardize));
         }
         let set = |source| {
             Set::checked(source, &ports, &fitted).map(|set| set.with_keys(keys, watch.clone()))
@@ -118,9 +118,9 @@ impl Fitted {
             return Ok(fitted);
         };
         let ports = Ports::of(model);
-        let needs_data = matches!(keys.get("type"), "csv" | "dir")
-            || is_on(keys, "standardize")
-            || is_on(keys, "standardize_labels");
+        let needs_data = matches!(keys.get(EVERY_SET.r#type), "csv" | "dir")
+            || is_on(keys, EVERY_SET.standardize)
+            || is_on(keys, EVERY_SET.standardize_labels);
         let opened = needs_data
             .then(|| open_section(keys, &ports, &mut fitted, &Self::default()))
             .transpose();
@@ -152,7 +152,7 @@ impl Set {
         let (source, held_out) = open_section(keys, &ports, &mut fitted, &Fitted::default())?;
         let source = held_out.filter(|_| split == Split::Valid).unwrap_or(source);
         let differs = |key| training.is_some_and(|training| disagrees(keys, training, key));
-        if ["scale", "mean", "std"].into_iter().any(differs) {
+        if SCALING_KEYS.into_iter().any(differs) {
             fitted.scaling = fixed_scaling(keys, &ports, &fitted)?;
         }
         Ok(Some(
@@ -220,15 +220,20 @@ fn open_section(
     fitted: &mut Fitted,
     earlier: &Fitted,
 ) -> Result<Parts> {
-    if let Some(path) = keys.get::<Option<&Path>>("path") {
-        require_file(keys, "path", path)?;
+    // The optimizer then leaves every reader out of a library.
+    ensure!(
+        cfg!(feature = "files"),
+        "this build reads no data files; it needs the feature `files`"
+    );
+    if let Some(path) = keys.try_get(FILE.path) {
+        require_file(keys, FILE.path, path)?;
     }
     let mut table = None;
-    let source: Arc<dyn Source> = match keys.get("type") {
+    let source: Arc<dyn Source> = match keys.get(EVERY_SET.r#type) {
         "file" => Arc::new(Arrays::dat(
-            keys.get("path"),
+            keys.get(FILE.path),
             ports,
-            Some(keys.get("ignore_trailing_bytes")),
+            Some(keys.get(FILE.ignore_trailing_bytes)),
         )?),
         "idx" => Arc::new(open_arrays(Format::Idx, keys, ports)?),
         "npy" => Arc::new(open_arrays(Format::Npy, keys, ports)?),
@@ -244,8 +249,9 @@ fn open_section(
         Target::Values => fitted.classes(&port.name).is_some(),
     };
     let key = split_key(keys);
-    let stratified =
-        key.is_some() && keys.get("stratify") && ports.labels.first().is_some_and(has_classes);
+    let stratified = key.is_some()
+        && keys.get(TRAINING_SET.stratify)
+        && ports.labels.first().is_some_and(has_classes);
     let table = table.as_deref();
     let splitter = Splitter {
         keys,
@@ -264,7 +270,7 @@ fn open_section(
     Ok((train, Some(valid)))
 }
 
-fn require_file(keys: &Properties, key: &str, path: &Path) -> Result<()> {
+fn require_file(keys: &Properties, key: &Property, path: &Path) -> Result<()> {
     match path.metadata() {
         Ok(_) => Ok(()),
         Err(error) => bail!(keys.error(key, format!("cannot open {}: {error}", path.display()))),
@@ -273,17 +279,17 @@ fn require_file(keys: &Properties, key: &str, path: &Path) -> Result<()> {
 
 fn open_arrays(format: Format, keys: &Properties, ports: &Ports) -> Result<Arrays> {
     let labels = keys
-        .get::<Option<&Path>>("label_path")
+        .get(ARRAYS.label_path)
         .filter(|_| !ports.labels.is_empty());
     match labels {
-        Some(path) => require_file(keys, "label_path", path)?,
+        Some(path) => require_file(keys, ARRAYS.label_path, path)?,
         None if ports.labels.is_empty() => {}
         None => {
             let message = format!("[{}] needs `label_path`, the file of labels", keys.name);
-            bail!(keys.error("label_path", message));
+            bail!(keys.error(ARRAYS.label_path, message));
         }
     }
-    let arrays = Arrays::open(format, keys.get("path"), labels, ports)?;
+    let arrays = Arrays::open(format, keys.get(FILE.path), labels, ports)?;
     if keys.name == "train_set" {
         arrays.check_resolution()?;
     }
@@ -291,7 +297,7 @@ fn open_arrays(format: Format, keys: &Properties, ports: &Ports) -> Result<Array
 }
 
 /// Whether `keys` sets this key to something else than `other` does.
-fn disagrees(keys: &Properties, other: &Properties, key: &str) -> bool {
+fn disagrees(keys: &Properties, other: &Properties, key: &Property) -> bool {
     let [own, other] = [keys, other].map(|keys| keys.iter().find(|(name, _)| *name == key));
     keys.is_set(key) && own != other
 }
@@ -305,7 +311,7 @@ fn check_sections(model: &Model, training: &Properties) -> Result<()> {
                 .help("keep one of them")
         );
     }
-    let alike = |keys: &&Properties| keys.get::<&str>("type") == training.get::<&str>("type");
+    let alike = |keys: &&Properties| keys.get(EVERY_SET.r#type) == training.get(EVERY_SET.r#type);
     for keys in model.data.iter().filter(alike) {
         if let Some(key) = FITTED_KEYS
             .iter()
@@ -344,25 +350,25 @@ fn fit_scaling(
 ) -> Result<()> {
     fitted.scaling = fixed_scaling(keys, ports, fitted)?;
     let input = |(input, port): (usize, &Port)| {
-        let shape = match (&fitted.table, keys.get("type")) {
+        let shape = match (&fitted.table, keys.get(EVERY_SET.r#type)) {
             (Some(table), _) => table.feature_shape(input, port),
             (None, "dir" | "idx") => [port.shape[0], 1, 1],
             (None, _) => channel_shape(port),
         };
-        is_on(keys, "standardize").then(|| Moments::new(port, shape))
+        is_on(keys, EVERY_SET.standardize).then(|| Moments::new(port, shape))
     };
     let label = |(port, target): &(Port, Target)| {
         let measured = *target == Target::Values && fitted.classes(&port.name).is_none();
-        (measured && is_on(keys, "standardize_labels"))
+        (measured && is_on(keys, EVERY_SET.standardize_labels))
             .then(|| Moments::new(port, channel_shape(port)))
     };
     let inputs = ports.inputs.iter().enumerate().map(input);
     let mut moments: Vec<_> = inputs.chain(ports.labels.iter().map(label)).collect();
     let first_label = ports.inputs.len();
     let unused = !ports.labels.is_empty() && moments[first_label..].iter().all(Option::is_none);
-    if is_on(keys, "standardize_labels") && unused {
+    if is_on(keys, EVERY_SET.standardize_labels) && unused {
         bail!(keys.error(
-            "standardize_labels",
+            EVERY_SET.standardize_labels,
             "the labels are classes, which are not standardized"
         ));
     }
@@ -399,10 +405,11 @@ pub fn memory_bytes(model: &Model) -> u64 {
     let ports = Ports::of(model);
     let batch = model.settings.batch_size;
     let sample = 4 * ports.sample_size() as u64;
-    let buffer_size = section(model, Split::Train).map_or(1, |keys| keys.get("buffer_size"));
+    let buffer_size =
+        section(model, Split::Train).map_or(1, |keys| keys.get(EVERY_SET.buffer_size));
     let queued = (queue_depth(&ports, batch, buffer_size) * batch) as u64;
     let decoded =
-        |keys: &&Properties| keys.get::<&str>("type") != "file" || split_key(keys).is_some();
+        |keys: &&Properties| keys.get(EVERY_SET.r#type) != "file" || split_key(keys).is_some();
     let decoded = model.data.iter().filter(decoded).count() as u64;
     // A reader holds one sample and, if it decodes, as much scratch.
     sample
@@ -413,7 +420,7 @@ pub fn memory_bytes(model: &Model) -> u64 {
 /// The labels that are likely to come as classes, from the sections alone.
 pub fn usual_class_labels(model: &Model) -> Vec<usize> {
     let holds_rows =
-        section(model, Split::Train).is_some_and(|keys| keys.get::<&str>("type") == "file");
+        section(model, Split::Train).is_some_and(|keys| keys.get(EVERY_SET.r#type) == "file");
     Ports::of(model)
         .class_labels()
         .filter(|_| !holds_rows)
@@ -458,7 +465,7 @@ impl Fitted {
         let Some(keys) = model.data.first() else {
             return Ok(fitted);
         };
-        let measured = ["standardize", "standardize_labels"]
+        let measured = [EVERY_SET.standardize, EVERY_SET.standardize_labels]
             .into_iter()
             .find(|key| is_on(keys, key));
         if let (Some(key), None) = (measured, source) {
@@ -473,7 +480,7 @@ impl Fitted {
             return Ok(fitted);
         }
         fit_scaling(keys, &ports, source, &mut fitted)?;
-        fitted.keep_scaling(self, &ports, is_on(keys, "standardize"));
+        fitted.keep_scaling(self, &ports, is_on(keys, EVERY_SET.standardize));
         Ok(fitted)
     }
 

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 
+use super::keys::RANDOM;
 use super::permutation::mix;
 use super::ports::Ports;
 use super::source::Source;
@@ -20,9 +21,9 @@ impl Random {
     pub fn new(keys: &Properties, ports: &Ports) -> Self {
         Self {
             ports: ports.clone(),
-            min: keys.get("min"),
-            max: keys.get("max"),
-            len: keys.get("num_samples"),
+            min: keys.get(RANDOM.min),
+            max: keys.get(RANDOM.max),
+            len: keys.get(RANDOM.num_samples),
             seed: crc32fast::hash(keys.name.as_bytes()).into(),
         }
     }

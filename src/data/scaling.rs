@@ -3,6 +3,7 @@
 use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 
+use super::keys::{EVERY_SET, SCALING_KEYS};
 use super::ports::describe;
 use crate::config::Properties;
 use crate::model::Port;
@@ -34,11 +35,11 @@ impl Affine {
 
     /// What `scale`, `mean` and `std` say, if anything.
     pub(super) fn of_keys(keys: &Properties, port: &Port) -> Result<Option<Self>> {
-        if !["scale", "mean", "std"].iter().any(|key| keys.is_set(key)) {
+        if !SCALING_KEYS.iter().any(|key| keys.is_set(key)) {
             return Ok(None);
         }
-        let scale = keys.get::<Option<f64>>("scale").unwrap_or(1.0);
-        let [means, deviations] = ["mean", "std"].map(|key| keys.get::<Vec<f64>>(key));
+        let scale = keys.get(EVERY_SET.scale).unwrap_or(1.0);
+        let [means, deviations] = [EVERY_SET.mean, EVERY_SET.std].map(|key| keys.get(key));
         let count = means.len().max(deviations.len()).max(1);
         let shape = if count == 1 {
             [1; 3]
@@ -46,7 +47,10 @@ impl Affine {
             channel_shape(port)
         };
         let channels: usize = channel_shape(port).iter().product();
-        for (key, given) in [("mean", means.len()), ("std", deviations.len())] {
+        for (key, given) in [
+            (EVERY_SET.mean, means.len()),
+            (EVERY_SET.std, deviations.len()),
+        ] {
             if given > 1 && given != channels {
                 let port = describe(port);
                 let message = format!("{given} values do not fit the input {port}");

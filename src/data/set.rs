@@ -6,6 +6,7 @@ use anyhow::{Result, bail, ensure};
 
 use super::augment::Augmentation;
 use super::fitted::Fitted;
+use super::keys::EVERY_SET;
 use super::ports::{Ports, class_number, class_of, describe};
 use super::scaling::Affine;
 use super::source::Source;
@@ -78,9 +79,9 @@ impl Set {
     pub(super) fn with_keys(self, keys: &Properties, watch: Watch) -> Self {
         Self {
             watch: Arc::new(watch.into()),
-            shuffle: keys.get("shuffle"),
-            drop_last: keys.get("drop_last"),
-            buffer_size: keys.get("buffer_size"),
+            shuffle: keys.get(EVERY_SET.shuffle),
+            drop_last: keys.get(EVERY_SET.drop_last),
+            buffer_size: keys.get(EVERY_SET.buffer_size),
             ..self
         }
     }

@@ -4,6 +4,7 @@ use std::fs::Metadata;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use super::keys::{ARRAYS, EVERY_SET, FILE};
 use crate::config::Properties;
 
 /// The size, the time of the last write and, where there is one, that of the last change of any kind.
@@ -32,10 +33,10 @@ fn change_time(_: &Metadata) -> [i64; 2] {
 impl Watch {
     /// Call it before the section's files are opened. Tables and folders are decoded into a copy.
     pub fn start(keys: &Properties) -> Self {
-        let paths = ["path", "label_path"]
+        let paths = [keys.try_get(FILE.path), keys.get(ARRAYS.label_path)]
             .into_iter()
-            .filter_map(|key| keys.get::<Option<&Path>>(key));
-        let in_place = paths.filter(|_| !matches!(keys.get("type"), "csv" | "dir"));
+            .flatten();
+        let in_place = paths.filter(|_| !matches!(keys.get(EVERY_SET.r#type), "csv" | "dir"));
         Self(
             in_place
                 .map(|path| (path.to_owned(), stamp(path)))

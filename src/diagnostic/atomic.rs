@@ -82,11 +82,13 @@ fn replace(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Res
     }
     write_buffered(&file, write)?;
     file.sync_all()?;
-    let name = match name {
+    let mut name = match name {
         Some(name) => name,
         None => with_temporary_name(folder, |name| nameless::link(&file, name))?.1,
     };
-    name.persist(path)?;
+    // On Windows, only this rename can replace a file that a reader still has open.
+    fs::rename(&name, path)?;
+    name.disable_cleanup(true);
     #[cfg(unix)]
     File::open(folder)?.sync_all()?;
     Ok(())

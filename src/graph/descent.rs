@@ -63,15 +63,13 @@ impl Descent<'_> {
     /// `deliver` gets each trainable weight's index, node and gradient.
     fn backward<'a>(
         &'a self,
-        forward: Graph,
+        mut forward: Graph,
         watch: &Watch,
         deliver: impl Fn(&mut Updater<'a>, usize, Id, Id) -> Result<()>,
     ) -> Result<Updater<'a>> {
-        let forward = watch.graph("differentiable", to_differentiable_ops(&forward)?);
-        let forward = watch.graph(
-            "reassociate",
-            with_late_weights(through_linear_layers(&forward)?),
-        );
+        forward = watch.graph("differentiable", to_differentiable_ops(&forward)?);
+        forward = with_late_weights(through_linear_layers(&forward)?);
+        forward = watch.graph("reassociate", forward);
         let (
             Scoring {
                 loss, objective, ..
@@ -131,7 +129,10 @@ impl<'a> Updater<'a> {
     }
 
     fn accept(&mut self, index: usize, weight: Id, gradient: Id) -> Result<()> {
-        let (b, clipped) = (&mut self.b, self.descent.weights[index].clip.is_some());
+        let (b, clipped) = (
+            &mut self.b,
+            self.descent.weights[index].update.clip.is_some(),
+        );
         if !clipped && !self.descent.loss_scaling {
             return self.apply(index, weight, gradient);
         }
@@ -164,7 +165,7 @@ impl<'a> Updater<'a> {
         for (index, weight, gradient) in std::mem::take(&mut self.waiting) {
             let (b, mut factor) = (&mut self.b, unscale);
             b.resume_layer(b.graph()[weight].layer);
-            if let Some(limit) = self.descent.weights[index].clip {
+            if let Some(limit) = self.descent.weights[index].update.clip {
                 let limit = b.scalar(limit);
                 let ratio = b.div(limit, norm)?;
                 let shrink = b.binary(Binary::Min, one, ratio)?;
@@ -178,15 +179,20 @@ impl<'a> Updater<'a> {
 
     fn apply(&mut self, index: usize, weight: Id, mut gradient: Id) -> Result<()> {
         let (spec, optimizer) = (&self.descent.weights[index], self.descent.optimizer);
-        if spec.l2 + spec.decay != 0.0 {
-            let pull = self.b.scale(weight, spec.l2 + spec.decay)?;
+        if spec.update.l2 + spec.update.decay != 0.0 {
+            let pull = self.b.scale(weight, spec.update.l2 + spec.update.decay)?;
             gradient = self.b.add(gradient, pull)?;
         }
         let state =
             (0..optimizer.state_names().len()).map(|at| self.stored(index, Part::State(at)));
         let (params, state): (Vec<_>, Vec<_>) = state.collect::<Result<_>>()?;
-        let (weight, state) =
-            optimizer.update(&mut self.b, weight, gradient, &state, spec.rate_factor)?;
+        let (weight, state) = optimizer.update(
+            &mut self.b,
+            weight,
+            gradient,
+            &state,
+            spec.update.rate_factor,
+        )?;
         self.updates.push((ParamRef::values_of(index), weight));
         self.updates.extend(params.into_iter().zip(state));
         Ok(())

@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 
 use super::attention::with_safe_mask;
 use super::{Context, LayerType, Order, Tensor};
-use crate::config::{Kind, Property};
+use crate::config::{Kind, Word, keys};
 use crate::ir::{Binary, Builder, Id, Scalar, Unary};
 
 pub const KIND: Kind = Kind::Choice(&[
@@ -29,15 +29,20 @@ pub const KIND: Kind = Kind::Choice(&[
     "mish",
 ]);
 
+keys! { ACTIVATION:
+    /// The function.
+    activation: Word = KIND, required;
+}
+
 pub const TYPES: &[LayerType] = &[LayerType::new(
     "activation",
     "Applies a function to each value; softmax works along the width.",
-    &[&[Property::new("activation", KIND, "The function.").required()]],
+    &[ACTIVATION.table],
     activation,
 )];
 
 fn activation(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-    let (x, name) = (inputs[0], cx.keys.get("activation"));
+    let (x, name) = (inputs[0], cx.keys.get(ACTIVATION.activation));
     let (id, order) = match name {
         "softmax" => {
             let scores = cx.planar(&x)?;

@@ -3,38 +3,39 @@
 use anyhow::{Result, ensure};
 
 use super::keys::PRINT;
+use super::normalization::BATCH;
 use super::shape::REQUIRED_AXIS;
 use super::{Context, LayerType, Order, Tensor, activation, spell};
-use crate::config::{Kind, Property, Table};
+use crate::config::{Table, Word, keys};
 use crate::ir::{Binary, Reduction, Unary};
 
-const HINTS: Table = &[
-    Property::new("inplace", Kind::Bool, "No effect: memory is always reused."),
-    PRINT[0],
-];
+keys! { HINTS:
+    /// No effect: memory is always reused.
+    inplace: Option<bool> = Bool;
+    use PRINT.print.property;
+}
 
-const PAIR: &[Table] = &[
-    HINTS,
-    &[Property::new(
-        "inplace_direction",
-        Kind::Choice(&["left", "right", "none"]),
-        "No effect.",
-    )],
-];
+keys! { DIRECTION:
+    /// No effect.
+    inplace_direction: Option<Word> = Choice(&["left", "right", "none"]);
+}
+const PAIR: &[Table] = &[HINTS.table, DIRECTION.table];
 
-const POW: Table = &[Property::new("exponent", Kind::Number, "The power.").default("1")];
+keys! { POW:
+    /// The power.
+    exponent: f32 = Number, default("1");
+}
 
-const MEAN: Table = &[Property::new(
-    "axis",
-    super::keys::AXIS,
-    "The axis to average. Left out, the whole sample.",
-)];
+keys! { MEAN:
+    /// The axis to average. Left out, the whole sample.
+    axis: Option<usize> = super::keys::AXIS;
+}
 
 pub const TYPES: &[LayerType] = &[
     LayerType::new(
         "addition",
         "The sum, in the first input's shape. Later inputs broadcast on their axes of size 1.",
-        &[PRINT],
+        &[PRINT.table],
         |cx, x| combine(cx, x, Binary::Add),
     )
     .any_inputs(),
@@ -61,29 +62,37 @@ pub const TYPES: &[LayerType] = &[
     })
     .inputs(2, 2),
     LayerType::new("swiglu", "swish(a) · b.", &[], swiglu).inputs(2, 2),
-    LayerType::new("matmul", "C:M:K times C:K:N gives C:M:N.", &[HINTS], matmul).inputs(2, 2),
-    LayerType::new("pow", "x to a fixed power.", &[POW, HINTS], pow),
-    LayerType::new("sqrt", "The square root.", &[HINTS], |cx, x| {
+    LayerType::new(
+        "matmul",
+        "C:M:K times C:K:N gives C:M:N.",
+        &[HINTS.table],
+        matmul,
+    )
+    .inputs(2, 2),
+    LayerType::new("pow", "x to a fixed power.", &[POW.table, HINTS.table], pow),
+    LayerType::new("sqrt", "The square root.", &[HINTS.table], |cx, x| {
         map(cx, x, Unary::Sqrt)
     }),
-    LayerType::new("negative", "−x.", &[HINTS], |cx, x| {
+    LayerType::new("negative", "−x.", &[HINTS.table], |cx, x| {
         map(cx, x, Unary::Neg)
     }),
-    LayerType::new("sin", "The sine.", &[HINTS], |cx, x| map(cx, x, Unary::Sin)),
-    LayerType::new("cos", "The cosine.", &[HINTS], |cx, x| {
+    LayerType::new("sin", "The sine.", &[HINTS.table], |cx, x| {
+        map(cx, x, Unary::Sin)
+    }),
+    LayerType::new("cos", "The cosine.", &[HINTS.table], |cx, x| {
         map(cx, x, Unary::Cos)
     }),
-    LayerType::new("tan", "The tangent.", &[HINTS], tan),
+    LayerType::new("tan", "The tangent.", &[HINTS.table], tan),
     LayerType::new(
         "reduce_sum",
         "Sums an axis down to size 1.",
-        &[REQUIRED_AXIS],
+        &[REQUIRED_AXIS.table],
         |cx, x| reduce(cx, x, Reduction::Sum),
     ),
     LayerType::new(
         "reduce_mean",
         "Averages an axis down to size 1.",
-        &[MEAN],
+        &[MEAN.table],
         |cx, x| reduce(cx, x, Reduction::Mean),
     ),
 ];
@@ -134,7 +143,7 @@ fn matmul(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
 }
 
 fn pow(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-    let (x, exponent) = (inputs[0], cx.keys.get::<f32>("exponent"));
+    let (x, exponent) = (inputs[0], cx.keys.get(POW.exponent));
     // Products are exact and quick, and TFLite Micro has no power op.
     let y = if exponent.fract() == 0.0 && (1.0..=8.0).contains(&exponent) {
         (1..exponent as usize).try_fold(x.id, |power, _| cx.ops.mul(power, x.id))?
@@ -155,7 +164,7 @@ fn tan(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
 
 fn reduce(cx: &mut Context, inputs: &[Tensor], kind: Reduction) -> Result<Vec<Tensor>> {
     let x = &inputs[0];
-    let (id, axes) = match cx.keys.get::<Option<usize>>("axis") {
+    let (id, axes) = match cx.keys.get(BATCH.axis) {
         Some(axis) => x
             .along(cx.ops, x.order, axis - 1)
             .map(|(id, at)| (id, vec![at]))?,

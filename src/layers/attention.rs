@@ -2,78 +2,49 @@
 
 use anyhow::{Result, ensure};
 
-use super::dense::{LORA, project};
-use super::keys::{DROPOUT, WEIGHT_KEYS};
+use super::dense::{LORA, TARGETS, project};
+use super::keys::{DROPOUT, WEIGHTS};
 use super::{Context, LayerType, Order, Tensor, mol_attention, spell};
-use crate::config::{Kind, Property, Table};
+use crate::config::{Word, keys};
 use crate::ir::{Binary, Graph, Id, Op, Reduction};
 
-const CAUSAL: Property =
-    Property::new("causal_mask", Kind::Bool, "Hide each query's later keys.").default("false");
+keys! { PLAIN:
+    /// Divide the scores by the root of the width.
+    scaled_dot_product: bool = Bool, default("false");
+    /// Hide each query's later keys.
+    causal_mask: bool = Bool, default("false");
+}
 
-const PLAIN: Table = &[
-    Property::new(
-        "scaled_dot_product",
-        Kind::Bool,
-        "Divide the scores by the root of the width.",
-    )
-    .default("false"),
-    CAUSAL,
-];
+keys! { MULTI_HEAD:
+    /// The number of heads.
+    num_heads: usize = Positive, default("1");
+    /// A head's query and key width. Left out, the query's width over num_heads.
+    projected_key_dim: Option<usize> = Positive;
+    /// A head's value width. Left out, projected_key_dim.
+    projected_value_dim: Option<usize> = Positive;
+    /// The output's width. Left out, the query's.
+    output_shape: Option<usize> = Positive;
+    /// Give the attention weights, before or after dropout, as output 1.
+    return_attention_weight: Word = Choice(&["none", "before", "after"]), default("none");
+    /// Average that output over the heads.
+    average_attention_weight: bool = Bool, default("true");
+    use PLAIN.causal_mask.property.added();
+    use LORA.table[0].added();
+    use LORA.table[1].added();
+    use TARGETS.lora_targets.property;
+}
 
-const MULTI_HEAD: Table = &[
-    Property::new("num_heads", Kind::Positive, "The number of heads.").default("1"),
-    Property::new(
-        "projected_key_dim",
-        Kind::Positive,
-        "A head's query and key width. Left out, the query's width over num_heads.",
-    ),
-    Property::new(
-        "projected_value_dim",
-        Kind::Positive,
-        "A head's value width. Left out, projected_key_dim.",
-    ),
-    Property::new(
-        "output_shape",
-        Kind::Positive,
-        "The output's width. Left out, the query's.",
-    ),
-    Property::new(
-        "return_attention_weight",
-        Kind::Choice(&["none", "before", "after"]),
-        "Give the attention weights, before or after dropout, as output 1.",
-    )
-    .default("none"),
-    Property::new(
-        "average_attention_weight",
-        Kind::Bool,
-        "Average that output over the heads.",
-    )
-    .default("true"),
-    CAUSAL.added(),
-    LORA[0].added(),
-    LORA[1].added(),
-    Property::new(
-        "lora_targets",
-        Kind::List(&Kind::Choice(&["query", "key", "value", "output"])),
-        "The projections that get a LoRA pair. Left out, all four.",
-    )
-    .added(),
-];
-
-const POSITIONS: Table = &[Property::new(
-    "max_timestep",
-    Kind::Positive,
-    "At least the input's height.",
-)
-.required()];
+keys! { POSITIONS:
+    /// At least the input's height.
+    max_timestep: usize = Positive, required;
+}
 
 pub const TYPES: &[LayerType] = &[
     LayerType::new(
         "attention",
         "softmax(q·kᵀ)·v, with no weights. Inputs: query, value and, if it differs from the \
          value, key.",
-        &[PLAIN],
+        &[PLAIN.table],
         attention,
     )
     .inputs(2, 3),
@@ -81,7 +52,7 @@ pub const TYPES: &[LayerType] = &[
         "multi_head_attention",
         "Inputs: query, key, value, and optionally a heads:Tq:Tk mask that is added to the \
          scores; its axes of size 1 broadcast.",
-        &[MULTI_HEAD, DROPOUT, WEIGHT_KEYS],
+        &[MULTI_HEAD.table, DROPOUT.table, WEIGHTS.table],
         multi_head,
     )
     .inputs(3, 4)
@@ -91,7 +62,7 @@ pub const TYPES: &[LayerType] = &[
     LayerType::new(
         "positional_encoding",
         "Adds a fixed table of sines and cosines to each row.",
-        &[POSITIONS],
+        &[POSITIONS.table],
         positional_encoding,
     ),
 ];
@@ -155,7 +126,7 @@ fn scores(cx: &mut Context, query: Id, key: Id, scaled: bool, mask: Option<Id>) 
     if let Some(mask) = mask {
         scores = masked(cx, scores, mask)?;
     }
-    if !cx.keys.get::<bool>("causal_mask") {
+    if !cx.keys.get(PLAIN.causal_mask) {
         return Ok(scores);
     }
     let (queries, keys) = (cx.ops.shape(scores)[last - 1], cx.ops.shape(scores)[last]);
@@ -163,7 +134,7 @@ fn scores(cx: &mut Context, query: Id, key: Id, scaled: bool, mask: Option<Id>) 
         let message = format!(
             "a causal mask needs as many queries as keys, but there are {queries} and {keys}"
         );
-        return Err(cx.error("causal_mask", message));
+        return Err(cx.error(PLAIN.causal_mask, message));
     }
     let mask = cx.table(
         [queries, keys],
@@ -184,20 +155,20 @@ fn attention(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         cx.sequence(key, "key")?,
         cx.sequence(value, "value")?,
     );
-    let scores = scores(cx, query, key, cx.keys.get("scaled_dot_product"), None)?;
+    let scores = scores(cx, query, key, cx.keys.get(PLAIN.scaled_dot_product), None)?;
     let weights = cx.ops.softmax(scores)?;
     let y = cx.ops.matmul(weights, value)?;
     cx.output(y, Order::PLANAR)
 }
 
 fn is_adapted(cx: &Context, projection: &str) -> bool {
-    let targets: Vec<&str> = cx.keys.get("lora_targets");
+    let targets: Vec<&str> = cx.keys.get(TARGETS.lora_targets);
     targets.is_empty() || targets.contains(&projection)
 }
 
 /// Projects a sequence to `[rows, heads, T, width]`.
 fn split_heads(cx: &mut Context, x: &Tensor, role: &str, width: usize) -> Result<Id> {
-    let heads: usize = cx.keys.get("num_heads");
+    let heads: usize = cx.keys.get(MULTI_HEAD.num_heads);
     let sequence = cx.sequence(x, role)?;
     let projected = project(
         cx,
@@ -213,18 +184,18 @@ fn split_heads(cx: &mut Context, x: &Tensor, role: &str, width: usize) -> Result
 }
 
 fn multi_head(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-    let heads: usize = cx.keys.get("num_heads");
+    let heads: usize = cx.keys.get(MULTI_HEAD.num_heads);
     let ([_, queries, width], [_, keys, _]) = (inputs[0].shape, inputs[1].shape);
     ensure!(
         inputs[2].shape[1] == keys,
         "the key and the value must have the same height"
     );
-    let key_width = match cx.keys.get::<Option<usize>>("projected_key_dim") {
+    let key_width = match cx.keys.get(MULTI_HEAD.projected_key_dim) {
         Some(given) => given,
         None if width.is_multiple_of(heads) => width / heads,
         None => {
             let error = cx.keys.error(
-                "num_heads",
+                MULTI_HEAD.num_heads,
                 format!("{heads} heads do not divide the query's width, {width}"),
             );
             return Err(error
@@ -234,7 +205,7 @@ fn multi_head(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     };
     let value_width = cx
         .keys
-        .get::<Option<usize>>("projected_value_dim")
+        .get(MULTI_HEAD.projected_value_dim)
         .unwrap_or(key_width);
     let query = split_heads(cx, &inputs[0], "query", key_width)?;
     let key = split_heads(cx, &inputs[1], "key", key_width)?;
@@ -259,19 +230,16 @@ fn multi_head(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     let joined = cx
         .ops
         .reshape(by_position, &[cx.rows, queries, heads * value_width])?;
-    let output_width = cx
-        .keys
-        .get::<Option<usize>>("output_shape")
-        .unwrap_or(width);
+    let output_width = cx.keys.get(MULTI_HEAD.output_shape).unwrap_or(width);
     let y = project(cx, joined, "fc_", output_width, is_adapted(cx, "output"))?;
 
     let mut outputs = cx.output(y, Order::PLANAR)?;
-    let mut weights = match cx.keys.get("return_attention_weight") {
+    let mut weights = match cx.keys.get(MULTI_HEAD.return_attention_weight) {
         "before" => before,
         "after" => after,
         _ => return Ok(outputs),
     };
-    if cx.keys.get("average_attention_weight") {
+    if cx.keys.get(MULTI_HEAD.average_attention_weight) {
         weights = cx.ops.reduce(Reduction::Mean, weights, &[1])?;
     }
     outputs.push(Tensor::new(cx.ops, weights, Order::PLANAR));
@@ -280,9 +248,9 @@ fn multi_head(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
 
 fn positional_encoding(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     let [_, height, width] = inputs[0].shape;
-    if cx.keys.get::<usize>("max_timestep") < height {
+    if cx.keys.get(POSITIONS.max_timestep) < height {
         return Err(cx.error(
-            "max_timestep",
+            POSITIONS.max_timestep,
             format!("the input has {height} rows, more than `max_timestep`"),
         ));
     }

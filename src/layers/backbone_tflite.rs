@@ -5,29 +5,32 @@ use std::path::Path;
 use anyhow::{Context as _, Result, bail, ensure};
 
 use super::{Context, LayerType, Order, Shape, Tensor, spell};
-use crate::config::{Kind, Property, Table};
+use crate::config::{FilePath, Word, keys};
 use crate::diagnostic::did_you_mean;
 use crate::formats::tflite::{self, Import, Learnable};
 use crate::ir::{Builder, Id};
 use crate::weights::{Initializer, Role, WeightSpec};
 
-const KEYS: Table = &[
-    Property::new("model_path", Kind::Path, "The .tflite file; `backbone = FILE.tflite` sets it.").required(),
-    Property::new("output_tensor", Kind::List(&Kind::Text), "Cut the file at these tensors, which `trainer inspect FILE` lists. Left out, its own outputs.").added(),
-    Property::new("trainable", Kind::Bool, "Train its filters and biases, starting from the file's.").default("false"),
-];
+keys! { pub TFLITE:
+    /// The .tflite file; `backbone = FILE.tflite` sets it.
+    model_path: FilePath = Path, required;
+    /// Cut the file at these tensors, which `trainer inspect FILE` lists. Left out, its own outputs.
+    output_tensor: Vec<Word> = List(&Text), added;
+    /// Train its filters and biases, starting from the file's.
+    trainable: bool = Bool, default("false");
+}
 
 pub const TYPES: &[LayerType] = &[LayerType::new(
     "backbone_tflite",
     "Runs a .tflite file. Fed H:W:C, its shapes are the file's; fed C:H:W, its images are channels-first like any layer's.",
-    &[KEYS],
+    &[TFLITE.table],
     backbone,
 )
 .any_inputs()];
 
 fn backbone(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-    let path: &Path = cx.keys.get("model_path");
-    let at_path = |error: anyhow::Error| cx.keys.error("model_path", format!("{error:#}"));
+    let path: &Path = cx.keys.get(TFLITE.model_path);
+    let at_path = |error: anyhow::Error| cx.keys.error(TFLITE.model_path, format!("{error:#}"));
     let file = &cx.model.backbones.get(path.into()).map_err(at_path)?.file;
     ensure!(
         inputs.len() == file.inputs.len(),
@@ -79,7 +82,7 @@ fn backbone(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         as_runtime: false,
         declare: cx
             .keys
-            .get::<bool>("trainable")
+            .get(TFLITE.trainable)
             .then(|| Box::new(declare) as _),
     };
     let outputs = import.build(cx.ops, &fed).map_err(at_path)?;
@@ -89,7 +92,7 @@ fn backbone(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
 
 /// The tensors that the layer gives.
 fn results(cx: &Context, file: &tflite::Model) -> Result<Vec<usize>> {
-    let names: Vec<&str> = cx.keys.get("output_tensor");
+    let names: Vec<&str> = cx.keys.get(TFLITE.output_tensor);
     if names.is_empty() {
         ensure!(!file.outputs.is_empty(), "the file has no outputs");
         return Ok(file.output_tensors());
@@ -111,9 +114,10 @@ fn results(cx: &Context, file: &tflite::Model) -> Result<Vec<usize>> {
             let advice = advice.map_or("`trainer inspect FILE` lists them".to_owned(), |name| {
                 format!("did you mean `{name}`?")
             });
-            let error = cx
-                .keys
-                .error("output_tensor", format!("the file has no tensor `{name}`"));
+            let error = cx.keys.error(
+                TFLITE.output_tensor,
+                format!("the file has no tensor `{name}`"),
+            );
             error.help(advice).into()
         })
     };

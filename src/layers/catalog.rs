@@ -4,6 +4,7 @@ use std::ops::RangeInclusive;
 
 use anyhow::Result;
 
+use super::keys::COMMON;
 use super::*;
 use crate::config::Table;
 
@@ -70,7 +71,7 @@ impl LayerType {
 
     /// Every key that a section of this type takes.
     pub fn tables(&self) -> Vec<Table> {
-        [self.keys, &[COMMON_KEYS]].concat()
+        [self.keys, &[COMMON.table]].concat()
     }
 
     /// How many inputs it takes, in words.

@@ -4,24 +4,30 @@ use anyhow::Result;
 
 use super::preprocess::length;
 use super::{Context, LayerType, Loss, Order, Tensor};
-use crate::config::{Kind, Property};
+use crate::config::keys;
 use crate::ir::{Binary, ParamRef, Reduction};
 use crate::weights::{Initializer, Role, WeightSpec};
 
 /// The score of a class with no samples: below any distance, yet finite.
 const UNSEEN: f32 = -1e30;
 
+keys! { CENTROID_KNN:
+    /// The number of classes.
+    num_class: usize = Positive, required;
+}
+
 pub const TYPES: &[LayerType] = &[LayerType::new(
     "centroid_knn",
     "1:1:F to minus the distance to each class's mean. Training only averages the \
          samples, by their one-hot labels.",
-    &[&[Property::new("num_class", Kind::Positive, "The number of classes.").required()]],
+    &[CENTROID_KNN.table],
     centroid_knn,
 )
 .with_loss(Loss::Centroid)];
 
 fn centroid_knn(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-    let (classes, features): (usize, usize) = (cx.keys.get("num_class"), inputs[0].shape[2]);
+    let (classes, features): (usize, usize) =
+        (cx.keys.get(CENTROID_KNN.num_class), inputs[0].shape[2]);
     let x = cx.vector(&inputs[0], "input")?;
     let statistic =
         |name, shape: &[usize]| WeightSpec::new(name, shape, Role::Statistic, Initializer::Zeros);

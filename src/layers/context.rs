@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use anyhow::{Error, Result, ensure};
 
+use super::keys::DROPOUT;
 use super::{ClassWeights, Declared, LayerType, Order, Shape, Tensor, spell};
-use crate::config::Properties;
+use crate::config::{Key, Properties, Property};
 use crate::diagnostic::Diagnostic;
 use crate::formats::Backbones;
 use crate::ir::{Binary, Builder, Id, ParamRef};
@@ -103,12 +104,12 @@ impl Context<'_> {
     }
 
     /// An error at the line of `key`. Any other error of a formula is shown at the section's header.
-    pub fn error(&self, key: &str, message: impl Into<String>) -> Error {
+    pub fn error(&self, key: &Property, message: impl Into<String>) -> Error {
         self.keys.error(key, message).into()
     }
 
     /// Refuses whichever of `keys` the user wrote, as they would have no effect.
-    pub fn refuse(&self, keys: &[&str], reason: &str) -> Result<(), Diagnostic> {
+    pub fn refuse(&self, keys: &[&Property], reason: &str) -> Result<(), Diagnostic> {
         match keys.iter().find(|key| self.keys.is_set(key)) {
             Some(key) => Err(self.keys.error(key, format!("`{key}` {reason}"))),
             None => Ok(()),
@@ -116,8 +117,8 @@ impl Context<'_> {
     }
 
     /// The axis that `key` names, counted within a `Shape`.
-    pub fn axis(&self, key: &str) -> usize {
-        self.keys.get::<usize>(key) - 1
+    pub fn axis(&self, key: &Key<usize>) -> usize {
+        self.keys.get(key) - 1
     }
 
     pub fn planar(&mut self, x: &Tensor) -> Result<Id> {
@@ -205,7 +206,7 @@ impl Context<'_> {
 
     /// Inverted dropout at the layer's `dropout_rate`, in training only.
     pub fn dropout(&mut self, x: Id) -> Result<Id> {
-        let rate: f32 = self.keys.get("dropout_rate");
+        let rate: f32 = self.keys.get(DROPOUT.dropout_rate);
         if !self.is_training() || rate <= 0.001 {
             return Ok(x);
         }

@@ -2,55 +2,46 @@
 
 use anyhow::{Result, ensure};
 
-use super::keys::WEIGHT_KEYS;
+use super::keys::WEIGHTS;
 use super::padding::{PADDING_1D, PADDING_2D, pad, window};
 use super::{Context, LayerType, Order, Tensor, spell};
-use crate::config::{Kind, Property, Table};
+use crate::config::keys;
 use crate::ir::{Id, Window};
 use crate::weights::Role;
 
-const FILTERS: Property =
-    Property::new("filters", Kind::Positive, "The output's channels.").required();
+keys! { GROUPS:
+    /// Split the channels and the filters into this many separate blocks.
+    groups: usize = Positive, default("1"), added;
+}
 
-const GROUPS: Table = &[Property::new(
-    "groups",
-    Kind::Positive,
-    "Split the channels and the filters into this many separate blocks.",
-)
-.default("1")
-.added()];
+keys! { CONV_2D:
+    /// The output's channels.
+    filters: usize = Positive, required;
+    /// The filter's height and width.
+    kernel_size: [usize; 2] = Pair, required;
+    /// The step between outputs.
+    stride: [usize; 2] = Pair, default("1,1");
+    /// The step between the filter's taps.
+    dilation: [usize; 2] = Pair, default("1,1");
+    use PADDING_2D.padding.property;
+}
 
-const CONV_2D: Table = &[
-    FILTERS,
-    Property::new("kernel_size", Kind::Pair, "The filter's height and width.").required(),
-    Property::new("stride", Kind::Pair, "The step between outputs.").default("1,1"),
-    Property::new(
-        "dilation",
-        Kind::Pair,
-        "The step between the filter's taps.",
-    )
-    .default("1,1"),
-    PADDING_2D,
-];
-
-const CONV_1D: Table = &[
-    FILTERS,
-    Property::new("kernel_size", Kind::Positive, "The filter's width.").required(),
-    Property::new("stride", Kind::Positive, "The step between outputs.").default("1"),
-    Property::new(
-        "dilation",
-        Kind::Positive,
-        "The step between the filter's taps.",
-    )
-    .default("1"),
-    PADDING_1D,
-];
+keys! { CONV_1D:
+    use CONV_2D.filters.property;
+    /// The filter's width.
+    kernel_size: usize = Positive, required;
+    /// The step between outputs.
+    stride: usize = Positive, default("1");
+    /// The step between the filter's taps.
+    dilation: usize = Positive, default("1");
+    use PADDING_1D.padding.property;
+}
 
 pub const TYPES: &[LayerType] = &[
     LayerType::new(
         "conv2d",
         "C:H:W to filters:H':W', by cross-correlation.",
-        &[CONV_2D, GROUPS, WEIGHT_KEYS],
+        &[CONV_2D.table, GROUPS.table, WEIGHTS.table],
         conv2d,
     )
     .following_model_type()
@@ -58,7 +49,7 @@ pub const TYPES: &[LayerType] = &[
     LayerType::new(
         "depthwiseconv2d",
         "A conv2d with a group for each channel; filters is a multiple of C.",
-        &[CONV_2D, WEIGHT_KEYS],
+        &[CONV_2D.table, WEIGHTS.table],
         conv2d,
     )
     .following_model_type()
@@ -66,7 +57,7 @@ pub const TYPES: &[LayerType] = &[
     LayerType::new(
         "conv1d",
         "C:1:W to filters:1:W'. It has a bias even under disable_bias.",
-        &[CONV_1D, GROUPS, WEIGHT_KEYS],
+        &[CONV_1D.table, GROUPS.table, WEIGHTS.table],
         conv1d,
     )
     .following_model_type()
@@ -74,7 +65,7 @@ pub const TYPES: &[LayerType] = &[
     LayerType::new(
         "conv2dtranspose",
         "The transpose of a conv2d. With padding = same, the size grows by the stride.",
-        &[CONV_2D, GROUPS, WEIGHT_KEYS],
+        &[CONV_2D.table, GROUPS.table, WEIGHTS.table],
         conv2d_transpose,
     )
     .quantizable(),
@@ -82,27 +73,27 @@ pub const TYPES: &[LayerType] = &[
 
 fn window_2d(cx: &Context) -> Window {
     window(
-        cx.keys.get("kernel_size"),
-        cx.keys.get("stride"),
-        cx.keys.get("dilation"),
+        cx.keys.get(CONV_2D.kernel_size),
+        cx.keys.get(CONV_2D.stride),
+        cx.keys.get(CONV_2D.dilation),
     )
 }
 
 /// The number of groups, which is the number of channels for a type that has no such key.
 fn groups(cx: &Context, channels: usize) -> Result<usize> {
-    let filters: usize = cx.keys.get("filters");
-    let written: Option<usize> = cx.keys.get("groups");
+    let filters: usize = cx.keys.get(CONV_2D.filters);
+    let written: Option<usize> = cx.keys.try_get(GROUPS.groups);
     let groups = written.unwrap_or(channels);
     if channels.is_multiple_of(groups) && filters.is_multiple_of(groups) {
         return Ok(groups);
     }
     Err(match written {
         Some(_) => cx.error(
-            "groups",
+            GROUPS.groups,
             format!("{groups} groups do not divide both {channels} channels and {filters} filters"),
         ),
         None => cx.error(
-            "filters",
+            CONV_2D.filters,
             format!("{filters} filters are not a multiple of the input's {channels} channels"),
         ),
     })
@@ -119,7 +110,7 @@ fn convolve(cx: &mut Context, x: &Tensor, window: Window) -> Result<Id> {
         window.size[0],
         window.size[1],
         channels / groups,
-        cx.keys.get("filters"),
+        cx.keys.get(CONV_2D.filters),
     ];
     let filter = cx.declare(
         cx.weight_spec("filter", &shape, Role::Kernel)
@@ -130,7 +121,7 @@ fn convolve(cx: &mut Context, x: &Tensor, window: Window) -> Result<Id> {
 }
 
 fn with_bias(cx: &mut Context, y: Id) -> Result<Vec<Tensor>> {
-    let bias = cx.bias("bias", cx.keys.get("filters"))?;
+    let bias = cx.bias("bias", cx.keys.get(CONV_2D.filters))?;
     let y = cx.add_some(y, bias)?;
     cx.output(y, Order::CHANNELS_LAST)
 }
@@ -149,22 +140,22 @@ fn conv1d(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         spell(x.shape)
     );
     let [size, stride, dilation] =
-        ["kernel_size", "stride", "dilation"].map(|key| [1, cx.keys.get(key)]);
+        [CONV_1D.kernel_size, CONV_1D.stride, CONV_1D.dilation].map(|key| [1, cx.keys.get(key)]);
     let y = convolve(cx, x, window(size, stride, dilation))?;
-    let bias = cx.fixed_bias("bias", cx.keys.get("filters"))?;
+    let bias = cx.fixed_bias("bias", cx.keys.get(CONV_2D.filters))?;
     let y = cx.ops.add(y, bias)?;
     cx.output(y, Order::CHANNELS_LAST)
 }
 
 fn conv2d_transpose(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     let x = &inputs[0];
-    let (channels, filters) = (x.shape[0], cx.keys.get::<usize>("filters"));
+    let (channels, filters) = (x.shape[0], cx.keys.get(CONV_2D.filters));
     let bare = window_2d(cx);
     let window = pad(cx, bare, |axis| {
         let total = bare.span(axis).saturating_sub(bare.stride[axis]);
         [total / 2, total - total / 2]
     })?;
-    let same = cx.keys.get::<&str>("padding").eq_ignore_ascii_case("same");
+    let same = cx.keys.get(PADDING_1D.padding).eq_ignore_ascii_case("same");
     let [height, width] = [0, 1].map(|axis| {
         let steps = (x.shape[1 + axis] - 1).saturating_mul(window.stride[axis]);
         let last = if same {
@@ -180,7 +171,10 @@ fn conv2d_transpose(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> 
         steps.saturating_add(last).saturating_sub(trimmed)
     });
     if height == 0 || width == 0 {
-        return Err(cx.error("padding", "this padding trims away the whole output"));
+        return Err(cx.error(
+            PADDING_1D.padding,
+            "this padding trims away the whole output",
+        ));
     }
     let output = [cx.rows, height, width, filters];
     crate::ir::element_count(&output)?;

@@ -5,58 +5,32 @@ use std::f64::consts::TAU;
 use anyhow::{Result, bail, ensure};
 
 use super::{Context, LayerType, Order, Tensor, spell};
-use crate::config::{Kind, Property, Table};
+use crate::config::keys;
 use crate::ir::{Id, Unary, Window};
 
-const KEYS: Table = &[
-    Property::new(
-        "sample_rate",
-        Kind::Positive,
-        "Samples per second of the input.",
-    )
-    .default("16000"),
-    Property::new(
-        "window",
-        Kind::Between(2, 8192),
-        "Samples in a frame, which is Hann-windowed.",
-    )
-    .default("400"),
-    Property::new("hop", Kind::Positive, "Samples from one frame to the next.").default("160"),
-    Property::new(
-        "bands",
-        Kind::Between(1, 4096),
-        "Triangular filters, evenly spaced on the HTK mel scale.",
-    )
-    .default("40"),
-    Property::new(
-        "min_frequency",
-        Kind::NonNegative,
-        "Where the first band starts, in Hz.",
-    )
-    .default("20"),
-    Property::new(
-        "max_frequency",
-        Kind::AboveZero,
-        "Where the last band ends, in Hz; by default half the sample rate.",
-    ),
-    Property::new(
-        "epsilon",
-        Kind::AboveZero,
-        "Added to each band's power before the natural logarithm.",
-    )
-    .default("1e-3"),
-    Property::new(
-        "bands_as_channels",
-        Kind::Bool,
-        "Give bands:1:frames, for conv1d, and not 1:frames:bands.",
-    )
-    .default("false"),
-];
+keys! { pub LOG_MEL:
+    /// Samples per second of the input.
+    sample_rate: usize = Positive, default("16000");
+    /// Samples in a frame, which is Hann-windowed.
+    window: usize = Between(2, 8192), default("400");
+    /// Samples from one frame to the next.
+    hop: usize = Positive, default("160");
+    /// Triangular filters, evenly spaced on the HTK mel scale.
+    bands: usize = Between(1, 4096), default("40");
+    /// Where the first band starts, in Hz.
+    min_frequency: f64 = NonNegative, default("20");
+    /// Where the last band ends, in Hz; by default half the sample rate.
+    max_frequency: Option<f64> = AboveZero;
+    /// Added to each band's power before the natural logarithm.
+    epsilon: f32 = AboveZero, default("1e-3");
+    /// Give bands:1:frames, for conv1d, and not 1:frames:bands.
+    bands_as_channels: bool = Bool, default("false");
+}
 
 pub const TYPES: &[LayerType] = &[LayerType::new(
     "log_mel",
     "The log-mel spectrogram, 1:frames:bands, of sound, 1:1:samples. It has no weights.",
-    &[KEYS],
+    &[LOG_MEL.table],
     log_mel,
 )];
 
@@ -67,10 +41,10 @@ fn log_mel(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         sound.shape.contains(&size),
         "its input must be a row of samples, 1:1:N, but is {found}"
     );
-    let window: usize = cx.keys.get("window");
+    let window: usize = cx.keys.get(LOG_MEL.window);
     if window > size {
         bail!(cx.error(
-            "window",
+            LOG_MEL.window,
             format!("a window of {window} samples is longer than the input, {found}")
         ));
     }
@@ -82,9 +56,9 @@ fn log_mel(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         bands.weight(band, part / 2)
     })?;
     let power = cx.ops.matmul(squares, filters)?;
-    let power = cx.ops.offset(power, cx.keys.get("epsilon"))?;
+    let power = cx.ops.offset(power, cx.keys.get(LOG_MEL.epsilon))?;
     let features = cx.ops.unary(Unary::Log, power)?;
-    let as_channels = cx.keys.get("bands_as_channels");
+    let as_channels = cx.keys.get(LOG_MEL.bands_as_channels);
     cx.output(
         features,
         if as_channels {
@@ -98,7 +72,7 @@ fn log_mel(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
 /// `[rows, 1, frames, 2 · bins]`: each frame's Fourier transform, as a convolution with the real and
 /// imaginary part of each bin. TFLite has no Fourier transform that does not need complex tensors.
 fn spectrum(cx: &mut Context, sound: &Tensor, bins: usize) -> Result<Id> {
-    let [window, hop]: [usize; 2] = ["window", "hop"].map(|key| cx.keys.get(key));
+    let [window, hop]: [usize; 2] = [LOG_MEL.window, LOG_MEL.hop].map(|key| cx.keys.get(key));
     let basis = cx.table([window, 2 * bins], |time, part| {
         let hann = 0.5 - 0.5 * (TAU * time as f64 / window as f64).cos();
         let angle = TAU * (time * (part / 2)) as f64 / window as f64;
@@ -142,22 +116,19 @@ struct Bands {
 impl Bands {
     fn of_keys(cx: &Context) -> Result<Self> {
         let [rate, window, count]: [usize; 3] =
-            ["sample_rate", "window", "bands"].map(|key| cx.keys.get(key));
+            [LOG_MEL.sample_rate, LOG_MEL.window, LOG_MEL.bands].map(|key| cx.keys.get(key));
         let nyquist = rate as f64 / 2.0;
-        let lowest: f64 = cx.keys.get("min_frequency");
-        let highest = cx
-            .keys
-            .get::<Option<f64>>("max_frequency")
-            .unwrap_or(nyquist);
+        let lowest: f64 = cx.keys.get(LOG_MEL.min_frequency);
+        let highest = cx.keys.get(LOG_MEL.max_frequency).unwrap_or(nyquist);
         if highest > nyquist {
             bail!(cx.error(
-                "max_frequency",
+                LOG_MEL.max_frequency,
                 format!("sound at {rate} Hz holds nothing above {nyquist} Hz")
             ));
         }
         if lowest >= highest {
             bail!(cx.error(
-                "min_frequency",
+                LOG_MEL.min_frequency,
                 format!("it must be below the highest frequency, {highest} Hz")
             ));
         }
@@ -179,7 +150,7 @@ impl Bands {
             );
             bail!(
                 cx.keys
-                    .error("bands", message)
+                    .error(LOG_MEL.bands, message)
                     .help("use fewer `bands` or a longer `window`")
             );
         }

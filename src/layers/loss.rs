@@ -4,8 +4,9 @@ use anyhow::Result;
 
 use super::activation::{self, softplus};
 use super::attention::with_safe_mask;
+use super::keys::OF_MODEL;
 use super::{Context, LayerType, Order, Tensor};
-use crate::config::{Kind, Property, Table};
+use crate::config::{Table, keys};
 use crate::ir::{Binary, Id, Op, Reduction, Unary};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,30 +32,24 @@ pub enum ClassWeights {
     Given(Vec<f32>),
 }
 
+keys! { pub LABEL_SMOOTHING:
+    /// The share of each label that is spread evenly over the classes.
+    label_smoothing: f32 = Fraction, default("0"), added;
+}
+
+keys! { pub HUBER_DELTA:
+    /// The error at which the huber loss turns from square to linear.
+    huber_delta: f32 = AboveZero, default("1"), added;
+}
+
 impl Loss {
-    pub const LABEL_SMOOTHING: Property = Property::new(
-        "label_smoothing",
-        Kind::Fraction,
-        "The share of each label that is spread evenly over the classes.",
-    )
-    .default("0")
-    .added();
-
-    pub const HUBER_DELTA: Property = Property::new(
-        "huber_delta",
-        Kind::AboveZero,
-        "The error at which the huber loss turns from square to linear.",
-    )
-    .default("1")
-    .added();
-
     /// Whether its labels are classes.
     pub fn takes_class_weights(self) -> bool {
         matches!(self, Self::CrossSoftmax | Self::CrossSigmoid | Self::Kld)
     }
 }
 
-const SMOOTHING: &[Table] = &[&[Loss::LABEL_SMOOTHING]];
+const SMOOTHING: &[Table] = &[LABEL_SMOOTHING.table];
 
 pub const TYPES: &[LayerType] = &[
     LayerType::new("mse", "The mean squared error.", &[], |cx, x| {
@@ -68,7 +63,7 @@ pub const TYPES: &[LayerType] = &[
     LayerType::new(
         "huber",
         "Half the squared error up to huber_delta, and linear beyond.",
-        &[&[Loss::HUBER_DELTA]],
+        &[HUBER_DELTA.table],
         |cx, x| regression(cx, x, huber),
     )
     .with_loss(Loss::Huber),
@@ -139,7 +134,7 @@ fn regression(
 /// With `q` the error's size capped at delta: `q · (size − q / 2)`.
 fn huber(cx: &mut Context, error: Id) -> Result<Id> {
     let size = cx.ops.unary(Unary::Abs, error)?;
-    let capped = cx.with_scalar(Binary::Min, size, cx.keys.get("huber_delta"))?;
+    let capped = cx.with_scalar(Binary::Min, size, cx.keys.get(HUBER_DELTA.huber_delta))?;
     let half = cx.ops.scale(capped, 0.5)?;
     let rest = cx.ops.sub(size, half)?;
     cx.ops.mul(capped, rest)
@@ -147,7 +142,7 @@ fn huber(cx: &mut Context, error: Id) -> Result<Id> {
 
 /// Spreads a share of each label's `mass` evenly over the classes.
 fn smoothed(cx: &mut Context, label: Id, mass: Id, classes: usize) -> Result<Id> {
-    let share: f32 = cx.keys.get("label_smoothing");
+    let share: f32 = cx.keys.get(LABEL_SMOOTHING.label_smoothing);
     if share == 0.0 {
         return Ok(label);
     }
@@ -167,7 +162,7 @@ fn class_weights<'a>(cx: &Context<'a>, classes: usize) -> Result<Option<&'a [f32
             weights.len(),
             cx.keys.name
         );
-        return Err(cx.model.keys.error("class_weights", message).into());
+        return Err(cx.model.keys.error(OF_MODEL.class_weights, message).into());
     }
     Ok(cx.is_training().then_some(weights))
 }
@@ -204,7 +199,7 @@ fn cross_sigmoid(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     let width = x.shape[2];
     if width > 1 && cx.label == Some(0) && *cx.model.class_weights == ClassWeights::Balanced {
         let error = cx.model.keys.error(
-            "class_weights",
+            OF_MODEL.class_weights,
             "several sigmoid outputs have no classes to balance",
         );
         return Err(error

@@ -28,15 +28,19 @@ mod tensor;
 mod variant;
 mod weight;
 
+pub use backbone_tflite::TFLITE;
 pub use catalog::{LayerType, TYPES, find_type};
 pub use context::{Context, Effects, Layer, Mode, ModelOptions};
 pub use dense::LORA;
-pub use keys::{
-    COMMON_KEYS, INPUT_LAYERS, INPUT_SHAPE, PREFIX, RATE_FACTOR, TRAIN_ONLY, TRAINABLE, WEIGHT_KEYS,
-};
-pub use loss::{ClassWeights, Loss};
+pub use keys::{COMMON, OF_MODEL, TENSOR_DTYPE, WEIGHTS};
+pub use log_mel::LOG_MEL;
+pub use loss::{ClassWeights, HUBER_DELTA, LABEL_SMOOTHING, Loss};
+pub use normalization::{BATCH, LAYER};
 pub use optimizer::{OPTIMIZERS, Optimizer};
-pub use recurrent::{MAX_TIMESTEP, TIMESTEP};
+pub use preprocess::{FLIP, TRANSLATE};
+pub use recurrent::{SEQUENCE, ZONEOUT};
 pub use schedule::SCHEDULES;
+pub use shape::PERMUTE;
+pub use source::INPUT;
 pub use tensor::{Order, Shape, Tensor, spell};
 pub use weight::Declared;

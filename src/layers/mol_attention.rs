@@ -2,27 +2,29 @@
 
 use anyhow::{Result, ensure};
 
-use super::keys::WEIGHT_KEYS;
+use super::keys::WEIGHTS;
 use super::{Context, LayerType, Order, Tensor};
-use crate::config::{Kind, Property, Table};
+use crate::config::keys;
 use crate::ir::{Binary, Id, Unary};
 
-const KEYS: Table = &[
-    Property::new("unit", Kind::Positive, "The width of its hidden layer.").required(),
-    Property::new("mol_k", Kind::Positive, "The number of distributions.").required(),
-];
+keys! { pub MIXTURE:
+    /// The width of its hidden layer.
+    unit: usize = Positive, required;
+    /// The number of distributions.
+    mol_k: usize = Positive, required;
+}
 
 pub const TYPE: LayerType = LayerType::new(
     "mol_attention",
     "Mixture-of-logistics attention. Inputs: query 1:1:D, value 1:T:D, state 1:1:mol_k, \
          and optionally a length 1:1:1. Output 1 is the next state.",
-    &[KEYS, WEIGHT_KEYS],
+    &[MIXTURE.table, WEIGHTS.table],
     mol_attention,
 )
 .inputs(3, 4);
 
 fn mol_attention(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-    let (units, count): (usize, usize) = (cx.keys.get("unit"), cx.keys.get("mol_k"));
+    let (units, count): (usize, usize) = (cx.keys.get(MIXTURE.unit), cx.keys.get(MIXTURE.mol_k));
     let query = cx.vector(&inputs[0], "query")?;
     let value = cx.sequence(&inputs[1], "value")?;
     let state = cx.vector(&inputs[2], "state")?;
@@ -73,7 +75,7 @@ fn mol_attention(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
 
 /// Each distribution's share below each position `1..=steps`, moved by `edge`: `[rows, K, steps]`.
 fn cumulative(cx: &mut Context, centre: Id, spread: Id, steps: usize, edge: f32) -> Result<Id> {
-    let column = [cx.rows, cx.keys.get("mol_k"), 1];
+    let column = [cx.rows, cx.keys.get(MIXTURE.mol_k), 1];
     let (centre, spread) = (
         cx.ops.reshape(centre, &column)?,
         cx.ops.reshape(spread, &column)?,

@@ -2,100 +2,91 @@
 
 use anyhow::Result;
 
-use super::keys::{AXIS, BIAS_DECAY, INITIALIZER, WEIGHT_DECAY};
+use super::keys::{AXIS, INITIALIZER, WEIGHTS};
 use super::{Context, LayerType, Order, Tensor};
-use crate::config::{Kind, Property, Table};
+use crate::config::{Key, Word, keys};
 use crate::ir::{Binary, Id, Op, ParamRef, Part, Reduction, Unary};
 use crate::weights::{Role, WeightSpec};
 
-const GAMMA: Table = &[
-    Property::new("epsilon", Kind::AboveZero, "Added to the variance.").default("0.001"),
-    Property::new(
-        "gamma_initializer",
-        INITIALIZER,
-        "The scale's first values.",
-    )
-    .default("ones"),
-];
+keys! { GAMMA:
+    /// Added to the variance.
+    epsilon: f32 = AboveZero, default("0.001");
+    /// The scale's first values.
+    gamma_initializer: Word = INITIALIZER, default("ones");
+}
 
-const BETA: Table = &[
-    Property::new("beta_initializer", INITIALIZER, "The shift's first values.").default("zeros"),
-    WEIGHT_DECAY,
-    BIAS_DECAY,
-];
+keys! { BETA:
+    /// The shift's first values.
+    beta_initializer: Word = INITIALIZER, default("zeros");
+    use WEIGHTS.weight_decay.property;
+    use WEIGHTS.bias_decay.property;
+}
 
-const BATCH: Table = &[
-    Property::new(
-        "axis",
-        AXIS,
-        "The axis that has statistics of its own. Left out, 1 if C > 1, else 3.",
-    ),
-    Property::new(
-        "momentum",
-        Kind::Fraction,
-        "The share of the moving statistics that each step keeps; less at first, unless they were loaded.",
-    )
-    .default("0.99"),
-    Property::new(
-        "moving_mean_initializer",
-        INITIALIZER,
-        "The moving mean's first values.",
-    )
-    .default("zeros"),
-    Property::new(
-        "moving_variance_initializer",
-        INITIALIZER,
-        "The moving variance's first values.",
-    )
-    .default("ones"),
-];
+keys! { pub BATCH:
+    /// The axis that has statistics of its own. Left out, 1 if C > 1, else 3.
+    axis: Option<usize> = AXIS;
+    /// The share of the moving statistics that each step keeps; less at first, unless they were loaded.
+    momentum: f32 = Fraction, default("0.99");
+    /// The moving mean's first values.
+    moving_mean_initializer: Word = INITIALIZER, default("zeros");
+    /// The moving variance's first values.
+    moving_variance_initializer: Word = INITIALIZER, default("ones");
+}
 
-const LAYER: Table =
-    &[Property::new("axis", Kind::List(&AXIS), "The axes to normalize over.").required()];
+keys! { pub LAYER:
+    /// The axes to normalize over.
+    axis: Vec<usize> = List(&AXIS), required;
+}
 
 pub const TYPES: &[LayerType] = &[
     LayerType::new(
         "batch_normalization",
         "Normalizes by the batch's statistics in training; by moving ones at inference and \
          when frozen.",
-        &[BATCH, GAMMA, BETA],
+        &[BATCH.table, GAMMA.table, BETA.table],
         batch_normalization,
     )
     .following_model_type(),
     LayerType::new(
         "layer_normalization",
         "Normalizes each sample over some of its axes.",
-        &[LAYER, GAMMA, BETA],
+        &[LAYER.table, GAMMA.table, BETA.table],
         layer_normalization,
     )
     .following_model_type(),
     LayerType::new(
         "rms_norm",
         "Divides by the root mean square along the width, then scales.",
-        &[GAMMA],
+        &[GAMMA.table],
         rms_norm,
     ),
 ];
 
-fn spec(cx: &Context, name: &str, shape: &[usize], role: Role) -> WeightSpec {
+/// The key is the weight's name, then `_initializer`.
+fn spec(cx: &Context, key: &Key<Word>, shape: &[usize], role: Role) -> WeightSpec {
     WeightSpec::new(
-        name,
+        key.name.trim_end_matches("_initializer"),
         shape,
         role,
-        cx.initializer(&format!("{name}_initializer")),
+        cx.initializer(key),
     )
 }
 
 fn gamma_and_beta(cx: &Context, shape: &[usize]) -> [WeightSpec; 2] {
-    [("gamma", "weight_decay"), ("beta", "bias_decay")].map(|(name, decay)| WeightSpec {
-        decay: cx.keys.get(decay),
-        ..spec(cx, name, shape, Role::Norm)
+    [
+        (GAMMA.gamma_initializer, WEIGHTS.weight_decay),
+        (BETA.beta_initializer, WEIGHTS.bias_decay),
+    ]
+    .map(|(key, decay)| {
+        let mut spec = spec(cx, key, shape, Role::Norm);
+        spec.update.decay = cx.keys.get(decay);
+        spec
     })
 }
 
 /// `1 / √(variance + epsilon)`.
 fn inverse_deviation(cx: &mut Context, variance: Id) -> Result<Id> {
-    let padded = cx.ops.offset(variance, cx.keys.get("epsilon"))?;
+    let padded = cx.ops.offset(variance, cx.keys.get(GAMMA.epsilon))?;
     cx.ops.unary(Unary::Rsqrt, padded)
 }
 
@@ -124,17 +115,27 @@ fn kept_share(cx: &mut Context, mean: usize, size: &[usize], momentum: f32) -> R
 
 fn batch_normalization(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     let shape = inputs[0].shape;
-    let momentum: f32 = cx.keys.get("momentum");
+    let momentum: f32 = cx.keys.get(BATCH.momentum);
     if momentum == 0.0 {
-        return Err(cx.error("momentum", "`momentum` must be above 0 and below 1"));
+        return Err(cx.error(BATCH.momentum, "`momentum` must be above 0 and below 1"));
     }
     let default_axis = if shape[0] > 1 { 1 } else { 3 };
-    let axis = cx.keys.get::<Option<usize>>("axis").unwrap_or(default_axis) - 1;
+    let axis = cx.keys.get(BATCH.axis).unwrap_or(default_axis) - 1;
     let (order, size) = (Order::ending_with(axis), [shape[axis]]);
     let x = inputs[0].arranged(cx.ops, order)?;
 
-    let mean = cx.declare_indexed(spec(cx, "moving_mean", &size, Role::Statistic))?;
-    let variance = cx.declare_indexed(spec(cx, "moving_variance", &size, Role::Statistic))?;
+    let mean = cx.declare_indexed(spec(
+        cx,
+        BATCH.moving_mean_initializer,
+        &size,
+        Role::Statistic,
+    ))?;
+    let variance = cx.declare_indexed(spec(
+        cx,
+        BATCH.moving_variance_initializer,
+        &size,
+        Role::Statistic,
+    ))?;
     let [gamma, beta] = gamma_and_beta(cx, &size);
     let learning = cx.is_training() && (cx.trains(&gamma) || cx.trains(&beta));
     let (gamma, beta) = (cx.declare(gamma)?, cx.declare(beta)?);
@@ -171,12 +172,14 @@ fn batch_normalization(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor
             .updates
             .insert(statistic, cx.ops.add(kept, taken)?);
     }
-    let y = cx.ops.norm(x, gamma, beta, &axes, cx.keys.get("epsilon"))?;
+    let y = cx
+        .ops
+        .norm(x, gamma, beta, &axes, cx.keys.get(GAMMA.epsilon))?;
     cx.output(y, order)
 }
 
 fn layer_normalization(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-    let mut axes: Vec<usize> = cx.keys.get("axis");
+    let mut axes: Vec<usize> = cx.keys.get(LAYER.axis);
     axes.sort_unstable();
     axes.dedup();
     let axes: Vec<_> = axes.iter().map(|axis| axis - 1).collect();
@@ -194,13 +197,18 @@ fn layer_normalization(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor
     let (gamma, beta) = (cx.declare(gamma)?, cx.declare(beta)?);
     let y = cx
         .ops
-        .norm(x, gamma, beta, &positions, cx.keys.get("epsilon"))?;
+        .norm(x, gamma, beta, &positions, cx.keys.get(GAMMA.epsilon))?;
     cx.output(y, order)
 }
 
 fn rms_norm(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     let (x, width) = inputs[0].along(cx.ops, Order::PLANAR, 2)?;
-    let gamma = cx.declare(spec(cx, "gamma", &[inputs[0].shape[2]], Role::Norm))?;
+    let gamma = cx.declare(spec(
+        cx,
+        GAMMA.gamma_initializer,
+        &[inputs[0].shape[2]],
+        Role::Norm,
+    ))?;
     let square = cx.ops.mul(x, x)?;
     let mean_square = cx.ops.reduce(Reduction::Mean, square, &[width])?;
     let inverse = inverse_deviation(cx, mean_square)?;

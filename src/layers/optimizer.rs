@@ -4,78 +4,63 @@ use anyhow::Result;
 
 use super::schedule::{DECAY_RATE, DECAY_STEPS, Schedule, WARMUP};
 use super::variant::{self, Variant};
-use crate::config::{Kind, Properties, Property, Section, Table};
+use crate::config::{Properties, Property, Section, Table, keys};
 use crate::diagnostic::{Diagnostic, Diagnostics, Span};
 use crate::ir::{Builder, Id, Knob, Unary};
 
-const RATE: Property = Property::new(
-    "learning_rate",
-    Kind::NonNegative,
-    "The rate, unless there is a [LearningRateScheduler].",
-);
-const EPSILON: Property = Property::new(
-    "epsilon",
-    Kind::AboveZero,
-    "Added to the root of the second moment.",
-);
-const DECAY: Table = &[DECAY_RATE, DECAY_STEPS, WARMUP[0]];
-
-const SGD: Table = &[
-    RATE.default("0.0001"),
-    Property::new(
-        "momentum",
-        Kind::Fraction,
-        "The share of the velocity that each step keeps.",
-    )
-    .default("0")
-    .added(),
-    Property::new("nesterov", Kind::Bool, "Look ahead along the velocity.")
-        .default("false")
-        .added(),
+keys! { RATE:
+    /// The rate, unless there is a [LearningRateScheduler].
+    learning_rate: Option<f64> = NonNegative;
+}
+keys! { EPSILON:
+    /// Added to the root of the second moment.
+    epsilon: f64 = AboveZero, default("1e-7");
+}
+const DECAY: Table = &[
+    DECAY_RATE.decay_rate.property,
+    DECAY_STEPS.decay_steps.property,
+    WARMUP.warmup_steps.property,
 ];
 
-const ADAM: Table = &[
-    RATE.default("0.001"),
-    Property::new(
-        "beta1",
-        Kind::Fraction,
-        "The share of the first moment that each step keeps.",
-    )
-    .default("0.9"),
-    Property::new("beta2", Kind::Fraction, "The same for the second moment.").default("0.999"),
-    Property::new(
-        "torch_ref",
-        Kind::Bool,
-        "Add epsilon after the bias correction, as PyTorch does.",
-    )
-    .default("false"),
-];
+keys! { SGD:
+    use RATE.learning_rate.property.default("0.0001");
+    /// The share of the velocity that each step keeps.
+    momentum: f32 = Fraction, default("0"), added;
+    /// Look ahead along the velocity.
+    nesterov: bool = Bool, default("false"), added;
+}
 
-const ADAMW: Table = &[
-    EPSILON.default("1e-8"),
-    Property::new(
-        "weight_decay",
-        Kind::NonNegative,
-        "Each step shrinks every trained weight by this times the rate.",
-    )
-    .default("0"),
-];
+keys! { ADAM:
+    use RATE.learning_rate.property.default("0.001");
+    /// The share of the first moment that each step keeps.
+    beta1: f64 = Fraction, default("0.9");
+    /// The same for the second moment.
+    beta2: f64 = Fraction, default("0.999");
+    /// Add epsilon after the bias correction, as PyTorch does.
+    torch_ref: bool = Bool, default("false");
+}
+
+keys! { pub ADAMW:
+    use EPSILON.epsilon.property.default("1e-8");
+    /// Each step shrinks every trained weight by this times the rate.
+    weight_decay: f32 = NonNegative, default("0");
+}
 
 pub static OPTIMIZERS: &[Variant] = &[
     Variant {
         name: "adam",
         help: "Adam, the default.",
-        keys: &[ADAM, &[EPSILON.default("1e-7")], DECAY],
+        keys: &[ADAM.table, EPSILON.table, DECAY],
     },
     Variant {
         name: "adamw",
         help: "Adam with decoupled weight decay.",
-        keys: &[ADAM, ADAMW, DECAY],
+        keys: &[ADAM.table, ADAMW.table, DECAY],
     },
     Variant {
         name: "sgd",
         help: "Gradient descent.",
-        keys: &[SGD, DECAY],
+        keys: &[SGD.table, DECAY],
     },
 ];
 
@@ -106,9 +91,8 @@ impl Optimizer {
     ) -> Option<Self> {
         let schedule = scheduler.map(|section| Schedule::parse(section, errors));
         let (name, keys) = variant::parse(section?, OPTIMIZERS, Some("adam"), errors)?;
-        if keys.get::<Option<bool>>("nesterov") == Some(true) && keys.get::<f32>("momentum") == 0.0
-        {
-            errors.push(keys.error("nesterov", "`nesterov` needs a `momentum` above 0"));
+        if keys.try_get(SGD.nesterov) == Some(true) && keys.get(SGD.momentum) == 0.0 {
+            errors.push(keys.error(SGD.nesterov, "`nesterov` needs a `momentum` above 0"));
         }
         let schedule = match schedule {
             Some(schedule) => errors.check(Self::defer_to(schedule?, &keys))?,
@@ -124,22 +108,23 @@ impl Optimizer {
 
     /// Refuses the optimizer's own schedule beside a scheduler section.
     fn defer_to(mut schedule: Schedule, keys: &Properties) -> Result<Schedule, Diagnostic> {
-        let clashes =
-            |key: &&str| keys.is_set(key) && (*key != "warmup_steps" || schedule.keys.is_set(key));
-        if let Some(key) = DECAY.iter().map(|property| property.name).find(clashes) {
+        let clashes = |key: &&Property| {
+            keys.is_set(key) && (**key != **WARMUP.warmup_steps || schedule.keys.is_set(key))
+        };
+        if let Some(key) = DECAY.iter().find(clashes) {
             let error = keys.error(
                 key,
                 format!("`{key}` cannot be used beside a scheduler section"),
             );
             return Err(error.related(&schedule.keys.span, "this sets the schedule"));
         }
-        if keys.is_set("learning_rate") {
+        if keys.is_set(RATE.learning_rate) {
             tracing::warn!(
                 "{}: [LearningRateScheduler] overrides this learning_rate",
-                keys.span_of("learning_rate")
+                keys.span_of(RATE.learning_rate)
             );
         }
-        schedule.keys.inherit(keys, &["warmup_steps"]);
+        schedule.keys.inherit(keys, &[WARMUP.warmup_steps]);
         Ok(schedule)
     }
 
@@ -165,7 +150,7 @@ impl Optimizer {
     /// The tensors kept beside each trained weight.
     pub fn state_names(&self) -> &'static [&'static str] {
         match self.name {
-            "sgd" if self.keys.get::<f32>("momentum") == 0.0 => &[],
+            "sgd" if self.keys.get(SGD.momentum) == 0.0 => &[],
             "sgd" => &["velocity"],
             _ => &["m", "v"],
         }
@@ -174,13 +159,15 @@ impl Optimizer {
     /// For the training step that follows so many.
     pub fn knob(&self, knob: Knob, steps: u64) -> f32 {
         let correction = |key| 1.0 - self.keys.get::<f64>(key).powf(steps as f64 + 1.0);
-        let root = || correction("beta2").sqrt();
+        let root = || correction(ADAM.beta2).sqrt();
         // Both forms of Adam are `rate · m / (√v + epsilon)`; they differ only in that epsilon.
         let value = match knob {
-            Knob::Epsilon if self.keys.get("torch_ref") => self.keys.get::<f64>("epsilon") * root(),
-            Knob::Epsilon => self.keys.get("epsilon"),
+            Knob::Epsilon if self.keys.get(ADAM.torch_ref) => {
+                self.keys.get(EPSILON.epsilon) * root()
+            }
+            Knob::Epsilon => self.keys.get(EPSILON.epsilon),
             Knob::CorrectedRate if self.name != "sgd" => {
-                self.rate(steps) * root() / correction("beta1")
+                self.rate(steps) * root() / correction(ADAM.beta1)
             }
             _ => self.rate(steps),
         };
@@ -205,7 +192,7 @@ impl Optimizer {
         let mut kept = weight;
         if let Some(decay) = self
             .keys
-            .get::<Option<f32>>("weight_decay")
+            .try_get(ADAMW.weight_decay)
             .filter(|&decay| decay > 0.0)
         {
             let rate = ops.knob(Knob::Rate);
@@ -221,11 +208,11 @@ impl Optimizer {
 
     fn momentum(&self, ops: &mut Builder, gradient: Id, velocity: Id) -> Result<(Id, Vec<Id>)> {
         let mut push = |velocity| {
-            let kept = ops.scale(velocity, self.keys.get("momentum"))?;
+            let kept = ops.scale(velocity, self.keys.get(SGD.momentum))?;
             ops.add(kept, gradient)
         };
         let velocity = push(velocity)?;
-        let direction = if self.keys.get("nesterov") {
+        let direction = if self.keys.get(SGD.nesterov) {
             push(velocity)?
         } else {
             velocity
@@ -243,7 +230,10 @@ impl Optimizer {
             );
             ops.add(kept, taken)
         };
-        let (m, v) = (average(m, gradient, "beta1")?, average(v, square, "beta2")?);
+        let (m, v) = (
+            average(m, gradient, ADAM.beta1)?,
+            average(v, square, ADAM.beta2)?,
+        );
         let (root, epsilon) = (ops.unary(Unary::Sqrt, v)?, ops.knob(Knob::Epsilon));
         let divisor = ops.add(root, epsilon)?;
         Ok((ops.div(m, divisor)?, vec![m, v]))

@@ -3,22 +3,18 @@
 use anyhow::Result;
 
 use super::Context;
-use crate::config::{FromValue, Kind, Property};
+use crate::config::{FromValue, Kind, Word, keys};
 use crate::ir::Window;
 
-pub const PADDING_2D: Property = Property::new(
-    "padding",
-    Kind::Text,
-    "valid, same, one number, height,width or top,bottom,left,right.",
-)
-.default("valid");
+keys! { pub PADDING_2D:
+    /// valid, same, one number, height,width or top,bottom,left,right.
+    padding: Word = Text, default("valid");
+}
 
-pub const PADDING_1D: Property = Property::new(
-    "padding",
-    Kind::Text,
-    "valid, same, causal, one number or left,right.",
-)
-.default("valid");
+keys! { pub PADDING_1D:
+    /// valid, same, causal, one number or left,right.
+    padding: Word = Text, default("valid");
+}
 
 /// A window with no padding yet.
 pub fn window(size: [usize; 2], stride: [usize; 2], dilation: [usize; 2]) -> Window {
@@ -33,9 +29,9 @@ pub fn window(size: [usize; 2], stride: [usize; 2], dilation: [usize; 2]) -> Win
 
 /// Pads `window` as the key says. `same` gives the `[before, after]` of that word for an axis.
 pub fn pad(cx: &Context, window: Window, same: impl Fn(usize) -> [usize; 2]) -> Result<Window> {
-    let text: &str = cx.keys.get("padding");
+    let text: &str = cx.keys.get(PADDING_1D.padding);
     let one_dimension = cx.layer.kind.name == "conv1d";
-    let numbers = match Kind::List(&Kind::Count).parse(text, cx.keys.span_of("padding")) {
+    let numbers = match Kind::List(&Kind::Count).parse(text, cx.keys.span_of(PADDING_1D.padding)) {
         Ok(list) => Vec::<usize>::from_value(&list).unwrap_or_default(),
         Err(_) => Vec::new(),
     };
@@ -51,13 +47,13 @@ pub fn pad(cx: &Context, window: Window, same: impl Fn(usize) -> [usize; 2]) -> 
         (_, false, &[top, bottom, left, right]) => [[top, bottom], [left, right]],
         _ => {
             let forms = if one_dimension {
-                PADDING_1D
+                PADDING_1D.padding.property
             } else {
-                PADDING_2D
+                PADDING_2D.padding.property
             }
             .help;
             let error = cx.keys.error(
-                "padding",
+                PADDING_1D.padding,
                 format!("{} takes no padding `{text}`", cx.layer.kind.name),
             );
             return Err(error

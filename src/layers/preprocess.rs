@@ -3,43 +3,42 @@
 use anyhow::Result;
 
 use super::{Context, LayerType, Order, Tensor};
-use crate::config::{Kind, Property, Table};
+use crate::config::{Word, keys};
 use crate::ir::{Binary, Id, Reduction, Unary};
 
-const FLIP: Table = &[Property::new(
-    "flip_direction",
-    Kind::Choice(&["horizontal", "vertical", "horizontal_and_vertical"]),
-    "The flips allowed; horizontal reverses the width.",
-)
-.default("horizontal_and_vertical")];
+keys! { pub FLIP:
+    /// The flips allowed; horizontal reverses the width.
+    flip_direction: Word =
+        Choice(&["horizontal", "vertical", "horizontal_and_vertical"]), default("horizontal_and_vertical");
+}
 
-const TRANSLATE: Table = &[Property::new(
-    "random_translate",
-    Kind::Number,
-    "The largest shift, as a share of the height and of the width.",
-)
-.required()];
+keys! { pub TRANSLATE:
+    /// The largest shift, as a share of the height and of the width.
+    random_translate: f32 = Number, required;
+}
 
-const L2NORM: Table =
-    &[Property::new("epsilon", Kind::NonNegative, "Added to the norm.").default("0.001")];
+keys! { L2NORM:
+    /// Added to the norm.
+    epsilon: f32 = NonNegative, default("0.001");
+}
 
 pub const TYPES: &[LayerType] = &[
     LayerType::new(
         "preprocess_flip",
         "In training, flips each sample each allowed way with probability ½.",
-        &[FLIP],
+        &[FLIP.table],
         flip,
     ),
     LayerType::new(
         "preprocess_translate",
         "In training, shifts each sample at random, mirroring at the borders.",
-        &[TRANSLATE],
+        &[TRANSLATE.table],
         translate,
     ),
     LayerType::new(
         "preprocess_l2norm",
         "Divides a 1:1:W sample by its norm.",
-        &[L2NORM],
+        &[L2NORM.table],
         l2norm,
     ),
 ];
@@ -52,7 +51,7 @@ fn pick(cx: &mut Context, x: &Tensor, axis: usize, positions: Id) -> Result<Id> 
 
 fn flip(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     let mut x = inputs[0];
-    let allowed: &str = cx.keys.get("flip_direction");
+    let allowed: &str = cx.keys.get(FLIP.flip_direction);
     for (axis, direction) in [(1, "vertical"), (2, "horizontal")] {
         if cx.is_training() && allowed.contains(direction) {
             let size = x.shape[axis];
@@ -68,10 +67,10 @@ fn flip(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
 
 fn translate(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     let mut x = inputs[0];
-    let share = cx.keys.get::<f32>("random_translate").abs();
+    let share = cx.keys.get(TRANSLATE.random_translate).abs();
     if share > 1000.0 {
         return Err(cx.error(
-            "random_translate",
+            TRANSLATE.random_translate,
             "this is a share of the image, such as 0.1",
         ));
     }
@@ -123,7 +122,7 @@ pub fn length(cx: &mut Context, x: Id, axes: &[usize]) -> Result<Id> {
 fn l2norm(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     let x = cx.vector(&inputs[0], "input")?;
     let length = length(cx, x, &[1])?;
-    let padded = cx.ops.offset(length, cx.keys.get("epsilon"))?;
+    let padded = cx.ops.offset(length, cx.keys.get(L2NORM.epsilon))?;
     let y = cx.ops.div(x, padded)?;
     cx.output(y, Order::PLANAR)
 }

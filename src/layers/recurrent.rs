@@ -3,130 +3,118 @@
 use anyhow::{Result, bail, ensure};
 
 use super::dense::UNIT;
-use super::keys::{DROPOUT, WEIGHT_KEYS};
+use super::keys::{DROPOUT, OF_MODEL, WEIGHTS};
+use super::mol_attention::MIXTURE;
 use super::recurrent_cell::{Cell, Family};
 use super::{Context, LayerType, Mode, Order, Tensor, activation, spell};
-use crate::config::{Kind, Property, Table};
+use crate::config::{Word, keys};
 use crate::ir::Id;
 use crate::weights::{Initializer, Role, WeightSpec};
 
 const MOST_STEPS: usize = 20_000;
 
-const STATE: Table = &[
-    UNIT[0],
-    Property::new(
-        "hidden_state_activation",
-        activation::KIND,
-        "Squashes the new state.",
-    )
-    .default("tanh"),
-    Property::new("integrate_bias", Kind::Bool, "One bias in place of two.").default("false"),
-];
+keys! { pub STATE:
+    use UNIT.table[0];
+    /// Squashes the new state.
+    hidden_state_activation: Word = activation::KIND, default("tanh");
+    /// One bias in place of two.
+    integrate_bias: bool = Bool, default("false");
+}
 
-const GATES: Table = &[Property::new(
-    "recurrent_activation",
-    activation::KIND,
-    "Squashes the gates.",
-)
-.default("sigmoid")];
+keys! { pub GATES:
+    /// Squashes the gates.
+    recurrent_activation: Word = activation::KIND, default("sigmoid");
+}
 
-const RESET: Table = &[Property::new(
-    "reset_after",
-    Kind::Bool,
-    "Apply the reset gate after the state's matrix, not before.",
-)
-.default("true")];
+keys! { pub RESET:
+    /// Apply the reset gate after the state's matrix, not before.
+    reset_after: bool = Bool, default("true");
+}
 
-const SEQUENCE: Table = &[Property::new(
-    "return_sequences",
-    Kind::Bool,
-    "Give every step, 1:T:unit, not only the last.",
-)
-.default("false")];
+keys! { pub SEQUENCE:
+    /// Give every step, 1:T:unit, not only the last.
+    return_sequences: bool = Bool, default("false");
+}
 
-const LSTM: Table = &[
-    Property::new(
-        "bidirectional",
-        Kind::Bool,
-        "Also run backwards, doubling the width. Without return_sequences, both halves come \
-         from the last position.",
-    )
-    .default("false"),
-    Property::new("max_timestep", Kind::Positive, "No effect."),
-];
+keys! { LSTM:
+    /// Also run backwards, doubling the width. Without return_sequences, both halves come from the last
+    /// position.
+    bidirectional: bool = Bool, default("false");
+    /// No effect.
+    max_timestep: Option<usize> = Positive;
+}
 
-pub const MAX_TIMESTEP: Property = Property::new(
-    "max_timestep",
-    Kind::Positive,
-    "The number of steps; unrolling sets it.",
-);
-pub const TIMESTEP: Property = Property::new(
-    "timestep",
-    Kind::Count,
-    "This cell's step, from 0; unrolling sets it.",
-);
-
-const ZONEOUT: Table = &[
-    Property::new(
-        "hidden_state_zoneout_rate",
-        Kind::Probability,
-        "The chance that an element of h keeps its old value.",
-    )
-    .default("0"),
-    Property::new(
-        "cell_state_zoneout_rate",
-        Kind::Probability,
-        "The same for c.",
-    )
-    .default("0"),
-    Property::new(
-        "test",
-        Kind::Bool,
-        "Take the masks from two more frozen weights, where 1 means the new value.",
-    )
-    .default("false"),
-    MAX_TIMESTEP,
-    TIMESTEP,
-];
+keys! { pub ZONEOUT:
+    /// The chance that an element of h keeps its old value.
+    hidden_state_zoneout_rate: f32 = Probability, default("0");
+    /// The same for c.
+    cell_state_zoneout_rate: f32 = Probability, default("0");
+    /// Take the masks from two more frozen weights, where 1 means the new value.
+    test: bool = Bool, default("false");
+    /// The number of steps; unrolling sets it.
+    max_timestep: Option<usize> = Positive;
+    /// This cell's step, from 0; unrolling sets it.
+    timestep: Option<usize> = Count;
+}
 
 pub const TYPES: &[LayerType] = &[
     LayerType::new(
         "rnn",
         "A plain recurrent layer: 1:T:F to 1:1:unit. Time is the height.",
-        &[STATE, SEQUENCE, DROPOUT, WEIGHT_KEYS],
+        &[STATE.table, SEQUENCE.table, DROPOUT.table, WEIGHTS.table],
         |cx, x| over_time(cx, x, Family::Rnn),
     ),
     LayerType::new(
         "gru",
         "A GRU, with gates z, r, g: 1:T:F to 1:1:unit.",
-        &[STATE, GATES, RESET, SEQUENCE, DROPOUT, WEIGHT_KEYS],
+        &[
+            STATE.table,
+            GATES.table,
+            RESET.table,
+            SEQUENCE.table,
+            DROPOUT.table,
+            WEIGHTS.table,
+        ],
         |cx, x| over_time(cx, x, Family::Gru),
     ),
     LayerType::new(
         "lstm",
         "An LSTM, with gates i, f, g, o: 1:T:F to 1:1:unit.",
-        &[STATE, GATES, SEQUENCE, LSTM, DROPOUT, WEIGHT_KEYS],
+        &[
+            STATE.table,
+            GATES.table,
+            SEQUENCE.table,
+            LSTM.table,
+            DROPOUT.table,
+            WEIGHTS.table,
+        ],
         |cx, x| over_time(cx, x, Family::Lstm),
     )
     .following_model_type(),
     LayerType::new(
         "rnncell",
         "One rnn step: x and h to the next h.",
-        &[STATE, DROPOUT, WEIGHT_KEYS],
+        &[STATE.table, DROPOUT.table, WEIGHTS.table],
         |cx, x| cell(cx, x, Family::Rnn),
     )
     .inputs(2, 2),
     LayerType::new(
         "grucell",
         "One gru step: x and h to the next h.",
-        &[STATE, GATES, RESET, DROPOUT, WEIGHT_KEYS],
+        &[
+            STATE.table,
+            GATES.table,
+            RESET.table,
+            DROPOUT.table,
+            WEIGHTS.table,
+        ],
         |cx, x| cell(cx, x, Family::Gru),
     )
     .inputs(2, 2),
     LayerType::new(
         "lstmcell",
         "One lstm step: x, h and c to the next h and c.",
-        &[STATE, GATES, DROPOUT, WEIGHT_KEYS],
+        &[STATE.table, GATES.table, DROPOUT.table, WEIGHTS.table],
         |cx, x| cell(cx, x, Family::Lstm),
     )
     .inputs(3, 3)
@@ -135,7 +123,7 @@ pub const TYPES: &[LayerType] = &[
         "zoneout_lstmcell",
         "An lstmcell whose state elements may keep their old values in training; at \
          inference, old and new are mixed by the rate.",
-        &[STATE, GATES, ZONEOUT, WEIGHT_KEYS],
+        &[STATE.table, GATES.table, ZONEOUT.table, WEIGHTS.table],
         zoneout_cell,
     )
     .inputs(3, 3),
@@ -150,7 +138,7 @@ fn over_time(cx: &mut Context, inputs: &[Tensor], family: Family) -> Result<Vec<
     );
     // With time outermost, each step's rows lie together.
     let x = cx.ops.transpose(x, &[1, 0, 2])?;
-    let whole: bool = cx.keys.get("return_sequences");
+    let whole: bool = cx.keys.get(SEQUENCE.return_sequences);
 
     let forward = Cell::declare(cx, family, "", features)?;
     let outputs = run(cx, &forward, x, 0..steps)?;
@@ -162,10 +150,10 @@ fn over_time(cx: &mut Context, inputs: &[Tensor], family: Family) -> Result<Vec<
             &outputs[steps - 1..]
         },
     )?;
-    if cx.keys.get::<Option<bool>>("bidirectional") == Some(true) {
+    if cx.keys.try_get(LSTM.bidirectional) == Some(true) {
         if cx.mode == Mode::Streaming {
             return Err(cx.error(
-                "bidirectional",
+                LSTM.bidirectional,
                 "a bidirectional layer needs the whole sequence, so it cannot be streamed",
             ));
         }
@@ -239,7 +227,7 @@ fn one_step(cx: &mut Context, inputs: &[Tensor], family: Family) -> Result<(Vec<
                 spell(state.shape),
                 cell.units
             );
-            return Err(cx.error("unit", message));
+            return Err(cx.error(MIXTURE.unit, message));
         }
         old.push(cx.planar(state)?);
     }
@@ -263,25 +251,29 @@ fn cell(cx: &mut Context, inputs: &[Tensor], family: Family) -> Result<Vec<Tenso
 
 fn zoneout_cell(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     let (Some(steps), Some(step)) = (
-        cx.keys.get::<Option<usize>>("max_timestep"),
-        cx.keys.get::<Option<usize>>("timestep"),
+        cx.keys.get(ZONEOUT.max_timestep),
+        cx.keys.get(ZONEOUT.timestep),
     ) else {
         bail!("it needs `max_timestep` and `timestep`, unless it is in an unrolled cell");
     };
     if step >= steps {
         return Err(cx.error(
-            "timestep",
+            ZONEOUT.timestep,
             format!("`timestep` counts from 0, so it must be below {steps}"),
         ));
     }
     let (old, mut state) = one_step(cx, inputs, Family::Lstm)?;
     let shape = cx.ops.shape(state[0]).to_vec();
-    for (index, name) in ["hidden_state", "cell_state"].into_iter().enumerate() {
-        let rate: f32 = cx.keys.get(&format!("{name}_zoneout_rate"));
+    let rates = [
+        ("hidden_state", ZONEOUT.hidden_state_zoneout_rate),
+        ("cell_state", ZONEOUT.cell_state_zoneout_rate),
+    ];
+    for (index, (name, rate)) in rates.into_iter().enumerate() {
+        let rate = cx.keys.get(rate);
         let (old, new) = (old[index], state[index]);
         let recorded = cx
             .keys
-            .get::<bool>("test")
+            .get(ZONEOUT.test)
             .then(|| recorded_mask(cx, name, step, steps))
             .transpose()?;
         state[index] = match recorded {
@@ -302,8 +294,8 @@ fn zoneout_cell(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
 
 /// This step's rows of a mask that holds a whole batch for each step.
 fn recorded_mask(cx: &mut Context, state: &str, step: usize, steps: usize) -> Result<Id> {
-    let batch: usize = cx.model.keys.get("batch_size");
-    let shape = [steps * batch, cx.keys.get("unit")];
+    let batch: usize = cx.model.keys.get(OF_MODEL.batch_size);
+    let shape = [steps * batch, cx.keys.get(MIXTURE.unit)];
     let mask = cx.declare(WeightSpec::new(
         format!("{state}_zoneout_mask"),
         &shape,
@@ -315,7 +307,7 @@ fn recorded_mask(cx: &mut Context, state: &str, step: usize, steps: usize) -> Re
     }
     if cx.rows != cx.batch() {
         return Err(cx.error(
-            "test",
+            ZONEOUT.test,
             "recorded masks cover whole batches, so the batch cannot be split",
         ));
     }

@@ -2,6 +2,8 @@
 
 use anyhow::Result;
 
+use super::mol_attention::MIXTURE;
+use super::recurrent::{GATES, RESET, STATE};
 use super::{Context, activation};
 use crate::ir::Id;
 
@@ -46,11 +48,11 @@ pub struct Cell {
 impl Cell {
     /// Declares weights whose names start with `stem`.
     pub fn declare(cx: &mut Context, family: Family, stem: &str, features: usize) -> Result<Self> {
-        let units: usize = cx.keys.get("unit");
+        let units: usize = cx.keys.get(MIXTURE.unit);
         let columns = family.gates() * units;
         let input_weight = cx.kernel(&format!("{stem}weight_ih"), &[features, columns])?;
         let state_weight = cx.kernel(&format!("{stem}weight_hh"), &[units, columns])?;
-        let (mut input_bias, mut state_bias) = match cx.keys.get("integrate_bias") {
+        let (mut input_bias, mut state_bias) = match cx.keys.get(STATE.integrate_bias) {
             true => (cx.bias(&format!("{stem}bias_h"), columns)?, None),
             false => (
                 cx.bias(&format!("{stem}bias_ih"), columns)?,
@@ -58,7 +60,7 @@ impl Cell {
             ),
         };
         if let Some(bias) = input_bias
-            && cx.keys.get::<Option<bool>>("reset_after") != Some(true)
+            && cx.keys.try_get(RESET.reset_after) != Some(true)
         {
             input_bias = Some(cx.add_some(bias, state_bias.take())?);
         }
@@ -103,7 +105,7 @@ impl Cell {
 
     fn gate(&self, cx: &mut Context, sums: Id, index: usize) -> Result<Id> {
         let sum = self.block(cx, sums, index, 1)?;
-        activation::apply(cx.ops, cx.keys.get("recurrent_activation"), sum)
+        activation::apply(cx.ops, cx.keys.get(GATES.recurrent_activation), sum)
     }
 
     fn lstm(&self, cx: &mut Context, projected: Id, h: Id, c: Id) -> Result<Vec<Id>> {
@@ -122,7 +124,7 @@ impl Cell {
             self.block(cx, projected, 0, 2)?,
             self.block(cx, projected, 2, 1)?,
         );
-        let (sums, candidate) = if cx.keys.get("reset_after") {
+        let (sums, candidate) = if cx.keys.get(RESET.reset_after) {
             let product = cx.ops.matmul(h, self.state_weight)?;
             let from_state = cx.add_some(product, self.state_bias)?;
             let (gates, candidate) = (
@@ -150,5 +152,5 @@ impl Cell {
 }
 
 fn squash(cx: &mut Context, x: Id) -> Result<Id> {
-    activation::apply(cx.ops, cx.keys.get("hidden_state_activation"), x)
+    activation::apply(cx.ops, cx.keys.get(STATE.hidden_state_activation), x)
 }

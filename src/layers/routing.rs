@@ -20,14 +20,14 @@ pub const TYPES: &[LayerType] = &[
     LayerType::new(
         "dropout",
         "Zeroes values at random, in training only. One output per input.",
-        &[DROPOUT],
+        &[DROPOUT.table],
         dropout,
     )
     .any_inputs(),
     LayerType::new(
         "cast",
         "Rounds to an element type.",
-        &[TENSOR_DTYPE, PRINT],
+        &[TENSOR_DTYPE.table, PRINT.table],
         cast,
     ),
 ];
@@ -45,7 +45,7 @@ fn dropout(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
 
 fn cast(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     let x = inputs[0];
-    Ok(vec![match cx.keys.get("tensor_dtype") {
+    Ok(vec![match cx.keys.get(TENSOR_DTYPE.tensor_dtype) {
         "FP16" => x.with(cx.ops.unary(Unary::RoundToHalf, x.id)?),
         _ => x,
     }])

@@ -2,113 +2,101 @@
 
 use anyhow::{Result, ensure};
 
-use super::keys::{AXIS, PRINT, WEIGHT_KEYS};
+use super::keys::{AXIS, PRINT, WEIGHTS};
 use super::{Context, LayerType, Order, Shape, Tensor, spell};
-use crate::config::{FromValue, Kind, Property, Table};
+use crate::config::{FromValue, Kind, Word, keys};
 
 const MOST_PARTS: usize = 100_000;
 
-pub const REQUIRED_AXIS: Table = &[Property::new(
-    "axis",
-    AXIS,
-    "1 is the channels, 2 the height, 3 the width.",
-)
-.required()];
+keys! { pub REQUIRED_AXIS:
+    /// 1 is the channels, 2 the height, 3 the width.
+    axis: usize = AXIS, required;
+}
 
-const FLATTEN: Table = &[
-    Property::new("start_dimension", AXIS, "The first axis to merge.").default("1"),
-    Property::new(
-        "end_dimension",
-        AXIS,
-        "The last, which takes their product.",
-    )
-    .default("3"),
-];
+keys! { FLATTEN:
+    /// The first axis to merge.
+    start_dimension: usize = AXIS, default("1");
+    /// The last, which takes their product.
+    end_dimension: usize = AXIS, default("3");
+}
 
-const RESHAPE: Table = &[Property::new(
-    "target_shape",
-    Kind::Text,
-    "A shape with as many values, or -1 to flatten.",
-)
-.required()];
+keys! { RESHAPE:
+    /// A shape with as many values, or -1 to flatten.
+    target_shape: Word = Text, required;
+}
 
-const PERMUTE: Table = &[Property::new(
-    "direction",
-    Kind::List(&AXIS),
-    "The input's axes in their new order: 2,3,1 gives H:W:C.",
-)
-.required()];
+keys! { pub PERMUTE:
+    /// The input's axes in their new order: 2,3,1 gives H:W:C.
+    direction: Vec<usize> = List(&AXIS), required;
+}
 
-const CONCAT: Table = &[Property::new(
-    "axis",
-    AXIS,
-    "Left out, 3 if the first input has C > 1, else 1.",
-)];
+keys! { CONCAT:
+    /// Left out, 3 if the first input has C > 1, else 1.
+    axis: Option<usize> = AXIS;
+}
 
-const SPLIT: Table = &[Property::new(
-    "split_number",
-    Kind::Positive,
-    "The number of parts. Left out, the axis's size.",
-)];
+keys! { SPLIT:
+    /// The number of parts. Left out, the axis's size.
+    split_number: Option<usize> = Positive;
+}
 
-const SLICE: Table = &[
-    Property::new(
-        "start_index",
-        Kind::Positive,
-        "The first index kept, counted from 1.",
-    )
-    .required(),
-    Property::new("end_index", Kind::Positive, "One past the last index kept.").required(),
-];
+keys! { SLICE:
+    /// The first index kept, counted from 1.
+    start_index: usize = Positive, required;
+    /// One past the last index kept.
+    end_index: usize = Positive, required;
+}
 
-const SHUFFLE: Table =
-    &[Property::new("split_number", Kind::Positive, "The number of groups.").required()];
+keys! { SHUFFLE:
+    /// The number of groups.
+    split_number: usize = Positive, required;
+}
 
 pub const TYPES: &[LayerType] = &[
     LayerType::new(
         "flatten",
         "Merges axes, by default to 1:1:C·H·W.",
-        &[FLATTEN],
+        &[FLATTEN.table],
         flatten,
     ),
     LayerType::new(
         "reshape",
         "The same values in the same order, in another shape.",
-        &[RESHAPE],
+        &[RESHAPE.table],
         reshape,
     ),
-    LayerType::new("permute", "Reorders the axes.", &[PERMUTE], permute),
+    LayerType::new("permute", "Reorders the axes.", &[PERMUTE.table], permute),
     LayerType::new(
         "concat",
         "Joins its inputs along an axis.",
-        &[CONCAT],
+        &[CONCAT.table],
         concat,
     )
     .any_inputs(),
     LayerType::new(
         "split",
         "Cuts an axis into equal parts, one per output.",
-        &[REQUIRED_AXIS, SPLIT],
+        &[REQUIRED_AXIS.table, SPLIT.table],
         split,
     ),
     LayerType::new(
         "slice",
         "Keeps a range of an axis.",
-        &[REQUIRED_AXIS, SLICE, PRINT],
+        &[REQUIRED_AXIS.table, SLICE.table, PRINT.table],
         slice,
     ),
     LayerType::new(
         "gather",
         "Inputs: data and indices. Picks along an axis by indices that count from 0; their \
          other axes of size 1 broadcast.",
-        &[REQUIRED_AXIS, PRINT],
+        &[REQUIRED_AXIS.table, PRINT.table],
         gather,
     )
     .inputs(2, 2),
     LayerType::new(
         "channel_shuffle",
         "Interleaves groups of channels.",
-        &[SHUFFLE, WEIGHT_KEYS],
+        &[SHUFFLE.table, WEIGHTS.table],
         channel_shuffle,
     ),
 ];
@@ -127,10 +115,13 @@ fn reshaped(cx: &mut Context, x: &Tensor, shape: Shape) -> Result<Vec<Tensor>> {
 }
 
 fn flatten(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-    let (first, last) = (cx.axis("start_dimension"), cx.axis("end_dimension"));
+    let (first, last) = (
+        cx.axis(FLATTEN.start_dimension),
+        cx.axis(FLATTEN.end_dimension),
+    );
     if first > last {
         return Err(cx.error(
-            "start_dimension",
+            FLATTEN.start_dimension,
             "`start_dimension` cannot come after `end_dimension`",
         ));
     }
@@ -142,9 +133,9 @@ fn flatten(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
 
 fn reshape(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     let x = &inputs[0];
-    let shape = match cx.keys.get("target_shape") {
+    let shape = match cx.keys.get(RESHAPE.target_shape) {
         "-1" => [1, 1, x.size()],
-        text => Shape::from_value(&Kind::Shape.parse(text, cx.keys.span_of("target_shape"))?)
+        text => Shape::from_value(&Kind::Shape.parse(text, cx.keys.span_of(RESHAPE.target_shape))?)
             .unwrap_or_default(),
     };
     let size = crate::ir::element_count(&shape)?;
@@ -155,7 +146,7 @@ fn reshape(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
             x.size(),
             spell(shape)
         );
-        return Err(cx.error("target_shape", message));
+        return Err(cx.error(RESHAPE.target_shape, message));
     }
     reshaped(cx, x, shape)
 }
@@ -163,9 +154,14 @@ fn reshape(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
 /// Moves nothing: only the names of the axes change.
 fn permute(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     let x = inputs[0];
-    let direction = match cx.keys.get::<Vec<usize>>("direction")[..] {
+    let direction = match cx.keys.get(PERMUTE.direction)[..] {
         [a, b, c] if a != b && b != c && a != c => Order([a - 1, b - 1, c - 1]),
-        _ => return Err(cx.error("direction", "`direction` must hold each of 1, 2 and 3 once")),
+        _ => {
+            return Err(cx.error(
+                PERMUTE.direction,
+                "`direction` must hold each of 1, 2 and 3 once",
+            ));
+        }
     };
     let shape = direction.0.map(|axis| x.shape[axis]);
     let order = Order(x.order.0.map(|axis| direction.position(axis)));
@@ -179,7 +175,7 @@ fn permute(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
 fn concat(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     let first = inputs[0].shape;
     let default_axis = if first[0] > 1 { 3 } else { 1 };
-    let axis = cx.keys.get::<Option<usize>>("axis").unwrap_or(default_axis) - 1;
+    let axis = cx.keys.get(CONCAT.axis).unwrap_or(default_axis) - 1;
     let order = Order::shared_by(inputs);
     let (mut parts, mut position) = (Vec::new(), 0);
     for input in inputs {
@@ -192,7 +188,7 @@ fn concat(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
             );
             return Err(cx
                 .keys
-                .error("axis", message)
+                .error(CONCAT.axis, message)
                 .help("the other two axes must match; `axis` picks 1, 2 or 3")
                 .into());
         }
@@ -205,18 +201,18 @@ fn concat(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
 }
 
 fn range(cx: &mut Context, x: &Tensor, start: usize, count: usize) -> Result<Tensor> {
-    let axis = cx.axis("axis");
+    let axis = cx.axis(REQUIRED_AXIS.axis);
     let (id, position) = x.along(cx.ops, x.order, axis)?;
     let part = cx.ops.slice(id, position, start, count)?;
     Ok(Tensor::new(cx.ops, part, x.order))
 }
 
 fn split(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-    let size = inputs[0].shape[cx.axis("axis")];
-    let parts = cx.keys.get::<Option<usize>>("split_number").unwrap_or(size);
+    let size = inputs[0].shape[cx.axis(REQUIRED_AXIS.axis)];
+    let parts = cx.keys.try_get(SHUFFLE.split_number).unwrap_or(size);
     if !size.is_multiple_of(parts) {
         return Err(cx.error(
-            "split_number",
+            SHUFFLE.split_number,
             format!("an axis of size {size} does not split into {parts} equal parts"),
         ));
     }
@@ -231,11 +227,12 @@ fn split(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
 }
 
 fn slice(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-    let size = inputs[0].shape[cx.axis("axis")];
-    let (start, end): (usize, usize) = (cx.keys.get("start_index"), cx.keys.get("end_index"));
+    let size = inputs[0].shape[cx.axis(REQUIRED_AXIS.axis)];
+    let (start, end): (usize, usize) =
+        (cx.keys.get(SLICE.start_index), cx.keys.get(SLICE.end_index));
     if start >= end || end > size + 1 {
         let error = cx.keys.error(
-            "end_index",
+            SLICE.end_index,
             format!("the range from {start} to {end} is empty or leaves an axis of size {size}"),
         );
         return Err(error
@@ -249,7 +246,7 @@ fn slice(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
 }
 
 fn gather(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-    let (data, indices, axis) = (&inputs[0], &inputs[1], cx.axis("axis"));
+    let (data, indices, axis) = (&inputs[0], &inputs[1], cx.axis(REQUIRED_AXIS.axis));
     let mut shape = data.shape;
     shape[axis] = indices.shape[axis];
     ensure!(
@@ -277,12 +274,12 @@ fn gather(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
 
 fn channel_shuffle(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     let [channels, height, width] = inputs[0].shape;
-    let groups: usize = cx.keys.get("split_number");
+    let groups: usize = cx.keys.get(SHUFFLE.split_number);
     if !channels.is_multiple_of(groups) || groups == 1 || groups == channels {
         let message = format!(
             "`split_number` must divide the {channels} channels, and be neither 1 nor {channels}"
         );
-        return Err(cx.error("split_number", message));
+        return Err(cx.error(SHUFFLE.split_number, message));
     }
     let image = cx.image(&inputs[0])?;
     let grouped = cx

@@ -2,43 +2,37 @@
 
 use anyhow::Result;
 
-use super::keys::{TENSOR_DTYPE, WEIGHT_KEYS};
+use super::keys::{TENSOR_DTYPE, WEIGHTS};
 use super::{Context, LayerType, Order, Shape, Tensor};
-use crate::config::{Kind, Property, Table};
+use crate::config::{Word, keys};
 use crate::ir::{Binary, Id, Reduction, Unary};
 use crate::weights::{Role, TensorType};
 
-const INPUT: Table = &[
-    Property::new(
-        "normalization",
-        Kind::Bool,
-        "Stretch each sample to run from 0 to 1.",
-    )
-    .default("false"),
-    Property::new(
-        "standardization",
-        Kind::Bool,
-        "Then centre each sample of N values, and scale it to a norm of N.",
-    )
-    .default("false"),
-];
+keys! { pub INPUT:
+    /// Stretch each sample to run from 0 to 1.
+    normalization: bool = Bool, default("false");
+    /// Then centre each sample of N values, and scale it to a norm of N.
+    standardization: bool = Bool, default("false");
+}
 
-const WEIGHT: Table = &[
-    Property::new("dim", Kind::Shape, "The weight's shape.").required(),
-    Property::new("weight_name", Kind::Text, "The weight's name.").required(),
-];
+keys! { WEIGHT:
+    /// The weight's shape.
+    dim: [usize; 3] = Shape, required;
+    /// The weight's name.
+    weight_name: Word = Text, required;
+}
 
 pub const TYPES: &[LayerType] = &[
     LayerType::new(
         "input",
         "An input of the model, of the shape input_shape.",
-        &[INPUT],
+        &[INPUT.table],
         input,
     ),
     LayerType::new(
         "weight",
         "Gives one learnt tensor, the same for every sample.",
-        &[WEIGHT, TENSOR_DTYPE, WEIGHT_KEYS],
+        &[WEIGHT.table, TENSOR_DTYPE.table, WEIGHTS.table],
         weight,
     )
     .inputs(0, 1),
@@ -46,8 +40,10 @@ pub const TYPES: &[LayerType] = &[
 
 fn input(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     let x = inputs[0];
-    let (stretch, centre): (bool, bool) =
-        (cx.keys.get("normalization"), cx.keys.get("standardization"));
+    let (stretch, centre): (bool, bool) = (
+        cx.keys.get(INPUT.normalization),
+        cx.keys.get(INPUT.standardization),
+    );
     if !stretch && !centre {
         return Ok(vec![x]);
     }
@@ -83,20 +79,20 @@ fn divide_unless_flat(cx: &mut Context, x: Id, spread: Id) -> Result<Id> {
 }
 
 fn weight(cx: &mut Context, _ignored: &[Tensor]) -> Result<Vec<Tensor>> {
-    let [channels, height, width]: Shape = cx.keys.get("dim");
-    let sizes: Vec<_> = cx.keys.span_of("dim").text().split(':').collect();
+    let [channels, height, width]: Shape = cx.keys.get(WEIGHT.dim);
+    let sizes: Vec<_> = cx.keys.span_of(WEIGHT.dim).text().split(':').collect();
     if matches!(sizes[..], [batch, _, _, _] if batch.trim_matches([' ', '"', '\'']) != "1") {
         return Err(cx.error(
-            "dim",
+            WEIGHT.dim,
             "a weight is the same for every sample, so its batch size must be 1",
         ));
     }
-    let name: &str = cx.keys.get("weight_name");
+    let name: &str = cx.keys.get(WEIGHT.weight_name);
     if name.contains('/') {
-        return Err(cx.error("weight_name", "a weight's name cannot hold a `/`"));
+        return Err(cx.error(WEIGHT.weight_name, "a weight's name cannot hold a `/`"));
     }
     let mut spec = cx.weight_spec(name, &[1, channels, height, width], Role::Other);
-    if cx.keys.get::<&str>("tensor_dtype") == "FP16" {
+    if cx.keys.get(TENSOR_DTYPE.tensor_dtype) == "FP16" {
         spec.dtype = TensorType::Fp16;
     }
     let value = cx.declare(spec)?;

@@ -5,6 +5,9 @@ use std::collections::HashMap;
 use anyhow::Result;
 
 use super::Context;
+use super::keys::{COMMON, OF_MODEL, WEIGHTS};
+use super::optimizer::ADAMW;
+use crate::config::{Key, Word};
 use crate::diagnostic::{Diagnostic, Span};
 use crate::ir::Id;
 use crate::weights::{Initializer, Role, TensorType, WeightSpec};
@@ -47,7 +50,7 @@ impl Declared {
         let difference = if first.shape != spec.shape {
             format!(
                 "is {:?} in one layer and {:?} in another",
-                first.file_shape, spec.file_shape
+                first.file.shape, spec.file.shape
             )
         } else if origin.is_none() {
             return Ok(index);
@@ -62,11 +65,11 @@ impl Declared {
             "is trained by one layer and frozen by another".to_owned()
         } else {
             // The update happens once, so a key that any of its users sets holds for the weight.
-            first.l2 = first.l2.max(spec.l2);
-            first.decay = first.decay.max(spec.decay);
-            first.clip = first.clip.or(spec.clip);
-            if first.rate_factor == 1.0 {
-                first.rate_factor = spec.rate_factor;
+            first.update.l2 = first.update.l2.max(spec.update.l2);
+            first.update.decay = first.update.decay.max(spec.update.decay);
+            first.update.clip = first.update.clip.or(spec.update.clip);
+            if first.update.rate_factor == 1.0 {
+                first.update.rate_factor = spec.update.rate_factor;
             }
             return Ok(index);
         };
@@ -82,17 +85,22 @@ impl Declared {
 }
 
 impl Context<'_> {
-    pub fn initializer(&self, key: &str) -> Initializer {
+    pub fn initializer(&self, key: &Key<Word>) -> Initializer {
         Initializer::from_name(self.keys.get(key)).expect("the key's choices are the initializers")
     }
 
     /// A weight with the initializer, regularizer and decay that the weight keys give.
     pub fn weight_spec(&self, name: &str, shape: &[usize], role: Role) -> WeightSpec {
-        let mut spec = WeightSpec::new(name, shape, role, self.initializer("weight_initializer"));
-        if self.keys.get::<&str>("weight_regularizer") == "l2norm" {
-            spec.l2 = self.keys.get("weight_regularizer_constant");
+        let mut spec = WeightSpec::new(
+            name,
+            shape,
+            role,
+            self.initializer(WEIGHTS.weight_initializer),
+        );
+        if self.keys.get(WEIGHTS.weight_regularizer) == "l2norm" {
+            spec.update.l2 = self.keys.get(WEIGHTS.weight_regularizer_constant);
         }
-        spec.decay = self.keys.get("weight_decay");
+        spec.update.decay = self.keys.get(ADAMW.weight_decay);
         spec
     }
 
@@ -101,9 +109,9 @@ impl Context<'_> {
             name,
             &[size],
             Role::Bias,
-            self.initializer("bias_initializer"),
+            self.initializer(WEIGHTS.bias_initializer),
         );
-        spec.decay = self.keys.get("bias_decay");
+        spec.update.decay = self.keys.get(WEIGHTS.bias_decay);
         spec
     }
 
@@ -113,7 +121,7 @@ impl Context<'_> {
 
     /// `None` under `disable_bias`.
     pub fn bias(&mut self, name: &str, size: usize) -> Result<Option<Id>> {
-        let wanted = !self.keys.get::<bool>("disable_bias");
+        let wanted = !self.keys.get(WEIGHTS.disable_bias);
         wanted
             .then(|| self.declare(self.bias_spec(name, size)))
             .transpose()
@@ -123,8 +131,11 @@ impl Context<'_> {
     pub fn fixed_bias(&mut self, name: &str, size: usize) -> Result<Id> {
         let known = self.effects.weights.specs.len();
         let bias = self.declare(self.bias_spec(name, size))?;
-        if self.keys.get("disable_bias") && self.effects.weights.specs.len() > known {
-            let (line, kind) = (self.keys.span_of("disable_bias"), self.layer.kind.name);
+        if self.keys.get(WEIGHTS.disable_bias) && self.effects.weights.specs.len() > known {
+            let (line, kind) = (
+                self.keys.span_of(WEIGHTS.disable_bias),
+                self.layer.kind.name,
+            );
             tracing::warn!("{line}: {kind} keeps its bias, as NNTrainer's weight files hold one");
         }
         Ok(bias)
@@ -141,27 +152,27 @@ impl Context<'_> {
         if let Some(dtype) = self.stored_type(&spec)? {
             spec.dtype = dtype;
         }
-        spec.bin_moments &= self.keys.get::<bool>("trainable") && !spec.dtype.is_quantized();
+        spec.bin.moments &= self.keys.get(COMMON.trainable) && !spec.dtype.is_quantized();
         spec.trainable &= self.trains(&spec) && !spec.dtype.is_quantized();
-        let clip = self.model.keys.get::<Option<f32>>("clip_grad_by_norm");
-        spec.clip = clip
-            .or(self.keys.get("clip_grad_by_norm"))
+        let clip = self.model.keys.get(COMMON.clip_grad_by_norm);
+        spec.update.clip = clip
+            .or(self.keys.get(COMMON.clip_grad_by_norm))
             .filter(|&norm| norm > 1e-6);
-        spec.rate_factor = self.keys.get("learning_rate_factor");
-        spec.per_channel = self.keys.get::<&str>("weight_scales") == "per_channel";
-        spec.bin_for_arm = self.model.keys.get::<&str>("bin_cpu") == "arm";
-        spec.prefix = self.keys.get("prefix");
-        spec.layer_type = self.layer.kind.name.to_owned();
+        spec.update.rate_factor = self.keys.get(COMMON.learning_rate_factor);
+        spec.per_channel = self.keys.get(COMMON.weight_scales) == "per_channel";
+        spec.bin.for_arm = self.model.keys.get(OF_MODEL.bin_cpu) == "arm";
+        spec.pretrained.prefix = self.keys.get(COMMON.prefix).map(str::to_owned);
+        spec.pretrained.layer_type = self.layer.kind.name.to_owned();
         spec.name = format!("{}/{}", self.layer.owner(), spec.name);
 
         let (shape, l2) = (
             spec.shape.clone(),
-            if spec.trainable { spec.l2 } else { 0.0 },
+            if spec.trainable { spec.update.l2 } else { 0.0 },
         );
         let index = self
             .effects
             .weights
-            .add(spec, self.keys.span_of("shared_from"))?;
+            .add(spec, self.keys.span_of(COMMON.shared_from))?;
         self.effects.weights.uses.push(index);
         let id = self.ops.param(index, &shape)?;
         if l2 > 0.0 {
@@ -172,15 +183,15 @@ impl Context<'_> {
 
     /// Whether `trainable` and `train_only` let this weight change.
     pub fn trains(&self, spec: &WeightSpec) -> bool {
-        let own = self.keys.is_set("train_only");
-        let kinds: Vec<&str> = if own { self.keys } else { self.model.keys }.get("train_only");
+        let own = self.keys.is_set(COMMON.train_only);
+        let kinds: Vec<&str> = if own { self.keys } else { self.model.keys }.get(COMMON.train_only);
         let chosen = |kind: &&str| match *kind {
             "biases" => spec.role == Role::Bias || spec.name == "beta",
             "norms" => spec.role == Role::Norm,
             "adapters" => spec.role == Role::Adapter,
             _ => true,
         };
-        self.keys.get("trainable") && (kinds.is_empty() || kinds.iter().any(chosen))
+        self.keys.get(COMMON.trainable) && (kinds.is_empty() || kinds.iter().any(chosen))
     }
 
     /// The type that the layer or the model asks for, as far as this weight can take it.
@@ -189,13 +200,13 @@ impl Context<'_> {
         let float = self.model.activation_type;
         let written = self
             .keys
-            .get::<Option<&str>>("weight_dtype")
+            .get(COMMON.weight_dtype)
             .and_then(TensorType::from_name);
         let wanted = match written {
             _ if kind.name == "fully_connected" && spec.role == Role::Bias => float,
             Some(dtype) => dtype,
             None if !kind.follows_model_type => return Ok(None),
-            None if self.keys.get("packed") => self.model.weight_type,
+            None if self.keys.get(COMMON.packed) => self.model.weight_type,
             None => float,
         };
         let mut possible = spec.possible_types();
@@ -216,9 +227,9 @@ impl Context<'_> {
         let names: Vec<_> = possible.iter().map(|dtype| dtype.name()).collect();
         let message = format!(
             "`{}` of this {} layer, {:?}, {reason}",
-            spec.name, kind.name, spec.file_shape
+            spec.name, kind.name, spec.file.shape
         );
-        let error = self.keys.error("weight_dtype", message);
+        let error = self.keys.error(COMMON.weight_dtype, message);
         Err(error.help(format!("it can be {}", names.join(", "))).into())
     }
 
@@ -231,10 +242,7 @@ impl Context<'_> {
             ..
         } = &self.effects.weights;
         let used = &uses[first_use..];
-        let written = self
-            .keys
-            .get::<Option<&str>>("weight_dtype")
-            .unwrap_or("FP32");
+        let written = self.keys.get(COMMON.weight_dtype).unwrap_or("FP32");
         // A list that came complete has been checked.
         if written == "FP32"
             || origins.len() < specs.len()
@@ -246,7 +254,7 @@ impl Context<'_> {
         }
         let kind = self.layer.kind.name;
         Err(self.error(
-            "weight_dtype",
+            COMMON.weight_dtype,
             match used {
                 [] => format!("a {kind} layer has no weights to store as {written}"),
                 _ => format!(

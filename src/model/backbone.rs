@@ -7,86 +7,44 @@ use std::sync::Arc;
 
 use super::load::SPECIAL_SECTIONS;
 use super::net::{MOST_LAYERS, Net, Node};
-use crate::config::{Entry, Kind, Properties, Property, Section, Table, Value, read_sections};
-use crate::diagnostic::{Diagnostic, Diagnostics};
-use crate::layers::{
-    INPUT_LAYERS, INPUT_SHAPE, LayerType, PREFIX, RATE_FACTOR, TRAIN_ONLY, TRAINABLE, find_type,
+use crate::config::{
+    Connection, Entry, FilePath, Properties, Section, Table, Value, keys, read_sections,
 };
+use crate::diagnostic::{Diagnostic, Diagnostics};
+use crate::layers::{COMMON, LayerType, find_type};
 
 const DEEPEST_NESTING: usize = 32;
-const CONNECTIONS: Kind = Kind::List(&Kind::Connection);
 
-pub const BACKBONE_KEYS: Table = &[
-    Property::new(
-        "backbone",
-        Kind::Path,
-        "An INI file whose layers stand here. A key LAYER.KEY changes one of them in this copy.",
-    )
-    .required(),
-    Property {
-        help: "What its first layer reads.",
-        ..INPUT_LAYERS
-    },
-    Property {
-        help: "Given to its first layer.",
-        ..INPUT_SHAPE
-    },
-    Property {
-        help: "If written, holds for all its layers, like the next two.",
-        ..TRAINABLE
-    },
-    TRAIN_ONLY,
-    RATE_FACTOR,
-    Property {
-        help: "Put, with a dot, before each of its layers' prefix or name.",
-        ..PREFIX
-    },
-];
+keys! { pub BACKBONE:
+    /// An INI file whose layers stand here. A key LAYER.KEY changes one of them in this copy.
+    backbone: FilePath = Path, required;
+    use COMMON.input_layers.property.help("What its first layer reads.");
+    use COMMON.input_shape.property.help("Given to its first layer.");
+    use COMMON.trainable.property.help("If written, holds for all its layers, like the next two.");
+    use COMMON.train_only.property;
+    use COMMON.learning_rate_factor.property;
+    use COMMON.prefix.property.help("Put, with a dot, before each of its layers' prefix or name.");
+}
 
-pub const UNROLL_KEYS: Table = &[
-    Property::new(
-        "unroll_for",
-        Kind::Between(1, 20_000),
-        "The number of steps. Step t's layers are named SECTION/LAYER/t, and share one set \
-         of weights.",
-    )
-    .required(),
-    Property::new(
-        "start_layers",
-        CONNECTIONS,
-        "For each of input_layers, the input of the cell that it feeds. Left out, those of \
-         the first layer.",
-    ),
-    Property::new(
-        "end_layers",
-        CONNECTIONS,
-        "The outputs that later layers can read, as SECTION/LAYER. Left out, the last layer.",
-    ),
-    Property::new(
-        "recurrent_input",
-        CONNECTIONS,
-        "The inputs that read the step before, from step 1 on.",
-    )
-    .required(),
-    Property::new(
-        "recurrent_output",
-        CONNECTIONS,
-        "For each of those, the output that it reads.",
-    )
-    .required(),
-    Property::new(
-        "as_sequence",
-        CONNECTIONS,
-        "Those of end_layers that give every step, joined as concat joins them.",
-    ),
-    Property::new(
-        "input_is_sequence",
-        CONNECTIONS,
-        "Those of input_layers of which step t reads row t, or the layer SECTION/NAME/t if \
-         there is one.",
-    ),
-    Property::new("dynamic_time_seq", Kind::Bool, "No effect."),
-];
+keys! { pub UNROLL:
+    /// The number of steps. Step t's layers are named SECTION/LAYER/t, and share one set of weights.
+    unroll_for: usize = Between(1, 20_000), required;
+    /// For each of input_layers, the input of the cell that it feeds. Left out, those of the first
+    /// layer.
+    start_layers: Vec<Connection> = List(&Connection);
+    /// The outputs that later layers can read, as SECTION/LAYER. Left out, the last layer.
+    end_layers: Vec<Connection> = List(&Connection);
+    /// The inputs that read the step before, from step 1 on.
+    recurrent_input: Vec<Connection> = List(&Connection), required;
+    /// For each of those, the output that it reads.
+    recurrent_output: Vec<Connection> = List(&Connection), required;
+    /// Those of end_layers that give every step, joined as concat joins them.
+    as_sequence: Vec<Connection> = List(&Connection);
+    /// Those of input_layers of which step t reads row t, or the layer SECTION/NAME/t if there is one.
+    input_is_sequence: Vec<Connection> = List(&Connection);
+    /// No effect.
+    dynamic_time_seq: Option<bool> = Bool;
+}
 
 /// `sections` are the layer sections of the file at `path`. Also gives the files that they include.
 pub fn read_layers(
@@ -181,11 +139,11 @@ impl Reader<'_> {
             entries: own,
             ..section.clone()
         };
-        let unrolled = UNROLL_KEYS.iter().any(|key| own.get(key.name).is_some());
+        let unrolled = UNROLL.table.iter().any(|key| own.get(key.name).is_some());
         let tables: &[Table] = if unrolled {
-            &[BACKBONE_KEYS, UNROLL_KEYS]
+            &[BACKBONE.table, UNROLL.table]
         } else {
-            &[BACKBONE_KEYS]
+            &[BACKBONE.table]
         };
         let keys = Properties::parse(&own, tables, self.errors)?;
         let inner = self.inner_net(&keys, changes)?;
@@ -209,10 +167,10 @@ impl Reader<'_> {
     }
 
     fn inner_net(&mut self, keys: &Properties, changes: Vec<Entry>) -> Option<Net> {
-        let path: &Path = keys.get("backbone");
+        let path: &Path = keys.get(BACKBONE.backbone);
         let found = self
             .sections_of(path)
-            .map_err(|message| keys.error("backbone", message));
+            .map_err(|message| keys.error(BACKBONE.backbone, message));
         let mut sections = self.errors.check(found)?;
         for change in changes {
             self.errors.check(apply_change(
@@ -411,22 +369,27 @@ pub fn hand_down(backbone: &Node, inner: &mut Node) {
     let keys = backbone.keys();
     inner.blocks.push(backbone.name().to_owned());
     inner.blocks.extend_from_slice(&backbone.blocks);
-    inner
-        .keys_mut()
-        .inherit(keys, &[TRAINABLE.name, TRAIN_ONLY.name, RATE_FACTOR.name]);
-    if let Some(outer) = keys.get::<Option<&str>>("prefix") {
+    inner.keys_mut().inherit(
+        keys,
+        &[
+            COMMON.trainable,
+            COMMON.train_only,
+            COMMON.learning_rate_factor,
+        ],
+    );
+    if let Some(outer) = keys.get(COMMON.prefix) {
         let own = inner
             .keys()
-            .get::<Option<&str>>("prefix")
+            .get(COMMON.prefix)
             .unwrap_or(&inner.keys().name);
         let joined: Vec<_> = own
             .split(',')
             .map(|module| format!("{outer}.{}", module.trim()))
             .collect();
         inner.keys_mut().set(
-            &PREFIX,
+            COMMON.prefix,
             Value::Text(joined.join(", ")),
-            keys.span_of("prefix"),
+            keys.span_of(COMMON.prefix),
         );
     }
 }
@@ -435,12 +398,14 @@ fn feed_first(backbone: &Node, first: &mut Node) -> Result<(), Diagnostic> {
     let (given, own) = (backbone.input_shapes(), first.input_shapes());
     if !given.is_empty() && !own.is_empty() && given != own {
         let error = backbone.keys().error(
-            "input_shape",
+            COMMON.input_shape,
             "the backbone's first layer has another `input_shape`",
         );
-        return Err(error.related(first.keys().span_of("input_shape"), "here"));
+        return Err(error.related(first.keys().span_of(COMMON.input_shape), "here"));
     }
-    first.keys_mut().inherit(backbone.keys(), &["input_shape"]);
+    first
+        .keys_mut()
+        .inherit(backbone.keys(), &[COMMON.input_shape]);
     if !backbone.inputs.is_empty() {
         first.inputs.clone_from(&backbone.inputs);
     }

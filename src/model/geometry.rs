@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::Model;
 use super::net::Node;
-use crate::layers::{Loss, Shape};
+use crate::layers::{Loss, PERMUTE, Shape};
 
 /// Layers that keep the values in their order.
 const RESHAPING: &[&str] = &["flatten", "reshape", "activation", "dropout", "identity"];
@@ -189,7 +189,7 @@ impl<'a> Places<'a> {
             match node.kind() {
                 "reshape" | "flatten" => return false,
                 "permute" => {
-                    let direction: Vec<usize> = node.keys().get("direction");
+                    let direction: Vec<usize> = node.keys().get(PERMUTE.direction);
                     origins = origins.map(|axis| direction[axis] - 1);
                 }
                 _ => {}

@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use super::Model;
 use super::net::Node;
 use crate::config::Properties;
+use crate::layers::{FLIP, LOG_MEL, TRANSLATE};
 
 /// A layer that flips or shifts an input in training.
 pub struct Mover<'a> {
@@ -70,10 +71,10 @@ impl Model {
     pub fn movers(&self) -> Vec<Mover<'_>> {
         let axes = |node: &Node| match node.kind() {
             "preprocess_flip" => {
-                let allowed: &str = node.keys().get("flip_direction");
+                let allowed: &str = node.keys().get(FLIP.flip_direction);
                 ["vertical", "horizontal"].map(|direction| allowed.contains(direction))
             }
-            "preprocess_translate" => [node.keys().get::<f32>("random_translate") != 0.0; 2],
+            "preprocess_translate" => [node.keys().get(TRANSLATE.random_translate) != 0.0; 2],
             _ => [false; 2],
         };
         let mut movers = Vec::new();
@@ -103,14 +104,14 @@ impl Model {
     /// Each `log_mel` layer that hears an input at that input's rate, with its `sample_rate`.
     pub fn sample_rates(&self) -> Vec<(String, u32)> {
         let keeps_rate = |node: &Node| {
-            let stride = node.keys().iter().find(|(key, _)| *key == "stride");
+            let stride = node.keys().iter().find(|(key, _)| key.name == "stride");
             let stride = stride.map_or("1".to_owned(), |(_, value)| value.to_string());
             node.kind() != "upsample2d" && stride.split(',').all(|step| step.trim() == "1")
         };
         let unchanged = self.reached(&self.net.inputs, keeps_rate);
         let hears = |node: &&Node| node.kind() == "log_mel" && unchanged.contains(node.name());
         let rate = |node: &Node| {
-            let rate: usize = node.keys().get("sample_rate");
+            let rate: usize = node.keys().get(LOG_MEL.sample_rate);
             (node.name().to_owned(), rate.try_into().unwrap_or(u32::MAX))
         };
         self.net.nodes.iter().filter(hears).map(rate).collect()

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 
 use super::net::Net;
-use super::{LayerSummary, MODEL_KEYS, Model, Settings, backbone, passes, survey};
+use super::settings::MODEL;
+use super::{LayerSummary, Model, Settings, backbone, passes, survey};
 use crate::config::{Entry, Override, Properties, Remembered, Section, Table, read_sections};
 use crate::diagnostic::{Diagnostic, Diagnostics, Input, Span};
 use crate::formats::Backbones;
@@ -73,8 +74,8 @@ impl Model {
         let layer_scales = net
             .nodes
             .iter()
-            .filter_map(|node| node.keys().get::<Option<f32>>("loss_scale"));
-        if !settings.keys.is_set("loss_scale") {
+            .filter_map(|node| node.keys().get(MODEL.loss_scale));
+        if !settings.keys.is_set(MODEL.loss_scale) {
             settings.loss_scale = layer_scales.reduce(f32::max).unwrap_or(settings.loss_scale);
         }
         let mut model = Self {
@@ -190,7 +191,7 @@ fn settings(mut section: Section, extensions: &Extensions, errors: &mut Diagnost
             entry.key = format!("fsu{rest}");
         }
     }
-    let tables = [MODEL_KEYS, extensions.model_keys];
+    let tables = [MODEL.table, extensions.model_keys];
     let keys = Properties::parse(&section, &tables, errors);
     let keys = keys.unwrap_or_else(|| Properties::parse_what_is_right(&section, &tables));
     Settings::new(keys, errors)

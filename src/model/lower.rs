@@ -5,11 +5,15 @@ use std::collections::HashMap;
 use anyhow::{Context as _, Result, bail, ensure};
 
 use super::net::{Link, Net, Node};
+use super::settings::MODEL;
 use super::{Model, Port};
 use crate::config::Connection;
 use crate::diagnostic::Diagnostic;
 use crate::ir::{Builder, Graph, Id, Op, Scoring, Unary};
-use crate::layers::{Context, Declared, Effects, Mode, ModelOptions, Order, Shape, Tensor, spell};
+use crate::layers::{
+    COMMON, Context, Declared, Effects, Mode, ModelOptions, Order, Shape, TENSOR_DTYPE, Tensor,
+    spell,
+};
 
 const MOST_OPS: usize = 1_000_000;
 /// FP16 holds every whole number from 0 to 2048.
@@ -59,7 +63,7 @@ impl Model {
                 let message = format!(
                     "this cast would round ids: they pick one of {range} rows, and FP16 is exact only up to 2048"
                 );
-                let error = cast.keys().error("tensor_dtype", message);
+                let error = cast.keys().error(TENSOR_DTYPE.tensor_dtype, message);
                 bail!(error.help("pass the ids on without it"));
             }
         }
@@ -168,7 +172,7 @@ impl<'a> Lowering<'a> {
 
     fn run(&mut self, node: &Node, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         // A loss already treats every row alike.
-        let outputs = if node.keys().get("distribute") && node.layer.kind.loss.is_none() {
+        let outputs = if node.keys().get(COMMON.distribute) && node.layer.kind.loss.is_none() {
             vec![self.distributed(node, inputs)?]
         } else {
             self.apply(node, inputs, 1)?
@@ -206,8 +210,10 @@ impl<'a> Lowering<'a> {
     /// Applies a layer to each row of a sequence, by taking the rows as samples.
     fn distributed(&mut self, node: &Node, inputs: &[Tensor]) -> Result<Tensor> {
         let refuse = |reason: &str| {
-            node.keys()
-                .error("distribute", format!("a distributed layer must {reason}"))
+            node.keys().error(
+                COMMON.distribute,
+                format!("a distributed layer must {reason}"),
+            )
         };
         let &[
             x @ Tensor {
@@ -370,7 +376,7 @@ fn at_layer(node: &Node, inputs: &[Tensor], error: anyhow::Error) -> Diagnostic 
 fn check_inputs(node: &Node, inputs: &[Tensor]) -> Result<(), Diagnostic> {
     let (keys, kind, expected) = (node.keys(), node.layer.kind, node.input_shapes());
     if inputs.is_empty() && expected.len() > 1 {
-        let error = keys.error("input_shape", "an input of the model has one shape");
+        let error = keys.error(COMMON.input_shape, "an input of the model has one shape");
         return Err(
             error.help("for several, write an `input` layer each and list them in `input_layers`")
         );
@@ -383,14 +389,14 @@ fn check_inputs(node: &Node, inputs: &[Tensor]) -> Result<(), Diagnostic> {
             kind.describe_inputs(),
             keys.name
         );
-        return Err(keys.error("input_layers", message));
+        return Err(keys.error(MODEL.input_layers, message));
     }
     if !inputs.is_empty()
         && !expected.is_empty()
         && !inputs.iter().map(|input| input.shape).eq(expected)
     {
         return Err(keys.error(
-            "input_shape",
+            COMMON.input_shape,
             format!("[{}] is given {}, not this", keys.name, shapes(inputs)),
         ));
     }

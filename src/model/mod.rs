@@ -19,16 +19,16 @@ use std::sync::Arc;
 
 use crate::config::{Properties, Remembered};
 use crate::formats::Backbones;
-use crate::layers::{Loss, Optimizer, Shape};
+use crate::layers::{Loss, Optimizer, Shape, TFLITE};
 use crate::weights::WeightSpec;
 use net::Net;
 
 pub use crate::layers::ClassWeights;
-pub use backbone::{BACKBONE_KEYS, UNROLL_KEYS};
+pub use backbone::{BACKBONE, UNROLL};
 pub use geometry::{Grid, Relation};
 pub use load::Extensions;
 pub use passes::pass_names;
-pub use settings::{MODEL_KEYS, Settings};
+pub use settings::{MODEL, Settings};
 pub use spelling::SpeltKey;
 pub use survey::LayerSummary;
 
@@ -82,7 +82,7 @@ impl Model {
     /// Each layer that runs a `.tflite` file, with that file.
     pub fn tflite_backbones(&self) -> impl Iterator<Item = (&str, &Path)> {
         let nodes = self.written.nodes.iter();
-        nodes.filter_map(|node| Some((node.name(), node.keys().get::<Option<_>>("model_path")?)))
+        nodes.filter_map(|node| Some((node.name(), node.keys().try_get(TFLITE.model_path)?)))
     }
 
     /// Every stored value: statistics too, and shared weights once.

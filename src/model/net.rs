@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use crate::config::{Connection, Properties, Section};
+use crate::config::{Connection, Key, Properties, Section};
 use crate::diagnostic::{Diagnostic, Diagnostics, Span};
-use crate::layers::{Layer, LayerType, Shape, find_type};
+use crate::layers::{COMMON, Layer, LayerType, Shape, find_type};
 
 /// Counted after backbones are spliced and cells unrolled.
 pub const MOST_LAYERS: usize = 100_000;
@@ -30,7 +30,7 @@ impl Link {
     }
 
     /// The connections that `key` lists.
-    pub fn listed(keys: &Properties, key: &str) -> Vec<Self> {
+    pub fn listed(keys: &Properties, key: &Key<Vec<Connection>>) -> Vec<Self> {
         let list = keys.span_of(key);
         let mut start = 0;
         let link = |(from, text): (Connection, Option<&str>)| {
@@ -44,11 +44,7 @@ impl Link {
             .split(',')
             .map(Some)
             .chain(std::iter::repeat(None));
-        keys.get::<Vec<Connection>>(key)
-            .into_iter()
-            .zip(texts)
-            .map(link)
-            .collect()
+        keys.get(key).into_iter().zip(texts).map(link).collect()
     }
 }
 
@@ -71,13 +67,11 @@ pub struct Node {
 impl Node {
     pub fn new(name: &str, kind: &'static LayerType, keys: Properties) -> Self {
         Self {
-            inputs: Link::listed(&keys, "input_layers"),
+            inputs: Link::listed(&keys, COMMON.input_layers),
             layer: Layer {
                 name: name.to_owned(),
                 kind,
-                shared_from: keys
-                    .get::<Option<&str>>("shared_from")
-                    .map(str::to_lowercase),
+                shared_from: keys.get(COMMON.shared_from).map(str::to_lowercase),
                 keys: Arc::new(keys),
                 outputs_read: 0,
             },
@@ -139,7 +133,7 @@ impl Node {
     }
 
     pub fn input_shapes(&self) -> Vec<Shape> {
-        self.keys().get("input_shape")
+        self.keys().get(COMMON.input_shape)
     }
 
     pub fn is_model_input(&self) -> bool {

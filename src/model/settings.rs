@@ -1,11 +1,13 @@
 //! The `[Model]` section.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use crate::config::{FromValue, Kind, Properties, Property, Table};
+use crate::config::{Connection, FilePath, FromValue, Kind, Properties, Word, keys};
 use crate::diagnostic::{Diagnostic, Diagnostics};
 use crate::formats::Backbones;
-use crate::layers::{ClassWeights, LORA, Loss, ModelOptions, TRAIN_ONLY};
+use crate::layers::{
+    COMMON, ClassWeights, HUBER_DELTA, LABEL_SMOOTHING, LORA, ModelOptions, OF_MODEL,
+};
 use crate::weights::{TensorType, WeightSpec};
 
 const NAMES: Kind = Kind::List(&Kind::Connection);
@@ -13,125 +15,58 @@ const PATTERNS: Kind = Kind::List(&Kind::Text);
 /// Too high a scale costs a few attempts at the first step; too low a one loses small gradients.
 const FIRST_LOSS_SCALE: f32 = 65536.0;
 
-pub const MODEL_KEYS: Table = &[
-    Property::new("type", Kind::Text, "No effect."),
-    Property::new("epochs", Kind::Positive, "Passes over the training set.").default("1"),
-    Property::new("batch_size", Kind::Positive, "Samples per step.").default("1"),
-    Property::new(
-        "loss",
-        Kind::Choice(&["mse", "cross", "kld", "mae", "huber"]),
-        "The loss of each output that has none. cross needs a final softmax or sigmoid.",
-    ),
-    Loss::LABEL_SMOOTHING,
-    Loss::HUBER_DELTA,
-    Property::new(
-        "class_weights",
-        Kind::Text,
-        "How much each class counts in training: balanced, or a number per class.",
-    )
-    .added(),
-    Property::new(
-        "input_layers",
-        NAMES,
-        "The order of the inputs. Left out, the execution order: usually the file's, reversed.",
-    ),
-    Property::new(
-        "label_layers",
-        NAMES,
-        "The order of the labels, by their losses or outputs. Left out, the execution order.",
-    ),
-    Property::new(
-        "save_path",
-        Kind::Path,
-        "A copy of the weights, written after each epoch.",
-    ),
-    Property::new(
-        "save_best_path",
-        Kind::Path,
-        "A copy of the best weights so far.",
-    ),
-    Property::new(
-        "continue_train",
-        Kind::Bool,
-        "Go on from the epoch, step and optimizer state of the loaded weights.",
-    )
-    .default("false"),
-    Property::new(
-        "clip_grad_by_norm",
-        Kind::NonNegative,
-        "The largest joint norm of all gradients; 0 is off. It overrides each layer's.",
-    ),
-    Property::new(
-        "freeze",
-        PATTERNS,
-        "Freeze the layers whose name, prefix or backbone section matches; * stands for any \
-         text.",
-    )
-    .added(),
-    TRAIN_ONLY,
-    Property::new(
-        "lora",
-        PATTERNS,
-        "Give lora_rank and lora_alpha to the dense and attention layers that match, as for \
-         freeze.",
-    )
-    .added(),
-    LORA[0].added(),
-    LORA[1].added(),
-    Property::new(
-        "model_tensor_type",
-        Kind::Text,
-        "The weights' type, a dash, and the activations' type, which is FP32 or FP16.",
-    )
-    .default("FP32-FP32"),
-    Property::new(
-        "loss_scale",
-        Kind::AboveZero,
-        "With FP16, the first factor by which gradients are kept from underflowing. Left out, 65536.",
-    ),
-    Property::new(
-        "share_by_name",
-        Kind::Bool,
-        "As in NNTrainer, shared_from shares only weights of the same name, which may be none.",
-    )
-    .added(),
-    Property::new(
-        "bin_cpu",
-        Kind::Choice(&["x86_64", "arm"]),
-        "The CPU that a .bin file's Q4_0 blocks are arranged for.",
-    )
-    .default("x86_64")
-    .added(),
-    Property::new(
-        "tensor_type",
-        Kind::Choice(&["FP32"]),
-        "No effect; see model_tensor_type.",
-    ),
-    Property::new(
-        "tensor_format",
-        Kind::Choice(&["NCHW"]),
-        "The order of the axes in shapes.",
-    ),
-    Property::new(
-        "memory_limit",
-        Kind::Bytes,
-        "The most memory that the process may use.",
-    )
-    .added(),
-    Property::new(
-        "memory_optimization",
-        Kind::Bool,
-        "Reuse buffers whose values are no longer needed.",
-    )
-    .default("true"),
-    Property::new("fsu", Kind::Bool, "Allow swapping to storage.").default("false"),
-    Property::new(
-        "fsu_path",
-        Kind::Path,
-        "The folder to swap to. Left out, the working directory.",
-    ),
-    Property::new("fsu_lookahead", Kind::Count, "No effect."),
-];
+keys! { pub MODEL:
+    /// No effect.
+    r#type: Option<Word> = Text;
+    /// Passes over the training set.
+    epochs: usize = Positive, default("1");
+    use OF_MODEL.batch_size.property;
+    /// The loss of each output that has none. cross needs a final softmax or sigmoid.
+    loss: Option<Word> = Choice(&["mse", "cross", "kld", "mae", "huber"]);
+    use LABEL_SMOOTHING.label_smoothing.property;
+    use HUBER_DELTA.huber_delta.property;
+    use OF_MODEL.class_weights.property;
+    /// The order of the inputs. Left out, the execution order: usually the file's, reversed.
+    input_layers: Vec<Connection> = NAMES;
+    /// The order of the labels, by their losses or outputs. Left out, the execution order.
+    label_layers: Vec<Connection> = NAMES;
+    /// A copy of the weights, written after each epoch.
+    save_path: Option<FilePath> = Path;
+    /// A copy of the best weights so far.
+    save_best_path: Option<FilePath> = Path;
+    /// Go on from the epoch, step and optimizer state of the loaded weights.
+    continue_train: bool = Bool, default("false");
+    /// The largest joint norm of all gradients; 0 is off. It overrides each layer's.
+    clip_grad_by_norm: Option<f32> = NonNegative;
+    /// Freeze the layers whose name, prefix or backbone section matches; * stands for any text.
+    freeze: Vec<Word> = PATTERNS, added;
+    use COMMON.train_only.property;
+    /// Give lora_rank and lora_alpha to the dense and attention layers that match, as for freeze.
+    lora: Vec<Word> = PATTERNS, added;
+    use LORA.lora_rank.property.added();
+    use LORA.lora_alpha.property.added();
+    /// The weights' type, a dash, and the activations' type, which is FP32 or FP16.
+    model_tensor_type: Word = Text, default("FP32-FP32");
+    /// With FP16, the first factor by which gradients are kept from underflowing. Left out, 65536.
+    loss_scale: Option<f32> = AboveZero;
+    /// As in NNTrainer, shared_from shares only weights of the same name, which may be none.
+    share_by_name: Option<bool> = Bool, added;
+    use OF_MODEL.bin_cpu.property;
+    /// No effect; see model_tensor_type.
+    tensor_type: Option<Word> = Choice(&["FP32"]);
+    /// The order of the axes in shapes.
+    tensor_format: Option<Word> = Choice(&["NCHW"]);
+    /// The most memory that the process may use.
+    memory_limit: Option<u64> = Bytes, added;
+    /// Reuse buffers whose values are no longer needed.
+    memory_optimization: bool = Bool, default("true");
+    /// Allow swapping to storage.
+    fsu: bool = Bool, default("false");
+    /// The folder to swap to. Left out, the working directory.
+    fsu_path: Option<FilePath> = Path;
+    /// No effect.
+    fsu_lookahead: Option<usize> = Count;
+}
 
 pub struct Settings {
     pub epochs: usize,
@@ -156,21 +91,20 @@ impl Settings {
         let types = errors.check(tensor_types(&keys));
         let [weight_type, activation_type] = types.unwrap_or([TensorType::Fp32; 2]);
         let swap_folder = keys
-            .get::<Option<PathBuf>>("fsu_path")
-            .unwrap_or(".".into());
+            .get(MODEL.fsu_path)
+            .unwrap_or(Path::new("."))
+            .to_owned();
         Self {
-            epochs: keys.get("epochs"),
-            batch_size: keys.get("batch_size"),
-            save_path: keys.get("save_path"),
-            save_best_path: keys.get("save_best_path"),
-            continue_train: keys.get("continue_train"),
-            memory_optimization: keys.get("memory_optimization"),
-            memory_limit: keys.get("memory_limit"),
-            swap_folder: keys.get::<bool>("fsu").then_some(swap_folder),
+            epochs: keys.get(MODEL.epochs),
+            batch_size: keys.get(OF_MODEL.batch_size),
+            save_path: keys.get(MODEL.save_path).map(Path::to_owned),
+            save_best_path: keys.get(MODEL.save_best_path).map(Path::to_owned),
+            continue_train: keys.get(MODEL.continue_train),
+            memory_optimization: keys.get(MODEL.memory_optimization),
+            memory_limit: keys.get(MODEL.memory_limit),
+            swap_folder: keys.get(MODEL.fsu).then_some(swap_folder),
             half_activations: activation_type == TensorType::Fp16,
-            loss_scale: keys
-                .get::<Option<f32>>("loss_scale")
-                .unwrap_or(FIRST_LOSS_SCALE),
+            loss_scale: keys.get(MODEL.loss_scale).unwrap_or(FIRST_LOSS_SCALE),
             class_weights: errors
                 .check(class_weights(&keys))
                 .unwrap_or(ClassWeights::Equal),
@@ -180,7 +114,7 @@ impl Settings {
     }
 
     pub(super) fn shares_by_name(&self) -> bool {
-        self.keys.get::<Option<bool>>("share_by_name") == Some(true)
+        self.keys.get(MODEL.share_by_name) == Some(true)
     }
 
     pub(super) fn for_layers<'a>(&'a self, backbones: &'a Backbones) -> ModelOptions<'a> {
@@ -215,7 +149,7 @@ impl Settings {
             .map(TensorType::name)
             .collect();
         let error = self.keys.error(
-            "model_tensor_type",
+            MODEL.model_tensor_type,
             format!("no weight of this model can be {wanted}"),
         );
         Err(if possible.is_empty() {
@@ -227,10 +161,10 @@ impl Settings {
 }
 
 fn tensor_types(keys: &Properties) -> Result<[TensorType; 2], Diagnostic> {
-    let text: &str = keys.get("model_tensor_type");
+    let text: &str = keys.get(MODEL.model_tensor_type);
     let refuse = |message: String| {
         let names = TensorType::ALL.map(TensorType::name).join(", ");
-        let error = keys.error("model_tensor_type", message);
+        let error = keys.error(MODEL.model_tensor_type, message);
         error.help(format!("write one of {names}, then -FP32 or -FP16"))
     };
     let pair = text
@@ -253,11 +187,12 @@ fn tensor_types(keys: &Properties) -> Result<[TensorType; 2], Diagnostic> {
 }
 
 fn class_weights(keys: &Properties) -> Result<ClassWeights, Diagnostic> {
-    match keys.get::<Option<&str>>("class_weights") {
+    match keys.get(OF_MODEL.class_weights) {
         None => Ok(ClassWeights::Equal),
         Some(text) if text.eq_ignore_ascii_case("balanced") => Ok(ClassWeights::Balanced),
         Some(text) => {
-            let list = Kind::List(&Kind::NonNegative).parse(text, keys.span_of("class_weights"));
+            let list =
+                Kind::List(&Kind::NonNegative).parse(text, keys.span_of(OF_MODEL.class_weights));
             let list =
                 list.map_err(|error| error.help("write `balanced`, or a number for each class"))?;
             Ok(ClassWeights::Given(

@@ -3,9 +3,10 @@
 use std::fmt::Write;
 use std::path::{Path, absolute};
 
+use super::Model;
 use super::net::Node;
-use super::{MODEL_KEYS, Model};
-use crate::config::{Properties, Value};
+use super::settings::MODEL;
+use crate::config::{Properties, Property, Value};
 
 struct Line {
     key: &'static str,
@@ -88,12 +89,9 @@ impl Model {
             sections.push((name, lines));
         }
         for keys in &self.data {
-            let mut lines = lines(keys, &[], folder);
-            for line in &mut lines {
-                line.commented =
-                    !keys.is_set(line.key) && !matches!(line.key, "type" | "buffer_size");
-            }
-            sections.push((&keys.name, lines));
+            let is_default =
+                |key: &Property| !keys.is_set(key) && !matches!(key.name, "type" | "buffer_size");
+            sections.push((&keys.name, lines_with(keys, &[], folder, is_default)));
         }
         sections.extend(
             self.written
@@ -115,11 +113,10 @@ impl Model {
             "lora_rank",
             "lora_alpha",
         ];
-        let mut lines = lines(keys, &resolved, folder);
-        for line in &mut lines {
-            line.commented |=
-                !keys.is_set(line.key) && MODEL_KEYS.iter().all(|own| own.name != line.key);
-        }
+        let is_added = |key: &Property| {
+            keys.is_added_default(key) || !keys.is_set(key) && !MODEL.table.contains(key)
+        };
+        let mut lines = lines_with(keys, &resolved, folder, is_added);
         let inputs: Vec<_> = self.inputs.iter().map(|port| port.name.clone()).collect();
         for (key, names) in [
             ("input_layers", &inputs),
@@ -158,13 +155,22 @@ fn layer_lines(node: &Node, folder: &Path) -> Vec<Line> {
 }
 
 fn lines(keys: &Properties, left_out: &[&str], folder: &Path) -> Vec<Line> {
-    let line = |(key, value)| Line {
-        key,
+    lines_with(keys, left_out, folder, |key| keys.is_added_default(key))
+}
+
+fn lines_with(
+    keys: &Properties,
+    left_out: &[&str],
+    folder: &Path,
+    is_commented: impl Fn(&Property) -> bool,
+) -> Vec<Line> {
+    let line = |(key, value): (&Property, _)| Line {
+        key: key.name,
         value: spell(value, folder),
-        commented: keys.is_added_default(key),
+        commented: is_commented(key),
     };
     keys.iter()
-        .filter(|(key, _)| !left_out.contains(key))
+        .filter(|(key, _)| !left_out.contains(&key.name))
         .map(line)
         .collect()
 }

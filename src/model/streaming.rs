@@ -8,7 +8,7 @@ use super::net::Node;
 use super::{Model, Port};
 use crate::diagnostic::Diagnostic;
 use crate::ir::Graph;
-use crate::layers::{Mode, Order, Tensor};
+use crate::layers::{BATCH, COMMON, INPUT, LAYER, Mode, Order, SEQUENCE, Tensor};
 
 const HEIGHT: usize = 1;
 const WIDTH: usize = 2;
@@ -24,7 +24,7 @@ pub struct Step {
 }
 
 fn is_recurrent(node: &Node) -> bool {
-    matches!(node.kind(), "rnn" | "gru" | "lstm") && !node.keys().get::<bool>("distribute")
+    matches!(node.kind(), "rnn" | "gru" | "lstm") && !node.keys().get(COMMON.distribute)
 }
 
 impl Model {
@@ -109,7 +109,7 @@ impl Model {
                 );
                 bail!(Diagnostic::new(node.span(), message));
             }
-            if !is_recurrent(node) || node.keys().get("return_sequences") {
+            if !is_recurrent(node) || node.keys().get(SEQUENCE.return_sequences) {
                 axes.insert(
                     node.name(),
                     if node.kind() == "embedding" {
@@ -126,15 +126,14 @@ impl Model {
 
 fn keeps_steps_apart(node: &Node, time: usize, channels: usize) -> bool {
     let keys = node.keys();
-    let avoids_time =
-        |default: usize| keys.get::<Option<usize>>("axis").unwrap_or(default) != time + 1;
+    let avoids_time = |default: usize| keys.get(BATCH.axis).unwrap_or(default) != time + 1;
     match node.kind() {
-        _ if keys.get("distribute") => time == HEIGHT,
-        "input" => !keys.get::<bool>("normalization") && !keys.get::<bool>("standardization"),
-        "activation" => time == HEIGHT || keys.get::<&str>("activation") != "softmax",
+        _ if keys.get(COMMON.distribute) => time == HEIGHT,
+        "input" => !keys.get(INPUT.normalization) && !keys.get(INPUT.standardization),
+        "activation" => time == HEIGHT || keys.get(COMMON.activation) != "softmax",
         "embedding" => time == WIDTH,
         "rnn" | "gru" | "lstm" | "fully_connected" | "rms_norm" => time == HEIGHT,
-        "layer_normalization" => !keys.get::<Vec<usize>>("axis").contains(&(time + 1)),
+        "layer_normalization" => !keys.get(LAYER.axis).contains(&(time + 1)),
         "batch_normalization" => avoids_time(if channels > 1 { 1 } else { 3 }),
         "concat" => avoids_time(if channels > 1 { 3 } else { 1 }),
         "split" | "slice" | "reduce_sum" | "reduce_mean" => avoids_time(time + 1),

@@ -11,7 +11,7 @@ use super::net::{Net, Node};
 use super::{ClassWeights, Label, Model, Port};
 use crate::diagnostic::{Diagnostic, Diagnostics};
 use crate::ir::{Graph, Id, Op};
-use crate::layers::{Declared, Mode, Shape};
+use crate::layers::{COMMON, Declared, Mode, OF_MODEL, Shape};
 use crate::weights::{TensorType, WeightSpec};
 
 /// Over a trillion values, far above any machine that we train on.
@@ -85,7 +85,7 @@ pub fn complete(model: &mut Model, errors: &mut Diagnostics) -> Result<()> {
         && !first_loss.is_some_and(|loss| loss.takes_class_weights())
     {
         errors.push(model.settings.keys.error(
-            "class_weights",
+            OF_MODEL.class_weights,
             "`class_weights` needs a cross entropy or kld loss",
         ));
     }
@@ -185,13 +185,13 @@ fn check_sharing(net: &Net, declared: &Declared, uses: &[Range<usize>], errors: 
             None => users[*weight] > 1,
         };
         if weights_of(layer).first().is_none_or(is_shared)
-            || !reported.insert(keys.span_of("shared_from"))
+            || !reported.insert(keys.span_of(COMMON.shared_from))
         {
             continue;
         }
         let (name, kind) = (node.layer.owner(), node.kind());
         let error = keys.error(
-            "shared_from",
+            COMMON.shared_from,
             format!("`shared_from` shares nothing: `{name}` has no weight for a {kind} layer"),
         );
         let advice = match owner.map(|&owner| &net.nodes[owner]) {
@@ -237,16 +237,17 @@ fn in_file_order(net: &Net, declared: Declared, uses_by_layer: &[Range<usize>]) 
     for (layer, range) in uses_by_layer.iter().enumerate() {
         for position in range.clone() {
             let (spec, users) = (&mut specs[uses[position]], &mut user_counts[uses[position]]);
-            if *users == 0 || spec.bin_moments {
-                spec.bin_position = position;
+            if *users == 0 || spec.bin.moments {
+                spec.bin.position = position;
             }
-            spec.in_head = (*users == 0 || spec.in_head) && !feeds_weights[layer];
+            spec.pretrained.in_head =
+                (*users == 0 || spec.pretrained.in_head) && !feeds_weights[layer];
             *users += 1;
         }
     }
     for (spec, users) in specs.iter_mut().zip(user_counts) {
-        spec.bin_moments &= users == 1;
+        spec.bin.moments &= users == 1;
     }
-    specs.sort_by_key(|spec| spec.bin_position);
+    specs.sort_by_key(|spec| spec.bin.position);
     specs
 }

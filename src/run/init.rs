@@ -10,7 +10,7 @@ use tracing::subscriber::{NoSubscriber, with_default};
 use super::destination::check_destination;
 use super::job::{Job, ModelFile};
 use super::wording::Worded;
-use crate::config::{Entry, Properties, Section};
+use crate::config::{Entry, Properties, Property, Section};
 use crate::data::{Guess, Input, READING_KEYS, Sets, Task, VALIDATION_SHARE, parse_section};
 use crate::diagnostic::{Diagnostics, Span, write_atomically};
 
@@ -47,7 +47,7 @@ pub fn init(job: &Job, args: &InitOptions) -> Result<Worded> {
     let (written, given) = given_keys(args, job)?;
     let guess = Guess::of(&args.data, &args.label, args.regression, &given);
     let mut guess = guess.map_err(with_way_to_set)?;
-    for &key in READING_KEYS {
+    for key in READING_KEYS.iter().map(|key| key.name) {
         let is_new = guess.keys.iter().all(|(other, ..)| *other != key);
         if let Some(entry) = written.get(key).filter(|_| is_new) {
             guess.keys.push((key, as_value(&entry.value), ""));
@@ -90,11 +90,11 @@ fn given_keys(args: &InitOptions, job: &Job) -> Result<(Section, Properties)> {
         .overrides
         .iter()
         .for_each(|set| set.apply(&mut sections));
-    let is_for_reading = |entry: &Entry| READING_KEYS.contains(&&*entry.key);
+    let is_for_reading = |entry: &Entry| READING_KEYS.iter().any(|key| key.name == entry.key);
     ensure!(
         sections.len() == 1 && sections[0].entries.iter().all(is_for_reading),
         "`init` takes --set only for these keys of train_set: {}; edit {}, or give --set to `train`",
-        READING_KEYS.join(", "),
+        Vec::from_iter(READING_KEYS.iter().map(|key| key.name)).join(", "),
         job.model.display()
     );
     let mut section = sections.swap_remove(0);
@@ -108,7 +108,7 @@ fn given_keys(args: &InitOptions, job: &Job) -> Result<(Section, Properties)> {
 /// A fix that names a key is of no use before there is a model file to write it in.
 fn with_way_to_set(error: anyhow::Error) -> anyhow::Error {
     let message = format!("{error:#}");
-    let is_named = |key: &&&str| {
+    let is_named = |key: &&&Property| {
         ["`", " ="]
             .iter()
             .any(|end| message.contains(&format!("`{key}{end}")))

@@ -7,12 +7,12 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use tracing::info;
 
-use super::keys::RUN_KEYS;
+use super::keys::RUN;
 use super::record::{Metadata, RunDirectory, WeightFiles, shapes_the_network};
 use crate::config::{Override, Remembered, read_sections};
-use crate::data;
+use crate::data::parse_section;
 use crate::diagnostic::{Diagnostics, Input};
-use crate::engine;
+use crate::engine::Options as Limits;
 use crate::formats::Backbones;
 use crate::learner::Learner;
 use crate::model::{Extensions, Model};
@@ -44,7 +44,7 @@ impl Options {
     }
 
     /// Without what a model's settings and data add.
-    pub(crate) fn for_engine(&self) -> Result<engine::Options> {
+    pub(crate) fn for_engine(&self) -> Result<Limits> {
         let cores = || std::thread::available_parallelism().map_or(1, usize::from);
         let threads = self.threads.unwrap_or_else(|| cores().min(MOST_THREADS));
         ensure!(
@@ -52,7 +52,7 @@ impl Options {
             "the threads are from 1 to {MOST_THREADS}, not {threads}"
         );
         let (memory_limit, whole_process) = (self.memory_limit, self.whole_process);
-        Ok(engine::Options {
+        Ok(Limits {
             threads,
             memory_limit,
             whole_process,
@@ -95,8 +95,8 @@ impl Job {
 }
 
 pub const EXTENSIONS: Extensions = Extensions {
-    model_keys: RUN_KEYS,
-    data_section: data::parse_section,
+    model_keys: RUN.table,
+    data_section: parse_section,
 };
 
 /// A model file, which may have to be loaded again with what a checkpoint remembers.

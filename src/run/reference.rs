@@ -3,12 +3,12 @@
 use anyhow::{Result, bail};
 use serde_json::{Value, json};
 
-use super::keys::RUN_KEYS;
+use super::keys::RUN;
 use super::wording::{Format, Table};
 use crate::config::{self, Property, Unset};
 use crate::diagnostic::did_you_mean;
-use crate::layers::{COMMON_KEYS, LayerType, OPTIMIZERS, SCHEDULES, TYPES, WEIGHT_KEYS, find_type};
-use crate::model::{BACKBONE_KEYS, MODEL_KEYS, UNROLL_KEYS};
+use crate::layers::{COMMON, LayerType, OPTIMIZERS, SCHEDULES, TYPES, WEIGHTS, find_type};
+use crate::model::{BACKBONE, MODEL, UNROLL};
 
 /// A layer type, or anything else that has keys.
 struct Topic {
@@ -48,22 +48,22 @@ fn topics() -> Vec<Topic> {
         layer: None,
     };
     let mut topics = vec![
-        section("model", "The keys of [Model].", &[MODEL_KEYS, RUN_KEYS]),
-        section("layer", "The keys of every layer.", &[COMMON_KEYS]),
+        section("model", "The keys of [Model].", &[MODEL.table, RUN.table]),
+        section("layer", "The keys of every layer.", &[COMMON.table]),
         section(
             "weight_keys",
             "The keys of the layers that have matrices or filters.",
-            &[WEIGHT_KEYS],
+            &[WEIGHTS.table],
         ),
         section(
             "backbone",
             "A section that stands for the layers of another INI file.",
-            &[BACKBONE_KEYS],
+            &[BACKBONE.table],
         ),
         section(
             "unroll",
             "The further keys of a backbone that is repeated as a recurrent cell.",
-            &[UNROLL_KEYS],
+            &[UNROLL.table],
         ),
     ];
     for (group, variants) in [
@@ -177,8 +177,8 @@ fn markdown(topics: &[Topic]) -> String {
             let mut tables = topic
                 .layer
                 .map_or(topic.tables.clone(), |kind| kind.keys.to_vec());
-            if topic.layer.is_some() && tables.iter().any(|table| same(table, WEIGHT_KEYS)) {
-                tables.retain(|table| !same(table, WEIGHT_KEYS));
+            if topic.layer.is_some() && tables.iter().any(|table| same(table, WEIGHTS.table)) {
+                tables.retain(|table| !same(table, WEIGHTS.table));
                 text += " It takes the [weight keys](#weight_keys).";
             }
             parts.push(format!("### {}\n\n{text}", topic.name));

@@ -70,7 +70,7 @@ impl<'a> Sampler<'a> {
 
     /// Every call but the last must ask for an even count, as normal values come in pairs.
     pub fn fill(&mut self, out: &mut [f32]) {
-        let (fan_in, fan_out) = fans(&self.spec.file_shape);
+        let (fan_in, fan_out) = fans(&self.spec.file.shape);
         match &self.spec.initializer {
             Initializer::Zeros => out.fill(0.0),
             Initializer::Ones => out.fill(1.0),

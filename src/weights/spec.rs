@@ -10,32 +10,56 @@ pub struct WeightSpec {
     pub name: String,
     /// The shape that the ops see.
     pub shape: Vec<usize>,
-    /// Files hold the values transposed so that their axis `i` is axis `file_axes[i]` of `shape`.
-    pub file_axes: Vec<usize>,
-    /// The shape that a checkpoint shows: any reshape of that transpose. It also gives the fans.
-    pub file_shape: Vec<usize>,
     pub role: Role,
     pub initializer: Initializer,
-    /// Whether the optimizer updates it. Never true for a statistic or a quantized weight.
+    /// Whether the optimizer updates it. Never true for a statistic or an encoded weight.
     pub trainable: bool,
     pub dtype: TensorType,
     /// Whether an integer type has a scale per channel, not one for the whole tensor.
     pub per_channel: bool,
+    pub update: Update,
+    pub file: InFile,
+    pub bin: InBin,
+    pub pretrained: InPretrained,
+}
+
+/// For the graph of a training step.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Update {
     pub l2: f32,
     pub decay: f32,
     pub clip: Option<f32>,
     pub rate_factor: f32,
-    /// A `.bin` holds the weights sorted by this; ties keep their order.
-    pub bin_position: usize,
-    /// Whether a `.bin` with Adam state has moments for it.
-    pub bin_moments: bool,
-    /// Whether a `.bin` interleaves its Q4_0 blocks for Arm, not for x86-64.
-    pub bin_for_arm: bool,
+}
+
+/// For every weight file.
+#[derive(Clone, Debug, PartialEq)]
+pub struct InFile {
+    /// The values are transposed so that their axis `i` is axis `axes[i]` of the weight.
+    pub axes: Vec<usize>,
+    /// Any reshape of that transpose. It also gives the fans.
+    pub shape: Vec<usize>,
+}
+
+/// For NNTrainer's `.bin`.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct InBin {
+    /// The weights are sorted by this; ties keep their order.
+    pub position: usize,
+    /// Whether Adam's state has moments for it.
+    pub moments: bool,
+    /// Whether Q4_0 blocks are interleaved for Arm, not for x86-64.
+    pub for_arm: bool,
+}
+
+/// For finding it in a file of another model.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct InPretrained {
     /// The `type` of its layer, which decides how PyTorch names and lays out the tensor.
     pub layer_type: String,
-    /// The module that holds it in a PyTorch file, if that is not the layer's name.
+    /// The module that holds it, if that is not the layer's name.
     pub prefix: Option<String>,
-    /// No other layer with weights reads its layer, so a pretrained file may have another size.
+    /// No other layer with weights reads its layer, so the file may have another size.
     pub in_head: bool,
 }
 
@@ -67,30 +91,34 @@ impl WeightSpec {
         Self {
             name: name.into(),
             shape: shape.to_vec(),
-            file_axes: (0..shape.len()).collect(),
-            file_shape: shape.to_vec(),
+
             role,
             initializer,
             trainable,
             dtype: TensorType::Fp32,
             per_channel: true,
-            l2: 0.0,
-            decay: 0.0,
-            clip: None,
-            rate_factor: 1.0,
-            bin_position: 0,
-            bin_moments: trainable,
-            bin_for_arm: false,
-            layer_type: String::new(),
-            prefix: None,
-            in_head: false,
+            update: Update {
+                l2: 0.0,
+                decay: 0.0,
+                clip: None,
+                rate_factor: 1.0,
+            },
+            file: InFile {
+                axes: (0..shape.len()).collect(),
+                shape: shape.to_vec(),
+            },
+            bin: InBin {
+                moments: trainable,
+                ..InBin::default()
+            },
+            pretrained: InPretrained::default(),
         }
     }
 
-    /// Sets `file_axes`, and `file_shape` to match.
+    /// Sets the shape in a file to match.
     pub fn with_file_axes(mut self, axes: &[usize]) -> Self {
-        self.file_shape = axes.iter().map(|&axis| self.shape[axis]).collect();
-        self.file_axes = axes.to_vec();
+        self.file.shape = axes.iter().map(|&axis| self.shape[axis]).collect();
+        self.file.axes = axes.to_vec();
         self
     }
 

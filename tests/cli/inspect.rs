@@ -82,3 +82,56 @@ fn the_layer_reference_is_current() {
         "run `cargo run -- layers --markdown > docs/layers.md`"
     );
 }
+
+const WORDS: &str = "[Model]\nloss = cross\nbatch_size = 32\n[Optimizer]\ntype = adam
+[words]\ntype = embedding\ninput_shape = 64\nin_dim = 50000\nout_dim = 8
+[next]\ntype = fully_connected\nunit = 50000\nactivation = softmax\n";
+
+#[test]
+fn every_stage_prints_as_text_and_as_json() {
+    let (project, model) = (Project::new(), crate::repository("configs/digits.ini"));
+    let after = |stage| project.ok(&["inspect", &model, "--after", stage]).stdout;
+    for stage in trainer::commands::stages() {
+        assert!(after(stage).lines().count() > 5, "{stage}");
+        assert_eq!(
+            project.json(&["inspect", &model, "--after", stage])[0]["after"],
+            stage
+        );
+    }
+    assert!(after("gradients").contains("ConvFilterGrad") && after("gradients").contains("Knob"));
+    assert!(after("gradients").contains("Softmax") && !after("decompose").contains("Softmax"));
+    assert!(after("emit").contains("= check (") && after("arena").contains("arena at 0,"));
+    project.fails(
+        &["inspect", &model, "--after", "emit", "--format", "dot"],
+        &["not a graph"],
+    );
+}
+
+#[test]
+fn ids_and_classes_are_integers_and_take_no_rows() {
+    let project = Project::with_model(WORDS);
+    let ops = project
+        .json(&["inspect", "--after", "differentiable"])
+        .remove(0);
+    let inputs = ops["ops"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter(|op| op["op"] == "Input");
+    let inputs = Vec::from_iter(inputs.map(|op| (op["integer"] == true, op["shape"][3].as_u64())));
+    assert_eq!(inputs, [(true, Some(64)), (true, Some(1))]);
+    let activations = |more: &[&str]| {
+        let memory = &project.json(&[&["inspect", "--set", "model.batch_size=1"], more].concat())
+            [0]["memory_bytes"];
+        memory["activations"].as_u64().unwrap()
+    };
+    let in_rows = activations(&[
+        "--set",
+        "train_set.type=file",
+        "--set",
+        "train_set.path=rows.dat",
+    ]);
+    // The scores are one tensor of 64 by 50,000, and a label in rows is another.
+    let scores = 4 * 64 * 50_000;
+    assert!(in_rows >= 2 * scores && activations(&[]) < scores + scores / 4);
+}

@@ -7,10 +7,13 @@ mod export;
 mod finetune;
 mod folders;
 mod gradients;
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+mod header;
 mod init;
 mod init_tables;
 mod inspect;
 mod language;
+mod library;
 mod media;
 mod memory;
 mod metrics;

@@ -36,20 +36,23 @@ fn widened(layout: Layout) -> Layout {
         .unwrap_or(layout)
 }
 
-// Each method keeps the contract of `GlobalAlloc`: a block is freed with the layout that it was made with.
 unsafe impl GlobalAlloc for LineAligned {
+    /// Safety: the layout is not of size 0.
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         unsafe { System.alloc(widened(layout)) }
     }
 
+    /// Safety: the layout is not of size 0.
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         unsafe { System.alloc_zeroed(widened(layout)) }
     }
 
+    /// Safety: this allocator made the block, with that layout.
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
         unsafe { System.dealloc(block, widened(layout)) }
     }
 
+    /// Safety: this allocator made the block, with that layout.
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
         unsafe {
             let resized = Layout::from_size_align_unchecked(size, layout.align());

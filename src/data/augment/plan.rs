@@ -3,9 +3,11 @@
 use anyhow::{Result, bail};
 
 use super::{Augmentation, Part, pitch};
-use crate::config::Properties;
+use crate::config::{Properties, Property};
 use crate::data::fitted::Fitted;
+use crate::data::keys::{EVERY_SET, TRAINING_SET};
 use crate::data::ports::{Ports, Target, describe};
+use crate::layers::TRANSLATE;
 use crate::model::{Grid, Model, Port, Relation};
 
 const ACROSS_COLUMNS: &str = "move values from one column of the table to another";
@@ -20,27 +22,27 @@ struct Request {
 impl Request {
     fn of(keys: &Properties) -> Self {
         Self {
-            flip: match keys.get("flip") {
+            flip: match keys.get(TRAINING_SET.flip) {
                 Some("horizontal") => [false, true],
                 Some("vertical") => [true, false],
                 Some("both") => [true; 2],
                 _ => [false; 2],
             },
-            shift: match keys.get::<Vec<usize>>("shift")[..] {
+            shift: match keys.get(TRAINING_SET.shift)[..] {
                 [both] => [both; 2],
                 [rows, columns] => [rows, columns],
                 _ => [0; 2],
             },
-            least_crop: keys.get::<Option<f32>>("crop").unwrap_or(1.0),
+            least_crop: keys.get(TRAINING_SET.crop).unwrap_or(1.0),
         }
     }
 
     /// The first key that changes anything.
-    fn key(&self) -> Option<&'static str> {
+    fn key(&self) -> Option<&'static Property> {
         let keys = [
-            ("flip", self.flip != [false; 2]),
-            ("shift", self.shift != [0; 2]),
-            ("crop", self.least_crop < 1.0),
+            (&TRAINING_SET.flip.property, self.flip != [false; 2]),
+            (&TRAINING_SET.shift.property, self.shift != [0; 2]),
+            (&TRAINING_SET.crop.property, self.least_crop < 1.0),
         ];
         keys.into_iter().find_map(|(key, acts)| acts.then_some(key))
     }
@@ -94,7 +96,7 @@ impl Augmentation {
                         describe(port)
                     );
                     bail!(
-                        keys.error("shift", message)
+                        keys.error(TRAINING_SET.shift, message)
                             .help(format!("write {pixels} or more"))
                     );
                 }
@@ -164,16 +166,16 @@ fn movable_axes(model: &Model, input: usize, fitted: &Fitted) -> [bool; 2] {
 fn check_columns(
     keys: &Properties,
     request: &Request,
-    key: &str,
+    key: &'static Property,
     port: &Port,
     movable: [bool; 2],
 ) -> Result<()> {
-    let is_pair = keys.get::<Vec<usize>>("shift").len() == 2;
+    let is_pair = keys.get(TRAINING_SET.shift).len() == 2;
     let has_time = (0..2).any(|axis| movable[axis] && port.shape[1 + axis] > 1);
     let across = |axis: usize| match () {
         _ if movable[axis] => None,
-        _ if request.flip[axis] => Some("flip"),
-        _ if is_pair && request.shift[axis] > 0 => Some("shift"),
+        _ if request.flip[axis] => Some(&TRAINING_SET.flip.property),
+        _ if is_pair && request.shift[axis] > 0 => Some(&TRAINING_SET.shift.property),
         _ => (!has_time).then_some(key),
     };
     if let Some(key) = (0..2).find_map(across) {
@@ -190,14 +192,14 @@ fn check_layers(model: &Model, ports: &Ports, fitted: &Fitted) -> Result<()> {
         let refuse = |fault: String| {
             let error = mover
                 .keys
-                .error("type", format!("[{}] {fault}", mover.keys.name));
+                .error(EVERY_SET.r#type, format!("[{}] {fault}", mover.keys.name));
             error.help("remove it; `flip` and `shift` in [train_set] keep a sample whole")
         };
         let movable = movable_axes(model, mover.input, fitted);
         if (0..2).any(|axis| mover.axes[axis] && !movable[axis]) {
             bail!(refuse(format!("would {ACROSS_COLUMNS}")));
         }
-        if mover.keys.is_set("random_translate") && model.takes_ids(mover.input) {
+        if mover.keys.is_set(TRANSLATE.random_translate) && model.takes_ids(mover.input) {
             bail!(refuse("would blend neighbouring ids".to_owned()));
         }
         let relations = relations(model, mover.input, fitted);

@@ -10,8 +10,9 @@ use super::labels::fit_labels;
 use super::schema::{Column, EDITION, Encoding, Layout, Missing, Samples, Schema, total_width};
 use super::sheet::Sheet;
 use super::survey::{ColumnSurvey, survey};
-use crate::config::Properties;
+use crate::config::{FromValue, Key, Properties, Word};
 use crate::data::fitted::Fitted;
+use crate::data::keys::{CSV, FILE};
 use crate::data::ports::Ports;
 use crate::data::{listed, quoted};
 use crate::model::Port;
@@ -20,13 +21,12 @@ const MOST_CATEGORIES: usize = 10_000;
 const MOST_IDS: usize = 1_000_000;
 
 /// The columns that a key names, each once.
-pub fn select(sheet: &Sheet, keys: &Properties, key: &str) -> Result<Vec<usize>> {
-    let patterns = match key {
-        "group" => Vec::from_iter(keys.get::<Option<&str>>(key)),
-        _ => keys.get(key),
-    };
+pub fn select<'a, T>(sheet: &Sheet, keys: &'a Properties, key: &Key<T>) -> Result<Vec<usize>>
+where
+    T: FromValue<'a> + IntoIterator<Item = &'a str>,
+{
     let (mut columns, mut seen) = (Vec::new(), HashSet::new());
-    for pattern in patterns {
+    for pattern in keys.get(key) {
         let found = sheet.header().select(pattern);
         let found = found
             .map_err(|cause| keys.error(key, format!("{} {cause}", sheet.path().display())))?;
@@ -50,9 +50,9 @@ pub fn fit(
     fitted: &mut Fitted,
     earlier: Option<&Schema>,
 ) -> Result<Schema> {
-    let labels = select(sheet, keys, "label")?;
+    let labels = select(sheet, keys, CSV.label)?;
     let labels = in_earlier_order(sheet, labels, earlier.map(|it| &*it.labels));
-    let missing = Missing::named(keys.get::<Option<&str>>("missing").unwrap_or_default());
+    let missing = Missing::named(keys.get(CSV.missing).unwrap_or_default());
     if missing != Missing::Error {
         sheet.expect_gaps();
     }
@@ -60,7 +60,7 @@ pub fn fit(
     let fitter = Fitter { sheet, keys, ports };
     if labels.is_empty() && !ports.labels.is_empty() {
         let error = keys.error(
-            "label",
+            CSV.label,
             format!("[{}] needs `label`, the column to predict", keys.name),
         );
         bail!(error.help(format!(
@@ -70,7 +70,7 @@ pub fn fit(
     }
     let features = fitter.feature_columns(&labels)?;
     let features = in_earlier_order(sheet, features, earlier.map(|it| &*it.features));
-    let [categories, ids] = ["categories", "ids"].map(|key| fitter.some_of(&features, key));
+    let [categories, ids] = [CSV.categories, CSV.ids].map(|key| fitter.some_of(&features, key));
     let (categories, ids) = (categories?, ids?);
     let is_number = |column| {
         sheet.is_numeric(column) && !categories.contains(&column) && !ids.contains(&column)
@@ -97,7 +97,7 @@ pub fn fit(
         Missing::Drop => [&features[..], &labels].concat(),
         Missing::Fill => labels,
     };
-    let matching_case: HashSet<_> = select(sheet, keys, "match_case")?.into_iter().collect();
+    let matching_case: HashSet<_> = select(sheet, keys, CSV.match_case)?.into_iter().collect();
     for survey in &mut surveys {
         survey.matches_case = matching_case.contains(&survey.column);
     }
@@ -122,7 +122,7 @@ pub fn fit(
     }
     let (samples, steps) = fitter.samples(total_width(&features));
     let inputs = fitter.layouts(&features, samples, steps)?;
-    number_ids(&mut features, &inputs).map_err(|cause| keys.error("ids", cause))?;
+    number_ids(&mut features, &inputs).map_err(|cause| keys.error(CSV.ids, cause))?;
     let name = |column: usize| sheet.header().names()[column].to_owned();
     Ok(Schema {
         edition: EDITION,
@@ -130,10 +130,10 @@ pub fn fit(
         labels: fit_labels(sheet, keys, ports, labels, fitted)?,
         missing,
         decimal: Hints::of_keys(keys)?.decimal,
-        text_encoding: keys.get("encoding"),
+        text_encoding: keys.get(CSV.encoding).map(str::to_owned),
         markers: sheet.markers().clone(),
         form: Some(sheet.form()),
-        recording: select(sheet, keys, "recording")?
+        recording: select(sheet, keys, CSV.recording)?
             .into_iter()
             .map(name)
             .collect(),
@@ -240,10 +240,10 @@ impl Fitter<'_> {
     fn feature_columns(&self, labels: &[usize]) -> Result<Vec<usize>> {
         let (sheet, keys) = (self.sheet, self.keys);
         let mut left_out: HashSet<_> = labels.iter().copied().collect();
-        left_out.extend(select(sheet, keys, "ignore")?);
-        let mut columns = select(sheet, keys, "columns")?;
+        left_out.extend(select(sheet, keys, CSV.ignore)?);
+        let mut columns = select(sheet, keys, CSV.columns)?;
         // A pattern may cover the label, but to name it is a mistake.
-        let named = keys.get::<Vec<&str>>("columns").into_iter();
+        let named = keys.get(CSV.columns).into_iter();
         let mut named = named.filter_map(|name| sheet.header().find(name).ok());
         let is_label: HashSet<_> = labels.iter().collect();
         if let Some(label) = named.find(|column| is_label.contains(column)) {
@@ -252,19 +252,19 @@ impl Fitter<'_> {
                 quoted(self.name(label))
             );
             let help = "a model that is given its answer learns nothing; remove it from `columns`";
-            bail!(keys.error("columns", message).help(help));
+            bail!(keys.error(CSV.columns, message).help(help));
         }
         if columns.is_empty() {
-            left_out.extend(select(sheet, keys, "recording")?);
-            left_out.extend(select(sheet, keys, "group")?);
-            left_out.extend(select(sheet, keys, "time")?);
+            left_out.extend(select(sheet, keys, CSV.recording)?);
+            left_out.extend(select(sheet, keys, CSV.group)?);
+            left_out.extend(select(sheet, keys, CSV.time)?);
             columns.extend(sheet.header().named_columns());
         }
         columns.retain(|column| !left_out.contains(column));
         let path = sheet.path().display();
         if columns.is_empty() {
             bail!(keys.error(
-                "columns",
+                CSV.columns,
                 format!("no column of {path} is left as an input")
             ));
         }
@@ -278,7 +278,7 @@ impl Fitter<'_> {
     }
 
     /// The columns that `key` names, which must be among the `features`.
-    fn some_of(&self, features: &[usize], key: &str) -> Result<HashSet<usize>> {
+    fn some_of(&self, features: &[usize], key: &Key<Vec<Word>>) -> Result<HashSet<usize>> {
         let (columns, features) = (
             select(self.sheet, self.keys, key)?,
             HashSet::<_>::from_iter(features),
@@ -302,12 +302,12 @@ impl Fitter<'_> {
             );
             let help =
                 format!("name it in `ignore`; `ids` takes columns of up to {MOST_IDS} values");
-            bail!(self.keys.error("path", message).help(help));
+            bail!(self.keys.error(FILE.path, message).help(help));
         }
         if counted.is_empty() && encoding != Encoding::Number {
             bail!(
                 self.keys
-                    .error("path", format!("the column {} is empty", quoted(name)))
+                    .error(FILE.path, format!("the column {} is empty", quoted(name)))
                     .help("name it in `ignore`")
             );
         }
@@ -325,18 +325,18 @@ impl Fitter<'_> {
     /// What a sample is, and its number of rows.
     fn samples(&self, width: usize) -> (Samples, usize) {
         let keys = self.keys;
-        if let Some(window) = keys.get("window") {
+        if let Some(window) = keys.get(CSV.window) {
             return (
                 Samples::Windows {
-                    hop: keys.get::<Option<usize>>("hop").unwrap_or(window),
+                    hop: keys.get(CSV.hop).unwrap_or(window),
                 },
                 window,
             );
         }
-        if !keys.is_set("recording") {
+        if !keys.is_set(CSV.recording) {
             return (Samples::Rows, 1);
         }
-        let pad_after = keys.get::<Option<&str>>("pad") == Some("after");
+        let pad_after = keys.get(CSV.pad) == Some("after");
         (
             Samples::Recordings { pad_after },
             (self.ports.input_size() / width.max(1)).max(1),
@@ -378,7 +378,7 @@ impl Fitter<'_> {
         };
         let error = self
             .keys
-            .error("path", message)
+            .error(FILE.path, message)
             .help(format!("they come from {}", listed(&names)));
         bail!(error.help(format!(
             "write {shape}, or choose columns with `columns` or `ignore`"

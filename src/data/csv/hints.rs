@@ -7,8 +7,9 @@ use serde::{Deserialize, Serialize};
 use super::cell::{Decimal, is_number};
 use super::schema::{Form, Schema};
 use super::totals::names_a_summary;
-use crate::config::Properties;
+use crate::config::{Key, Properties, Word};
 use crate::data::Fitted;
+use crate::data::keys::CSV;
 
 /// At a tie the earlier wins: commas between semicolons are decimal commas.
 pub const DELIMITERS: [(&str, u8); 5] = [
@@ -44,28 +45,28 @@ pub struct Hints {
 
 impl Hints {
     pub fn of_keys(keys: &Properties) -> Result<Self> {
-        let named = |&(name, _): &(&str, u8)| keys.get::<Option<&str>>("delimiter") == Some(name);
+        let named = |&(name, _): &(&str, u8)| keys.get(CSV.delimiter) == Some(name);
         let mark = |name| match name {
             "comma" => Decimal::Comma,
             _ => Decimal::Point,
         };
-        let encoding = keys.get::<Option<&str>>("encoding").map(encoding_named);
+        let encoding = keys.get(CSV.encoding).map(encoding_named);
         let encoding = encoding.transpose();
         let mut hints = Self {
-            encoding: encoding.map_err(|cause| keys.error("encoding", cause))?,
+            encoding: encoding.map_err(|cause| keys.error(CSV.encoding, cause))?,
             delimiter: DELIMITERS.into_iter().find(named).map(|(_, byte)| byte),
-            decimal: keys.get::<Option<&str>>("decimal").map(mark),
-            header: keys.get("header"),
+            decimal: keys.get(CSV.decimal).map(mark),
+            header: keys.get(CSV.header),
             markers: Markers {
-                missing: marker_list(keys, "missing_values")?,
-                real: marker_list(keys, "not_missing")?,
+                missing: marker_list(keys, CSV.missing_values)?,
+                real: marker_list(keys, CSV.not_missing)?,
             },
             ..Self::default()
         };
         hints.expect(
-            ["label", "columns"]
-                .iter()
-                .flat_map(|key| keys.get::<Vec<&str>>(key)),
+            [keys.get(CSV.label), keys.get(CSV.columns)]
+                .into_iter()
+                .flatten(),
         );
         Ok(hints)
     }
@@ -152,8 +153,8 @@ impl Markers {
     }
 }
 
-fn marker_list(keys: &Properties, key: &str) -> Result<Vec<String>> {
-    let text = keys.get::<Option<&str>>(key).unwrap_or_default();
+fn marker_list(keys: &Properties, key: &Key<Option<Word>>) -> Result<Vec<String>> {
+    let text = keys.get(key).unwrap_or_default();
     let is_unclear = |bytes: &[u8]| matches!(bytes, [b'0'..=b'9', b',', b'0'..=b'9']);
     if text.as_bytes().windows(3).any(is_unclear) {
         let error = keys.error(key, format!("`{text}` could be one number or two"));

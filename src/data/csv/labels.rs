@@ -8,6 +8,7 @@ use super::sheet::Sheet;
 use super::survey::ColumnSurvey;
 use crate::config::Properties;
 use crate::data::fitted::Fitted;
+use crate::data::keys::CSV;
 use crate::data::ports::{Ports, Target, describe};
 use crate::data::quoted;
 use crate::model::Port;
@@ -34,7 +35,7 @@ pub fn fit_labels(
             let (given, outputs) = (surveys.len(), ports.describe_labels());
             let message = format!("{given} label columns do not fit the output {outputs}");
             let help = format!("for a value per column, give the last layer `unit = {given}`");
-            bail!(keys.error("label", message).help(help));
+            bail!(keys.error(CSV.label, message).help(help));
         }
         let output = fitted.output_mut(&port.name);
         let fit = |survey: &ColumnSurvey| {
@@ -145,7 +146,7 @@ impl Label<'_> {
                 "the label {} has the value {marker}, which is no class number",
                 quoted(self.name)
             );
-            let error = self.keys.error("label", message).help(format!(
+            let error = self.keys.error(CSV.label, message).help(format!(
                 "to skip such rows, write `missing_values = {marker}` and `missing = drop`"
             ));
             bail!(error.help(format!("if it is a class, write `not_missing = {marker}`")));
@@ -160,7 +161,7 @@ impl Label<'_> {
         let message = format!(
             "the label {name} has {more}{count} classes, which does not fit the output {port}"
         );
-        let mut error = self.keys.error("label", message);
+        let mut error = self.keys.error(CSV.label, message);
         error = error.help(format!("they are {}", found.listed()));
         if !has_too_many {
             let help = format!("give the last layer `unit = {count}` and `activation = softmax`");

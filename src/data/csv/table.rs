@@ -14,7 +14,7 @@ use super::schema::{Missing, Samples, Schema, expand, total_width};
 use super::sheet::Sheet;
 use crate::config::Properties;
 use crate::data::fitted::Fitted;
-use crate::data::keys::is_on;
+use crate::data::keys::{CSV, FILE, is_on};
 use crate::data::ports::Ports;
 use crate::data::source::Source;
 
@@ -42,11 +42,11 @@ impl Table {
         if let Some(schema) = &mut fitted.table {
             // Training may go on with a file that was saved in another way.
             if keys.name == "train_set" {
-                schema.text_encoding = keys.get("encoding");
+                schema.text_encoding = keys.get(CSV.encoding).map(str::to_owned);
             }
             hints.follow(schema);
         }
-        let mut sheet = Sheet::open(keys.get("path"), &hints)?;
+        let mut sheet = Sheet::open(keys.get(FILE.path), &hints)?;
         let mut schema = match &fitted.table {
             Some(schema) => schema.clone(),
             None => fit(&mut sheet, keys, ports, fitted, earlier.table.as_ref())?,
@@ -54,20 +54,20 @@ impl Table {
         schema.markers = hints.markers;
         match_columns(&mut sheet, &schema, &[])?;
         let is_new = fitted.table.replace(schema.clone()).is_none();
-        if let Some(missing) = keys.get::<Option<&str>>("missing").map(Missing::named) {
+        if let Some(missing) = keys.get(CSV.missing).map(Missing::named) {
             if !is_new && missing == Missing::Fill && schema.missing != Missing::Fill {
                 bail!(keys.error(
-                    "missing",
+                    CSV.missing,
                     "what to fill in comes from training; write `missing = fill` in [train_set] too"
                 ));
             }
             schema.missing = missing;
         }
-        if let (Samples::Windows { hop }, Some(own)) = (&mut schema.samples, keys.get("hop")) {
+        if let (Samples::Windows { hop }, Some(own)) = (&mut schema.samples, keys.get(CSV.hop)) {
             *hop = own;
         }
         // This file may have its own names for the labels.
-        let labels = select(&sheet, keys, "label")?;
+        let labels = select(&sheet, keys, CSV.label)?;
         let is_absent = |name: &str| sheet.header().find(name).is_err();
         if labels.len() == schema.labels.len()
             && schema.labels.iter().any(|label| is_absent(&label.name))
@@ -138,7 +138,7 @@ impl Table {
             label_width,
             encoded,
             has_time: !positions.time.is_empty(),
-            is_ordered: keys.is_some_and(|keys| is_on(keys, "ordered")),
+            is_ordered: keys.is_some_and(|keys| is_on(keys, CSV.ordered)),
         })
     }
 
@@ -271,12 +271,14 @@ fn locate(sheet: &Sheet, schema: &Schema, keys: Option<&Properties>) -> Result<P
             .collect::<Result<_>>()?
     };
     let recording = schema.recording.iter().map(find).collect::<Result<_>>()?;
-    let selected = |key| keys.map_or(Ok(Vec::new()), |keys| select(sheet, keys, key));
+    let group = keys
+        .map(|keys| select(sheet, keys, CSV.group))
+        .transpose()?;
     Ok(Positions {
         cells,
         recording,
-        group: selected("group")?.first().copied(),
-        time: selected("time")?,
+        group: group.and_then(|columns| columns.first().copied()),
+        time: keys.map_or(Ok(Vec::new()), |keys| select(sheet, keys, CSV.time))?,
     })
 }
 

@@ -11,23 +11,24 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
+use super::keys::CSV;
 use super::listed;
-use crate::config::Properties;
+use crate::config::{Properties, Property};
 
 /// The share of the samples that is held out for validation.
 pub const VALIDATION_SHARE: f64 = 0.2;
 
 /// The keys of a table that a user may have to give before it can be looked at.
-pub const READING_KEYS: &[&str] = &[
-    "encoding",
-    "delimiter",
-    "decimal",
-    "header",
-    "missing_values",
-    "not_missing",
-    "match_case",
-    "categories",
-    "ignore",
+pub const READING_KEYS: &[&Property] = &[
+    &CSV.encoding.property,
+    &CSV.delimiter.property,
+    &CSV.decimal.property,
+    &CSV.header.property,
+    &CSV.missing_values.property,
+    &CSV.not_missing.property,
+    &CSV.match_case.property,
+    &CSV.categories.property,
+    &CSV.ignore.property,
 ];
 
 pub struct Guess {

@@ -11,6 +11,7 @@ use super::roles::{Role, Roles, Structure, may_be_group};
 use super::{Guess, Input, Task};
 use crate::config::Properties;
 use crate::data::csv::{ColumnSurvey, Hints, Sheet, select, survey};
+use crate::data::keys::CSV;
 use crate::data::{listed, quoted};
 
 /// A text column with more values than this is taken for names or free text.
@@ -35,8 +36,11 @@ pub fn guess(
     let excerpt = Excerpt::of(&sheet)?;
     let label_columns = find_labels(&sheet, &excerpt, label_names)?;
     let named = |key| select(&sheet, given, key).map(HashSet::<_>::from_iter);
-    let (categories, unwanted, matching_case) =
-        (named("categories")?, named("ignore")?, named("match_case")?);
+    let (categories, unwanted, matching_case) = (
+        named(CSV.categories)?,
+        named(CSV.ignore)?,
+        named(CSV.match_case)?,
+    );
     let is_label = HashSet::<_>::from_iter(label_columns.iter().copied());
     let count = |sheet: &Sheet| -> Result<_> {
         let survey_of = |column| {

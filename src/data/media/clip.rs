@@ -8,7 +8,8 @@ use std::sync::LazyLock;
 use anyhow::{Result, ensure};
 use xxhash_rust::xxh3::Xxh3;
 
-use super::wav::{RATES, Wav};
+use super::RATES;
+use super::wav::Wav;
 
 /// The zero crossings on each side of the resampling filter.
 const LOBES: f64 = 8.0;

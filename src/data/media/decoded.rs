@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::clip::Clip;
 use super::decoding::{MOST_THREADS, decode_all, images_within};
-use super::{Listing, Media, picture};
+use super::{Listing, Media, WIDENING, picture};
 use crate::data::ports::{Ports, describe, write_class};
 use crate::data::source::Source;
 use crate::data::storage::{Spool, Storage};
@@ -204,7 +204,7 @@ impl Source for Decoded {
             Media::Clips { .. } => self.values.read(4 * index as u64 * self.size as u64, input),
             Media::Images { deep: false, .. } => self.read_pixels::<u8>(index, 1.0, input, scratch),
             Media::Images { deep: true, .. } => {
-                self.read_pixels::<u16>(index, picture::WIDENING.into(), input, scratch)
+                self.read_pixels::<u16>(index, WIDENING.into(), input, scratch)
             }
         }?;
         let folders = &self.listing.folders;

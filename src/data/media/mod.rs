@@ -4,29 +4,60 @@ mod clip;
 mod decoded;
 mod decoding;
 mod describe;
+mod left_out;
 mod listing;
+#[cfg(feature = "pictures")]
 mod picture;
 mod unread;
+#[cfg(feature = "sound")]
 mod wav;
 
+#[cfg(not(feature = "pictures"))]
+use left_out::picture;
+#[cfg(not(feature = "sound"))]
+use left_out::wav;
+
+use std::fs::File;
+use std::io::Read;
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use unicode_normalization::UnicodeNormalization;
 
-pub use self::clip::clip_length;
 use self::decoded::Decoded;
+use super::fitted::Fitted;
+use super::keys::{DIR, FILE};
+use super::ports::{Ports, describe};
+use super::{carry, listed, quoted};
+use crate::config::{Properties, Property};
+use crate::model::Model;
+
+pub use self::clip::clip_length;
 pub use self::listing::{Listing, is_media};
 pub use self::picture::picture_shape;
 pub use self::unread::check_extension;
-use super::fitted::Fitted;
-use super::ports::{Ports, describe};
-use super::{carry, listed, quoted};
-use crate::config::Properties;
-use crate::model::Model;
 
 pub const USUAL_SAMPLE_RATE: u32 = 16_000;
+
+/// From 8 bits to 16: 255 times this is 65535.
+const WIDENING: u16 = 257;
+const RATES: RangeInclusive<u32> = 100..=768_000;
+struct Picture {
+    /// The bytes of `u16` values if it was decoded as `deep`, else of `u8` values.
+    planes: Vec<u8>,
+    /// A hash of its pixels at its own size.
+    identity: u64,
+}
+
+/// Whether it has 16 bits a value, as only a PNG can.
+fn is_deep(path: &Path) -> bool {
+    // The signature, the first chunk's length and name, the width, the height and the bits.
+    let mut head = [0; 25];
+    let read = File::open(path).and_then(|mut file| file.read_exact(&mut head));
+    read.is_ok() && head.starts_with(b"\x89PNG") && head[24] == 16
+}
 
 /// How a file becomes a sample.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -61,10 +92,10 @@ impl Media {
             );
             return Ok(media);
         }
-        let (unused, kind) = if clips {
-            ("resize", "clips")
+        let (unused, kind): (&Property, _) = if clips {
+            (DIR.resize, "clips")
         } else {
-            ("sample_rate", "images")
+            (DIR.sample_rate, "images")
         };
         if let Some(keys) = keys.filter(|keys| keys.is_set(unused)) {
             bail!(keys.error(
@@ -72,13 +103,13 @@ impl Media {
                 format!("`{unused}` does not apply to a folder of {kind}")
             ));
         }
-        let is_deep = |path: Result<PathBuf>| path.is_ok_and(|path| picture::is_deep(&path));
+        let is_deep = |path: Result<PathBuf>| path.is_ok_and(|path| is_deep(&path));
         Ok(match clips {
             true => Media::Clips {
                 sample_rate: sample_rate(keys, &ports.sample_rates)?,
             },
             false => Media::Images {
-                crop: keys.and_then(|keys| keys.get("resize")) == Some("crop"),
+                crop: keys.and_then(|keys| keys.get(DIR.resize)) == Some("crop"),
                 deep: listing.paths().any(is_deep),
             },
         })
@@ -87,7 +118,7 @@ impl Media {
 
 /// The section's rate, else that of the layers which hear the clips. All must agree.
 fn sample_rate(keys: Option<&Properties>, layers: &[(String, u32)]) -> Result<u32> {
-    let written = keys.and_then(|keys| keys.get::<Option<usize>>("sample_rate"));
+    let written = keys.and_then(|keys| keys.get(DIR.sample_rate));
     let rate = (written.map(|rate| rate as u32))
         .or(layers.first().map(|(_, rate)| *rate))
         .unwrap_or(USUAL_SAMPLE_RATE);
@@ -98,7 +129,7 @@ fn sample_rate(keys: Option<&Properties>, layers: &[(String, u32)]) -> Result<u3
         format!("clips are resampled to {rate} Hz, but the `sample_rate` of [{layer}] is {other}");
     let help = format!("write `sample_rate = {rate}` in [{layer}]");
     match keys {
-        Some(keys) => bail!(keys.error("sample_rate", message).help(help)),
+        Some(keys) => bail!(keys.error(DIR.sample_rate, message).help(help)),
         None => bail!("{message}; {help}"),
     }
 }
@@ -121,7 +152,7 @@ pub fn open_classes(
     fitted: &mut Fitted,
     earlier: &Fitted,
 ) -> Result<Decoded> {
-    let root: &Path = keys.get("path");
+    let root: &Path = keys.get(FILE.path);
     fitted.refuses_unread |= fitted.media.is_none();
     let listing = Listing::of_classes(root, fitted.refuses_unread)?;
     let media = Media::choose(&listing, Some(keys), ports, fitted)?;

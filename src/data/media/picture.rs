@@ -1,7 +1,7 @@
 //! One PNG, JPEG or BMP file as planes of 8 or 16 bits at the model's size.
 
-use std::fs::{self, File};
-use std::io::{Cursor, Read};
+use std::fs;
+use std::io::Cursor;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
@@ -9,20 +9,10 @@ use image::imageops::FilterType;
 use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader};
 use xxhash_rust::xxh3::Xxh3;
 
-use super::unread;
+use super::{Picture, WIDENING, unread};
 use crate::data::arrays::to_planes;
 
 const MOST_PIXELS: u64 = 128_000_000;
-/// From 8 bits to 16: 255 times this is 65535.
-pub const WIDENING: u16 = 257;
-
-/// Whether it has 16 bits a value, as only a PNG can.
-pub fn is_deep(path: &Path) -> bool {
-    // The signature, the first chunk's length and name, the width, the height and the bits.
-    let mut head = [0; 25];
-    let read = File::open(path).and_then(|mut file| file.read_exact(&mut head));
-    read.is_ok() && head.starts_with(b"\x89PNG") && head[24] == 16
-}
 
 fn has_16_bits(image: &DynamicImage) -> bool {
     image.color().bytes_per_pixel() > image.color().channel_count()
@@ -144,13 +134,6 @@ fn for_each_row(image: &DynamicImage, mut visit: impl FnMut(&[[u16; 3]])) {
         }));
         visit(&pixels);
     }
-}
-
-pub struct Picture {
-    /// The bytes of `u16` values if it was decoded as `deep`, else of `u8` values.
-    pub planes: Vec<u8>,
-    /// A hash of its pixels at its own size.
-    pub identity: u64,
 }
 
 pub fn decode(path: &Path, shape: [usize; 3], crop: bool, deep: bool) -> Result<Picture> {

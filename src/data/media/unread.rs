@@ -97,6 +97,7 @@ pub fn check_extension(path: &Path) -> Result<()> {
 }
 
 /// Refuses a file that starts as such a format does.
+#[cfg(any(feature = "pictures", feature = "sound"))]
 pub fn check_content(head: &[u8]) -> Result<()> {
     let holds = |&(at, mark): &(usize, &[u8])| head.get(at..at + mark.len()) == Some(mark);
     match FORMATS.iter().find(|format| format.marks.iter().any(holds)) {

@@ -14,9 +14,8 @@ use symphonia::core::codecs::audio::{
 use symphonia::core::packet::PacketRef;
 use symphonia::core::units::Timestamp;
 
-use super::unread;
+use super::{RATES, unread};
 
-pub const RATES: RangeInclusive<u32> = 100..=768_000;
 /// A recorder that writes to a pipe cannot go back to the header, and leaves 0 or one of these.
 const UNKNOWN_LENGTHS: RangeInclusive<u64> = 0x7fff_0000..=0xffff_ffff;
 const PACKET_BYTES: usize = 16 << 10;

@@ -7,6 +7,7 @@ use anyhow::Result;
 use super::{Sides, Splitter};
 use crate::config::Properties;
 use crate::data::csv::Table;
+use crate::data::keys::TRAINING_SET;
 use crate::data::permutation::{Permutation, mix};
 
 impl Splitter<'_> {
@@ -65,9 +66,12 @@ struct Stratum {
 
 impl Draw {
     fn new(keys: &Properties, counts: BTreeMap<usize, usize>, at_random: bool) -> Self {
-        let kept = super::cuts::kept_counts(counts.values().copied(), keys.get("validation_split"));
+        let kept = super::cuts::kept_counts(
+            counts.values().copied(),
+            keys.get(TRAINING_SET.validation_split).unwrap_or(0.0),
+        );
         let stratum = |((&class, &count), kept): ((&usize, &usize), usize)| {
-            let key = mix(&[keys.get("split_seed"), class as u64]);
+            let key = mix(&[keys.get(TRAINING_SET.split_seed), class as u64]);
             let order = at_random.then(|| Permutation::new(count, key));
             (
                 class,

@@ -19,18 +19,26 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use self::cuts::Cuts;
 use self::ranks::{Order, Ranks};
-pub use self::record::Holdout;
 use self::record::{Found, Landmarks, Record, UNSPLIT, are_reordered};
 use super::csv::Table;
+use super::keys::{CSV, TRAINING_SET};
 use super::ports::{Ports, class_of};
 use super::quoted;
 use super::set::for_each_sample;
 use super::source::Source;
 use super::storage::{Spool, Storage};
-use crate::config::Properties;
+use crate::config::{Properties, Property};
+
+pub use self::record::Holdout;
 
 /// With other values of these, the same sample has another rank.
-const RANK_KEYS: [&str; 5] = ["group", "validation_groups", "time", "ordered", "recording"];
+const RANK_KEYS: [&Property; 5] = [
+    &CSV.group.property,
+    &CSV.validation_groups.property,
+    &CSV.time.property,
+    &CSV.ordered.property,
+    &CSV.recording.property,
+];
 
 /// Some of a source's samples. Their indices are spooled, like all that grows with the data.
 struct Subset {
@@ -61,12 +69,12 @@ impl Source for Subset {
 }
 
 /// The key that asks for a split, if one does.
-pub fn split_key(keys: &Properties) -> Option<&'static str> {
-    if keys.get::<Option<f64>>("validation_split") > Some(0.0) {
-        return Some("validation_split");
+pub fn split_key(keys: &Properties) -> Option<&'static Property> {
+    if keys.get(TRAINING_SET.validation_split) > Some(0.0) {
+        return Some(&TRAINING_SET.validation_split.property);
     }
-    keys.is_set("validation_groups")
-        .then_some("validation_groups")
+    keys.is_set(CSV.validation_groups)
+        .then_some(&CSV.validation_groups.property)
 }
 
 pub struct Splitter<'a> {
@@ -105,14 +113,18 @@ impl Sides<'_> {
 impl Splitter<'_> {
     /// The training part and the validation part. `holdout` says how the weights' own data was split,
     /// and then how this data is.
-    pub fn split(&self, key: &str, holdout: &mut Option<Holdout>) -> Result<[Arc<dyn Source>; 2]> {
+    pub fn split(
+        &self,
+        key: &Property,
+        holdout: &mut Option<Holdout>,
+    ) -> Result<[Arc<dyn Source>; 2]> {
         let mut sides = Sides {
             indices: [Spool::new(), Spool::new()],
             windows: self.table.filter(|table| table.has_windows()),
             previous: None,
         };
         match holdout {
-            Some(Holdout::ByPosition) if key == "validation_split" => {
+            Some(Holdout::ByPosition) if key == &TRAINING_SET.validation_split.property => {
                 self.by_position(&mut sides)?
             }
             Some(Holdout::ByRank(earlier)) => {
@@ -137,7 +149,12 @@ impl Splitter<'_> {
         Ok(parts)
     }
 
-    fn by_rank(&self, key: &str, earlier: Option<&Record>, sides: &mut Sides) -> Result<Record> {
+    fn by_rank(
+        &self,
+        key: &Property,
+        earlier: Option<&Record>,
+        sides: &mut Sides,
+    ) -> Result<Record> {
         let identities = Ranks::collect(|push| {
             self.for_each_sample(|index, class, inputs| push(class, self.identity(index, inputs)?))
         })?;
@@ -153,7 +170,10 @@ impl Splitter<'_> {
         let earlier = earlier.filter(|_| !found.is_empty());
         let alike = earlier.filter(|it| it.keys == keys);
 
-        let (ranking, ranks, cuts) = match self.grouped().filter(|_| key == "validation_groups") {
+        let (ranking, ranks, cuts) = match self
+            .grouped()
+            .filter(|_| key == &CSV.validation_groups.property)
+        {
             Some(table) => (None, self.rank_named_groups(table)?, Cuts::from([(0, 1)])),
             None => {
                 let kept = alike.and_then(|record| record.ranking);
@@ -199,7 +219,7 @@ impl Splitter<'_> {
         })
     }
 
-    fn refuse_leak(&self, key: &str, index: usize, earlier: &Record) -> Result<()> {
+    fn refuse_leak(&self, key: &Property, index: usize, earlier: &Record) -> Result<()> {
         let message = format!(
             "this would validate on samples that the weights were trained on, such as {}",
             self.source.name(index)?
@@ -244,10 +264,10 @@ impl Splitter<'_> {
     /// 1 for the samples of `validation_groups`, and 0 for the others.
     fn rank_named_groups(&self, table: &Table) -> Result<Ranks> {
         let mut named = BTreeSet::new();
-        for name in self.keys.get::<Vec<&str>>("validation_groups") {
+        for name in self.keys.get(CSV.validation_groups) {
             let Some(group) = table.find_group(name) else {
                 let message = format!("no row has the group {}", quoted(name));
-                let error = self.keys.error("validation_groups", message);
+                let error = self.keys.error(CSV.validation_groups, message);
                 bail!(error.help(format!("the groups are {}", table.groups().listed())));
             };
             named.insert(group);

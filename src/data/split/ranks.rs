@@ -9,6 +9,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::Splitter;
 use super::cuts::{self, Cuts};
 use crate::data::csv::Table;
+use crate::data::keys::TRAINING_SET;
 use crate::data::permutation::mix;
 use crate::data::storage::{Spool, Storage};
 
@@ -92,7 +93,7 @@ fn rank_of_time(time: f64) -> u64 {
 impl Splitter<'_> {
     /// The ranking that suits this data. `identities` has each sample's class and identity.
     pub(super) fn choose_ranking(&self, identities: &Ranks) -> Result<Ranking> {
-        let seed = self.keys.get("split_seed");
+        let seed = self.keys.get(TRAINING_SET.split_seed);
         let ranking = |order| Ranking {
             order,
             seed,
@@ -188,7 +189,7 @@ impl Splitter<'_> {
                 groups.try_for_each(|(&group, &class)| push(stratum(class), hashed(&[seed, group])))
             })
         });
-        let share = self.keys.get("validation_split");
+        let share = self.keys.get(TRAINING_SET.validation_split).unwrap_or(0.0);
         let cuts = cuts::find(of_groups.transpose()?.as_ref().unwrap_or(&ranks), share)?;
         Ok((ranks, cuts))
     }

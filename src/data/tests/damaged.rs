@@ -117,6 +117,7 @@ fn csv_files() {
 }
 
 #[test]
+#[cfg(all(feature = "pictures", feature = "sound"))]
 fn images_and_clips() {
     let keys = "type = dir / path = classes";
     let (project, image) = (

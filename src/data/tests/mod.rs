@@ -2,9 +2,11 @@
 
 mod arrays;
 mod augmentation;
+#[cfg(feature = "sound")]
 mod clips;
 mod damaged;
 mod loading;
+#[cfg(feature = "pictures")]
 mod media;
 mod splits;
 mod table_forms;
@@ -149,6 +151,7 @@ fn npy(dtype: &str, fortran_order: &str, shape: &str, values: &[u8]) -> Vec<u8> 
     .concat()
 }
 
+#[cfg(feature = "pictures")]
 fn png(width: u32, height: u32, pixel: impl Fn(u32, u32) -> [u8; 4]) -> Vec<u8> {
     let image = image::RgbaImage::from_fn(width, height, |x, y| pixel(x, y).into());
     let mut bytes = std::io::Cursor::new(Vec::new());
@@ -156,6 +159,7 @@ fn png(width: u32, height: u32, pixel: impl Fn(u32, u32) -> [u8; 4]) -> Vec<u8> 
     bytes.into_inner()
 }
 
+#[cfg(feature = "sound")]
 fn wav(sample_rate: u32, channels: u16, samples: &[i16]) -> Vec<u8> {
     let format = clips::Format {
         sample_rate,

@@ -123,12 +123,14 @@ impl<S: Simd> Vector<S> {
         Self::splat(self.0, value)
     }
 
+    /// Safety: a whole vector is readable there.
     #[inline(always)]
     pub unsafe fn load(simd: S, from: *const f32) -> Self {
         Self(simd, unsafe { from.cast::<S::f32s>().read_unaligned() })
     }
 
     /// Reads at most `count` floats; the other lanes are 0.
+    /// Safety: so many floats are readable there.
     #[inline(always)]
     pub unsafe fn load_some(simd: S, from: *const f32, count: usize) -> Self {
         if count >= S::F32_LANES {
@@ -140,11 +142,13 @@ impl<S: Simd> Vector<S> {
         })
     }
 
+    /// Safety: a whole vector is writable there.
     #[inline(always)]
     pub unsafe fn store(self, to: *mut f32) {
         unsafe { to.cast::<S::f32s>().write_unaligned(self.1) }
     }
 
+    /// Safety: so many floats are writable there.
     #[inline(always)]
     pub unsafe fn store_some(self, to: *mut f32, count: usize) {
         if count >= S::F32_LANES {

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use super::{Link, Net, Node};
-use crate::config::Connection;
+use crate::config::{Connection, Property};
 use crate::diagnostic::Diagnostic;
 
 /// No layer that a cell would hold has more inputs or outputs.
@@ -11,8 +11,8 @@ const HIGHEST_INDEX: usize = 255;
 
 pub fn check_lengths(
     section: &Node,
-    (key, list): (&str, &[Link]),
-    (other_key, other): (&str, &[Link]),
+    (key, list): (&Property, &[Link]),
+    (other_key, other): (&Property, &[Link]),
 ) -> Result<(), Diagnostic> {
     if list.len() == other.len() {
         return Ok(());
@@ -25,7 +25,7 @@ pub fn check_lengths(
     Err(section.keys().error(key, message))
 }
 
-pub fn check_among(part: &[Link], whole: &[Link], whole_key: &str) -> Result<(), Diagnostic> {
+pub fn check_among(part: &[Link], whole: &[Link], whole_key: &Property) -> Result<(), Diagnostic> {
     let known: HashSet<_> = whole.iter().map(|link| &link.from).collect();
     match part.iter().find(|link| !known.contains(&link.from)) {
         Some(stray) => Err(Diagnostic::new(

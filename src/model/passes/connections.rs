@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::{Diagnostics, Net, Settings};
 use crate::diagnostic::Diagnostic;
+use crate::layers::COMMON;
 
 pub fn run(net: &mut Net, _: &Settings, errors: &mut Diagnostics) {
     let mut names = HashSet::new();
@@ -44,7 +45,7 @@ fn report_unknown_names(net: &Net, names: &HashSet<String>, errors: &mut Diagnos
             && users[owner] == 1
             && owner != node.name()
         {
-            named.push((owner, node.keys().span_of("shared_from")));
+            named.push((owner, node.keys().span_of(COMMON.shared_from)));
         }
         for (name, span) in named {
             if !names.contains(name) && !errors.is_full() && reported.insert(span) {

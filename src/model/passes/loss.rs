@@ -1,9 +1,10 @@
 //! Finds the outputs, and gives the loss of `[Model]` to each that has none.
 
 use super::{Diagnostics, Link, Names, Net, Node, Settings};
-use crate::config::Properties;
+use crate::config::{Key, Properties};
 use crate::diagnostic::Diagnostic;
-use crate::layers::Loss;
+use crate::layers::{COMMON, HUBER_DELTA, LABEL_SMOOTHING};
+use crate::model::settings::MODEL;
 
 pub fn run(net: &mut Net, settings: &Settings, errors: &mut Diagnostics) {
     if net.miswired {
@@ -31,9 +32,7 @@ pub fn run(net: &mut Net, settings: &Settings, errors: &mut Diagnostics) {
             }
             continue;
         }
-        let wanted = keys
-            .get::<Option<&str>>("loss")
-            .filter(|_| !is_loss && !node.broken);
+        let wanted = keys.get(MODEL.loss).filter(|_| !is_loss && !node.broken);
         let Some(kind) = wanted.and_then(|loss| errors.check(loss_type(loss, node, keys))) else {
             net.outputs.push(node.name().to_owned());
             continue;
@@ -47,10 +46,10 @@ pub fn run(net: &mut Net, settings: &Settings, errors: &mut Diagnostics) {
         } else {
             vec![Link::new(node.name(), 0, node.span())]
         };
-        let mut loss = Node::implied(&name, kind, &[], inputs, keys.span_of("loss"));
+        let mut loss = Node::implied(&name, kind, &[], inputs, keys.span_of(MODEL.loss));
         loss.origin = Some(node.written_name().to_owned());
         if replaces {
-            loss.keys_mut().inherit(node.keys(), &["input_shape"]);
+            loss.keys_mut().inherit(node.keys(), &[COMMON.input_shape]);
             net.nodes[index] = loss;
         } else {
             net.nodes.push(loss);
@@ -60,15 +59,15 @@ pub fn run(net: &mut Net, settings: &Settings, errors: &mut Diagnostics) {
     hand_down(
         net,
         keys,
-        Loss::LABEL_SMOOTHING.name,
+        LABEL_SMOOTHING.label_smoothing,
         "a cross entropy loss",
         errors,
     );
-    hand_down(net, keys, Loss::HUBER_DELTA.name, "a huber loss", errors);
+    hand_down(net, keys, HUBER_DELTA.huber_delta, "a huber loss", errors);
 }
 
 fn loss_type<'a>(loss: &'a str, output: &Node, keys: &Properties) -> Result<&'a str, Diagnostic> {
-    match (loss, output.kind(), output.keys().get("activation")) {
+    match (loss, output.kind(), output.keys().get(COMMON.activation)) {
         ("cross", "activation", "softmax") => Ok("cross_softmax"),
         ("cross", "activation", "sigmoid") => Ok("cross_sigmoid"),
         ("cross", ..) => {
@@ -77,7 +76,7 @@ fn loss_type<'a>(loss: &'a str, output: &Node, keys: &Properties) -> Result<&'a 
                 output.written_name()
             );
             Err(Diagnostic::new(output.span(), message)
-                .related(keys.span_of("loss"), "the loss")
+                .related(keys.span_of(MODEL.loss), "the loss")
                 .help("nothing reads this layer, so it is an output")
                 .help("if it should be one, give it `activation = softmax`"))
         }
@@ -86,8 +85,14 @@ fn loss_type<'a>(loss: &'a str, output: &Node, keys: &Properties) -> Result<&'a 
 }
 
 /// Gives a key of `[Model]` to the losses that take it and do not set it.
-fn hand_down(net: &mut Net, keys: &Properties, key: &str, takers: &str, errors: &mut Diagnostics) {
-    let takes = |node: &Node| node.keys().get::<Option<f32>>(key).is_some();
+fn hand_down(
+    net: &mut Net,
+    keys: &Properties,
+    key: &Key<f32>,
+    takers: &str,
+    errors: &mut Diagnostics,
+) {
+    let takes = |node: &Node| node.keys().try_get(key).is_some();
     if keys.is_set(key) && errors.is_empty() && !net.nodes.iter().any(takes) {
         errors.push(keys.error(key, format!("`{key}` needs {takers}")));
     }

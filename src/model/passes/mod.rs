@@ -16,6 +16,7 @@ use std::collections::{HashMap, HashSet};
 use super::Settings;
 use super::net::{Link, Net, Node};
 use crate::diagnostic::Diagnostics;
+use crate::layers::COMMON;
 
 pub struct Pass {
     pub name: &'static str,
@@ -110,10 +111,12 @@ fn append_realized(net: &mut Net, kind: &str, wants: impl Fn(&Node) -> bool) {
     }
     for node in std::mem::take(&mut net.nodes) {
         let follower = added.get(node.name()).map(|name| {
-            let cause = node.keys().span_of(kind);
-            let keys = match kind {
-                "activation" => vec![(kind, node.keys().get(kind))],
-                _ => Vec::new(),
+            let (cause, keys) = match kind {
+                "activation" => (
+                    node.keys().span_of(COMMON.activation),
+                    vec![(kind, node.keys().get(COMMON.activation))],
+                ),
+                _ => (node.keys().span_of(COMMON.flatten), Vec::new()),
             };
             let origin = Some(node.written_name().to_owned());
             Node {

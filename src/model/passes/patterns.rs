@@ -3,30 +3,34 @@
 use wildmatch::WildMatch;
 
 use super::{Diagnostics, Net, Node, Settings};
-use crate::config::{Properties, Value};
+use crate::config::{Key, Properties, Property, Value, Word};
 use crate::diagnostic::Diagnostic;
-use crate::layers::{LORA, TRAINABLE};
+use crate::layers::{COMMON, LORA};
+use crate::model::settings::MODEL;
 
 const MOST_PATTERNS: usize = 1000;
 
 pub fn run(net: &mut Net, settings: &Settings, errors: &mut Diagnostics) {
     let keys = &settings.keys;
-    for index in matching(net, keys, "freeze", |_| true, errors) {
-        net.nodes[index]
-            .keys_mut()
-            .set(&TRAINABLE, Value::Bool(false), keys.span_of("freeze"));
+    for index in matching(net, keys, MODEL.freeze, |_| true, errors) {
+        net.nodes[index].keys_mut().set(
+            COMMON.trainable,
+            Value::Bool(false),
+            keys.span_of(MODEL.freeze),
+        );
     }
     let adaptable = |node: &Node| matches!(node.kind(), "fully_connected" | "multi_head_attention");
-    for index in matching(net, keys, "lora", adaptable, errors) {
+    for index in matching(net, keys, MODEL.lora, adaptable, errors) {
         net.nodes[index]
             .keys_mut()
-            .inherit(keys, &[LORA[0].name, LORA[1].name]);
+            .inherit(keys, &[LORA.lora_rank, LORA.lora_alpha]);
     }
-    for (key, needed) in [
-        ("lora", "lora_rank"),
-        ("lora_rank", "lora"),
-        ("lora_alpha", "lora_rank"),
-    ] {
+    let needs: [(&Property, &Property); 3] = [
+        (MODEL.lora, LORA.lora_rank),
+        (LORA.lora_rank, MODEL.lora),
+        (LORA.lora_alpha, LORA.lora_rank),
+    ];
+    for (key, needed) in needs {
         if keys.is_set(key) && !keys.is_set(needed) {
             errors.push(keys.error(
                 key,
@@ -40,7 +44,7 @@ pub fn run(net: &mut Net, settings: &Settings, errors: &mut Diagnostics) {
 fn names(node: &Node) -> impl Iterator<Item = &str> {
     let prefixes = node
         .keys()
-        .get::<Option<&str>>("prefix")
+        .get(COMMON.prefix)
         .into_iter()
         .flat_map(|list| list.split(','));
     let blocks = node.blocks.iter().map(String::as_str);
@@ -53,7 +57,7 @@ fn names(node: &Node) -> impl Iterator<Item = &str> {
 fn matching(
     net: &Net,
     keys: &Properties,
-    key: &str,
+    key: &Key<Vec<Word>>,
     eligible: impl Fn(&Node) -> bool,
     errors: &mut Diagnostics,
 ) -> Vec<usize> {

@@ -4,9 +4,10 @@ use std::collections::HashSet;
 
 use super::{Diagnostics, Link, Net, Settings};
 use crate::diagnostic::Diagnostic;
+use crate::model::settings::MODEL;
 
 pub fn run(net: &mut Net, settings: &Settings, errors: &mut Diagnostics) {
-    let listed = Link::listed(&settings.keys, "input_layers");
+    let listed = Link::listed(&settings.keys, MODEL.input_layers);
     let exempt = listed
         .iter()
         .map(|link| net.first_of(&link.from.layer).to_owned())

@@ -4,10 +4,10 @@ use std::collections::{HashMap, HashSet};
 
 use super::cell::{check_among, check_distinct, check_lengths, check_slots, used_part};
 use super::{Diagnostics, Link, Names, Net, Node, Settings, previous_input};
-use crate::config::{Connection, Value};
+use crate::config::{Connection, Key, Value};
 use crate::diagnostic::Diagnostic;
-use crate::layers::{MAX_TIMESTEP, TIMESTEP};
-use crate::model::backbone::hand_down;
+use crate::layers::{COMMON, ZONEOUT};
+use crate::model::backbone::{UNROLL, hand_down};
 use crate::model::net::MOST_LAYERS;
 
 pub fn run(net: &mut Net, _: &Settings, errors: &mut Diagnostics) {
@@ -68,7 +68,7 @@ impl<'a> Loop<'a> {
     ) -> Result<Self, Diagnostic> {
         let keys = section.keys();
         let mut cell = cell.clone();
-        let listed = |cell: &Net, key: &str, takes_input: bool| {
+        let listed = |cell: &Net, key: &Key<Vec<Connection>>, takes_input: bool| {
             let mut links = Link::listed(keys, key);
             for Link { from, .. } in &mut links {
                 from.layer = if takes_input {
@@ -80,13 +80,13 @@ impl<'a> Loop<'a> {
             }
             links
         };
-        if keys.is_set("input_shape") {
+        if keys.is_set(COMMON.input_shape) {
             return Err(keys.error(
-                "input_shape",
+                COMMON.input_shape,
                 "an unrolled cell takes its inputs from `input_layers`",
             ));
         }
-        let mut starts = listed(&cell, "start_layers", true);
+        let mut starts = listed(&cell, UNROLL.start_layers, true);
         if starts.is_empty() {
             let slots = 0..section.inputs.len();
             starts = slots
@@ -101,7 +101,7 @@ impl<'a> Loop<'a> {
                 .collect(),
         );
         unroll_all(&mut cell, errors);
-        let mut ends = listed(&cell, "end_layers", false);
+        let mut ends = listed(&cell, UNROLL.end_layers, false);
         if ends.is_empty() {
             ends.push(Link::new(
                 cell.nodes[cell.nodes.len() - 1].name(),
@@ -110,24 +110,24 @@ impl<'a> Loop<'a> {
             ));
         }
         let (slots, sources) = (
-            listed(&cell, "recurrent_input", true),
-            listed(&cell, "recurrent_output", false),
+            listed(&cell, UNROLL.recurrent_input, true),
+            listed(&cell, UNROLL.recurrent_output, false),
         );
-        let whole_ends = listed(&cell, "as_sequence", false);
-        let sequence_inputs = Link::listed(keys, "input_is_sequence");
+        let whole_ends = listed(&cell, UNROLL.as_sequence, false);
+        let sequence_inputs = Link::listed(keys, UNROLL.input_is_sequence);
 
         check_lengths(
             section,
-            ("start_layers", &starts),
-            ("input_layers", &section.inputs),
+            (UNROLL.start_layers, &starts),
+            (COMMON.input_layers, &section.inputs),
         )?;
         check_lengths(
             section,
-            ("recurrent_output", &sources),
-            ("recurrent_input", &slots),
+            (UNROLL.recurrent_output, &sources),
+            (UNROLL.recurrent_input, &slots),
         )?;
-        check_among(&whole_ends, &ends, "end_layers")?;
-        check_among(&sequence_inputs, &section.inputs, "input_layers")?;
+        check_among(&whole_ends, &ends, UNROLL.end_layers)?;
+        check_among(&sequence_inputs, &section.inputs, COMMON.input_layers)?;
         check_distinct(&starts)?;
         check_distinct(&slots)?;
         let fed = starts
@@ -138,13 +138,13 @@ impl<'a> Loop<'a> {
         let cell = used_part(cell, &starts, &ends, &[&slots[..], &sources].concat())?;
         check_slots(&cell, &fed, &slots)?;
 
-        let steps: usize = keys.get("unroll_for");
+        let steps: usize = keys.get(UNROLL.unroll_for);
         if steps * cell.len() > room {
             let message = format!(
                 "{steps} steps of {} layers pass the limit of {MOST_LAYERS} layers in a model",
                 cell.len()
             );
-            return Err(keys.error("unroll_for", message));
+            return Err(keys.error(UNROLL.unroll_for, message));
         }
         let connections = |links: Vec<Link>| links.into_iter().map(|link| link.from);
         Ok(Self {
@@ -205,7 +205,7 @@ impl<'a> Loop<'a> {
 
     /// A layer whose output `t` is row `t` of `input`.
     fn splitter(&self, input: &Connection) -> Node {
-        let cause = self.section.keys().span_of("input_is_sequence");
+        let cause = self.section.keys().span_of(UNROLL.input_is_sequence);
         let name = format!("{}/rows_{}", self.outer_name(input).layer, input.index);
         let link = Link::new(&input.layer, input.index, cause);
         Node {
@@ -235,11 +235,14 @@ impl<'a> Loop<'a> {
         copy.layer.name = self.step_name(node.name(), step);
         copy.layer.shared_from = Some(self.step_name(node.layer.owner(), 0));
         if node.kind() == "zoneout_lstmcell" {
-            let cause = self.section.keys().span_of("unroll_for");
+            let cause = self.section.keys().span_of(UNROLL.unroll_for);
+            copy.keys_mut().set(
+                ZONEOUT.max_timestep,
+                Value::Integer(self.steps as u64),
+                cause,
+            );
             copy.keys_mut()
-                .set(&MAX_TIMESTEP, Value::Integer(self.steps as u64), cause);
-            copy.keys_mut()
-                .set(&TIMESTEP, Value::Integer(step as u64), cause);
+                .set(ZONEOUT.timestep, Value::Integer(step as u64), cause);
         }
         copy
     }

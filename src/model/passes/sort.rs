@@ -3,7 +3,9 @@
 use std::collections::{HashMap, HashSet};
 
 use super::{Diagnostics, Link, Net, Node, Settings};
+use crate::config::{Connection, Key};
 use crate::diagnostic::Diagnostic;
+use crate::model::settings::MODEL;
 
 pub fn run(net: &mut Net, settings: &Settings, errors: &mut Diagnostics) {
     let order = execution_order(net, errors);
@@ -21,8 +23,8 @@ pub fn run(net: &mut Net, settings: &Settings, errors: &mut Diagnostics) {
     for node in &mut net.nodes {
         node.layer.outputs_read = outputs_read.get(node.name()).copied().unwrap_or(0);
     }
-    net.inputs = ordered(net, settings, "input_layers", errors);
-    net.labels = ordered(net, settings, "label_layers", errors);
+    net.inputs = ordered(net, settings, MODEL.input_layers, errors);
+    net.labels = ordered(net, settings, MODEL.label_layers, errors);
 }
 
 /// The reverse of the order in which a depth-first walk along the readers leaves the layers. So of
@@ -90,8 +92,13 @@ fn cycle_error(cycle: &[&Node]) -> Diagnostic {
 }
 
 /// The model's inputs or labels, as `key` orders them, or else in execution order.
-fn ordered(net: &Net, settings: &Settings, key: &str, errors: &mut Diagnostics) -> Vec<String> {
-    let of_inputs = key == "input_layers";
+fn ordered(
+    net: &Net,
+    settings: &Settings,
+    key: &Key<Vec<Connection>>,
+    errors: &mut Diagnostics,
+) -> Vec<String> {
+    let of_inputs = key.name == MODEL.input_layers.name;
     let belongs = |node: &&Node| {
         if of_inputs {
             node.is_model_input()

@@ -73,7 +73,7 @@ fn a_shared_weight_lies_with_its_last_user_unless_it_is_frozen() {
         assert!(
             weights
                 .iter()
-                .all(|spec| spec.bin_moments == (spec.name == "b/weight"))
+                .all(|spec| spec.bin.moments == (spec.name == "b/weight"))
         );
     }
 }

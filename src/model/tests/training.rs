@@ -185,7 +185,13 @@ fn the_models_type_quantizes_only_the_weights_that_can_take_it() {
     let weights = two_blocks("model_tensor_type=Q4_0-FP32").weights;
     let quantized = weights.iter().filter(|spec| spec.dtype != TensorType::Fp32);
     let found: Vec<_> = quantized
-        .map(|spec| (&*spec.name, spec.prefix.as_deref(), spec.trainable))
+        .map(|spec| {
+            (
+                &*spec.name,
+                spec.pretrained.prefix.as_deref(),
+                spec.trainable,
+            )
+        })
         .collect();
     assert_eq!(
         found,

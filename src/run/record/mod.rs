@@ -12,4 +12,6 @@ pub use checkpoint::{Metadata, Resume, WeightFiles};
 pub use epoch::EpochRecord;
 pub use origin::Origin;
 pub use recipe::{Recipe, shapes_the_network};
-pub use run_directory::{History, LockedRun, RunDirectory};
+#[cfg(feature = "reports")]
+pub use run_directory::History;
+pub use run_directory::{LockedRun, RunDirectory};

@@ -218,7 +218,12 @@ fn complete(mut run: Run, directory: &LockedRun, profile: bool, listener: Listen
         bail!(Failure::Interrupted);
     }
     listener(Event::Done(&outcome.worded()?))?;
-    info!("{summary}. The weights and report.html are in {folder}.");
+    let report = if cfg!(feature = "reports") {
+        " and report.html"
+    } else {
+        ""
+    };
+    info!("{summary}. The weights{report} are in {folder}.");
     Ok(())
 }
 

@@ -6,15 +6,16 @@ use crate::data::{self, Set, Sets};
 use crate::engine::{Demand, Engine, MemoryUse, Options, Training, within_memory};
 use crate::graph::{Samples, samples_in};
 use crate::ir::{Id, Node, Op};
-use crate::layers::{Mode, Optimizer};
+use crate::layers::{Mode, OF_MODEL, Optimizer};
 use crate::model::Model;
+use crate::run::keys::RUN;
 use crate::run::measure::{Evaluator, Feed, Front, Lowering, require_loss};
 use crate::weights::Role;
 
 /// Plans with the frozen front cut off, where it may be. If the memory limit refuses one half, the
 /// whole model is planned instead, so that the limit which the refusal names is enough for all of it.
 fn cut_or_whole<T>(model: &Model, plan: impl Fn(bool) -> Result<T>) -> Result<T> {
-    let may_cut = model.settings.keys.get::<bool>("cache_frozen_layers")
+    let may_cut = model.settings.keys.get(RUN.cache_frozen_layers)
         && model
             .weights
             .iter()
@@ -168,7 +169,13 @@ pub fn refuse_statistics_of_one_value(model: &Model, batch: usize) -> Result<()>
         "in a batch of 1, the batch normalization [{}] has one value to normalize, and cannot train",
         graph.layer_name(id)
     );
-    bail!(model.settings.keys.error("batch_size", message).help(help))
+    bail!(
+        model
+            .settings
+            .keys
+            .error(OF_MODEL.batch_size, message)
+            .help(help)
+    )
 }
 
 /// A model without trainable weights, such as a frozen one under `centroid_knn`, needs none.

@@ -6,11 +6,16 @@ use std::path::Path;
 use anyhow::{Result, bail, ensure};
 use tracing::warn;
 
-use crate::model::Model;
+use crate::config::Property;
+use crate::model::{MODEL, Model};
+use crate::run::keys::RUN;
 use crate::run::measure::{Metric, Target};
 use crate::weights::{self, Format};
 
-const VALIDATION_KEYS: [&str; 2] = ["best_metric", "early_stopping_patience"];
+const VALIDATION_KEYS: [&Property; 2] = [
+    &RUN.best_metric.property,
+    &RUN.early_stopping_patience.property,
+];
 
 #[derive(Default)]
 pub struct Settings {
@@ -35,27 +40,27 @@ impl Settings {
                 error.help("add a [valid_set] section, or `validation_split = 0.2` to [train_set]")
             );
         }
-        if validated.is_none() && keys.is_set("save_best_path") {
+        if validated.is_none() && keys.is_set(MODEL.save_best_path) {
             warn!("without a validation set no epoch is best, so `save_best_path` is not written");
         }
         let fits = |metric: &Metric| metric.applies_to(validated.unwrap_or_default());
         let fitting: Vec<_> = Metric::ALL.into_iter().filter(fits).collect();
-        let best_metric = match keys.get::<Option<&str>>("best_metric") {
+        let best_metric = match keys.get(RUN.best_metric) {
             None => None,
             Some(name) => match fitting.iter().find(|metric| metric.name() == name) {
                 Some(&metric) => Some(metric),
                 None => {
                     let names: Vec<_> = fitting.iter().map(|metric| metric.name()).collect();
                     let error =
-                        keys.error("best_metric", format!("this model's task has no {name}"));
+                        keys.error(RUN.best_metric, format!("this model's task has no {name}"));
                     bail!(error.help(format!("write one of {}", names.join(", "))));
                 }
             },
         };
         Ok(Self {
             best_metric,
-            patience: keys.get("early_stopping_patience"),
-            save_every_steps: keys.get("save_every_steps"),
+            patience: keys.get(RUN.early_stopping_patience),
+            save_every_steps: keys.get(RUN.save_every_steps),
             last_epoch: model.settings.epochs,
             ..Self::default()
         })
@@ -74,8 +79,8 @@ pub fn prepare_copies(model: &Model) -> Result<()> {
     };
     let settings = &model.settings;
     let copies = [
-        ("save_path", &settings.save_path),
-        ("save_best_path", &settings.save_best_path),
+        (MODEL.save_path, &settings.save_path),
+        (MODEL.save_best_path, &settings.save_best_path),
     ];
     for (key, path) in copies {
         if let Some(path) = path

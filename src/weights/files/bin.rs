@@ -33,7 +33,7 @@ pub fn check_bin<'a>(specs: impl IntoIterator<Item = &'a WeightSpec>) -> Result<
         let interleave = repack::interleave(spec);
         let problem = if spec.dtype == TensorType::Qint4 {
             "NNTrainer has no reliable layout for its scales".to_owned()
-        } else if spec.shape.len() > 2 || !keeps_order(&spec.shape, &spec.file_axes) {
+        } else if spec.shape.len() > 2 || !keeps_order(&spec.shape, &spec.file.axes) {
             "NNTrainer has no layout for a quantized filter".to_owned()
         } else if spec.dtype == TensorType::Q4K && spec.role == Role::Table {
             "NNTrainer has no layout for such an embedding".to_owned()
@@ -56,7 +56,7 @@ pub fn check_bin<'a>(specs: impl IntoIterator<Item = &'a WeightSpec>) -> Result<
 pub fn save_bin(path: &Path, store: &Store, progress: Option<Progress>, adam: bool) -> Result<()> {
     check_bin(store.weights.iter().map(|weight| &weight.spec))?;
     let mut weights: Vec<_> = store.weights.iter().collect();
-    weights.sort_by_key(|weight| weight.spec.bin_position);
+    weights.sort_by_key(|weight| weight.spec.bin.position);
     write_atomically(path, |out| {
         for weight in &weights {
             write_weight(out, weight).with_context(|| format!("in `{}`", weight.spec.name))?;
@@ -111,7 +111,7 @@ fn write_weight(out: &mut dyn Write, Weight { spec, values, .. }: &Weight) -> Re
 }
 
 fn write_moments(out: &mut dyn Write, weights: &[&Weight]) -> Result<()> {
-    for Weight { spec, state, .. } in weights.iter().filter(|weight| weight.spec.bin_moments) {
+    for Weight { spec, state, .. } in weights.iter().filter(|weight| weight.spec.bin.moments) {
         match &state[..] {
             [m, v] => [m, v]
                 .into_iter()
@@ -146,7 +146,7 @@ struct Layout {
 pub fn load(input: Input, specs: &[WeightSpec], state_names: &[&str]) -> Result<Loaded> {
     let file = input.open()?;
     let mut order: Vec<_> = (0..specs.len()).collect();
-    order.sort_by_key(|&index| specs[index].bin_position);
+    order.sort_by_key(|&index| specs[index].bin.position);
     let ordered: Vec<_> = order.iter().map(|&index| &specs[index]).collect();
     // A file of the float model serves too, and is converted while it loads.
     let layout = Layout::find(&file, &ordered, false)
@@ -160,7 +160,7 @@ pub fn load(input: Input, specs: &[WeightSpec], state_names: &[&str]) -> Result<
         let values = read_values(&file, spec, offset, stored)
             .with_context(|| format!("in `{}`", spec.name))?;
         let mut weight = Weight::new(spec, values);
-        if let Some(offset) = moments.as_mut().filter(|_| spec.bin_moments) {
+        if let Some(offset) = moments.as_mut().filter(|_| spec.bin.moments) {
             if spec.trainable {
                 weight.state = read_moments(&file, spec, *offset)
                     .with_context(|| format!("in the Adam state of `{}`", spec.name))?;
@@ -198,7 +198,7 @@ fn read_values(
                 file,
                 offset,
                 element,
-                axes: &spec.file_axes,
+                axes: &spec.file.axes,
             }
             .read_values(spec);
         }
@@ -222,7 +222,7 @@ fn read_moments(file: &Opened, spec: &WeightSpec, offset: u64) -> Result<Vec<Vec
             file,
             offset,
             element: Element::F32,
-            axes: &spec.file_axes,
+            axes: &spec.file.axes,
         }
         .read(&spec.shape)?;
         floats::check_finite(&values).map(|()| values)
@@ -349,7 +349,7 @@ fn read_tail(file: &Opened, specs: &[&WeightSpec], end: u64, size: u64) -> Resul
     let found = between - tag_bytes;
     let expected: u64 = specs
         .iter()
-        .filter(|spec| spec.bin_moments)
+        .filter(|spec| spec.bin.moments)
         .map(|spec| moment_bytes(spec))
         .sum();
     if found == expected {

@@ -99,7 +99,7 @@ fn save<'a>(
             Values::Encoded(encoded) => entries.extend(encoded_entries(spec, encoded)),
         }
         if spec.is_encoded() && spec.dtype.is_quantized() {
-            let (dtype, shape) = (spec.dtype.to_string(), spec.file_shape.clone());
+            let (dtype, shape) = (spec.dtype.to_string(), spec.file.shape.clone());
             quantized.insert(&spec.name, Quantized { dtype, shape });
         }
         for (slot, values) in state_names.iter().zip(state).filter(|_| spec.trainable) {
@@ -122,7 +122,7 @@ fn float_entry<'a, T: bytemuck::Pod>(
     dtype: Dtype,
     values: &'a [T],
 ) -> Entry<'a> {
-    let shape = spec.file_shape.clone();
+    let shape = spec.file.shape.clone();
     let write = Box::new(move |out: &mut dyn Write| floats::write(out, spec, values));
     Entry {
         name,
@@ -243,7 +243,7 @@ impl<'f> Checkpoint<'f> {
         let Some(Quantized { dtype, .. }) = self.quantized.get(&spec.name) else {
             return self
                 .archive
-                .floats(&spec.name, 0, &spec.file_axes)?
+                .floats(&spec.name, 0, &spec.file.axes)?
                 .read_values(spec);
         };
         let possible =
@@ -287,13 +287,13 @@ impl<'f> Checkpoint<'f> {
         let names: Vec<_> = slots.iter().map(|slot| companion(spec, slot)).collect();
         if names
             .iter()
-            .any(|name| self.shape(name) != Some(&spec.file_shape))
+            .any(|name| self.shape(name) != Some(&spec.file.shape))
         {
             return Ok(None);
         }
         let read = |name: &String| {
             self.archive
-                .floats(name, 0, &spec.file_axes)?
+                .floats(name, 0, &spec.file.axes)?
                 .read(&spec.shape)
         };
         names.iter().map(read).collect::<Result<_>>().map(Some)

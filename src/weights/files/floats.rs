@@ -161,10 +161,10 @@ fn in_file_order<T: Pod>(
     values: &[T],
     mut visit: impl FnMut(&[T]) -> Result<()>,
 ) -> Result<()> {
-    if keeps_order(&spec.shape, &spec.file_axes) {
+    if keeps_order(&spec.shape, &spec.file.axes) {
         return values.chunks(4 * CHUNK).try_for_each(visit);
     }
-    let view = ArrayView::from_shape(&*spec.shape, values)?.permuted_axes(&*spec.file_axes);
+    let view = ArrayView::from_shape(&*spec.shape, values)?.permuted_axes(&*spec.file.axes);
     let band = band_length(view.len() / view.shape()[0], TensorType::Fp32);
     for part in view.axis_chunks_iter(Axis(0), band) {
         let mut ordered = ArrayD::from_elem(part.raw_dim(), T::zeroed());
@@ -229,7 +229,7 @@ impl Weight {
             file,
             offset: 0,
             element: Element::F32,
-            axes: &self.spec.file_axes,
+            axes: &self.spec.file.axes,
         }
         .read_values(&self.spec)?;
         if self.spec.role == Role::Statistic {

@@ -89,7 +89,7 @@ fn open_adapter<'f>(path: &'f Path, specs: &[WeightSpec]) -> Result<Checkpoint<'
     );
     for spec in specs {
         if let Some(found) = adapter.shape(&spec.name) {
-            check_shape(spec, &spec.name, found, &spec.file_shape)?;
+            check_shape(spec, &spec.name, found, &spec.file.shape)?;
         }
     }
     let strangers = unused(&adapter, &specs.iter().map(|spec| &*spec.name).collect());
@@ -193,7 +193,7 @@ fn locate(
     notes: &mut Vec<String>,
 ) -> Result<Origin> {
     let mut fits = |tensor: &str, found: &[usize], expected: &[usize]| {
-        if spec.in_head && has_other_outputs(spec, found, expected) {
+        if spec.pretrained.in_head && has_other_outputs(spec, found, expected) {
             let difference =
                 format!("`{tensor}` is {found:?} and the model's head needs {expected:?}");
             ensure!(
@@ -206,7 +206,7 @@ fn locate(
         check_shape(spec, tensor, found, expected).map(|()| true)
     };
     if let Some(found) = file.shape(&spec.name) {
-        if fits(&spec.name, found, &spec.file_shape)? {
+        if fits(&spec.name, found, &spec.file.shape)? {
             return Ok(Origin::OwnName);
         }
     } else if let Some(source) = modules.find(spec)
@@ -308,7 +308,8 @@ fn check_coverage(
     if !unused.is_empty() {
         lines.push(format!("note: the model does not use {unused}"));
     }
-    if let Some(tensor) = pytorch::usual_name(first).filter(|_| !ours && !first.in_head) {
+    if let Some(tensor) = pytorch::usual_name(first).filter(|_| !ours && !first.pretrained.in_head)
+    {
         let key = if first.role == Role::Bias {
             "`disable_bias = true` if it has none"
         } else {

@@ -88,7 +88,7 @@ impl<'a> Modules<'a> {
         }
         // A `weight` layer stands for an `nn.Embedding` that is read at the positions 0, 1, 2...
         if let [rows, width] = shape[..]
-            && spec.layer_type == "weight"
+            && spec.pretrained.layer_type == "weight"
             && tensor.ends_with(".weight")
             && expected.shape.last() == Some(&width)
             && rows * width > spec.size()
@@ -116,8 +116,8 @@ impl<'a> Modules<'a> {
         let floats = self
             .archive
             .floats(&source.tensor, source.first_element, axes)?;
-        let is_gru = matches!(&*spec.layer_type, "gru" | "grucell");
-        if !is_gru && source.addend.is_none() && spec.layer_type != "conv2dtranspose" {
+        let is_gru = matches!(&*spec.pretrained.layer_type, "gru" | "grucell");
+        if !is_gru && source.addend.is_none() && spec.pretrained.layer_type != "conv2dtranspose" {
             return floats.read_values(spec);
         }
         let mut values = floats.read(view)?;
@@ -158,11 +158,11 @@ fn layout(spec: &WeightSpec, found: &[usize]) -> Layout {
     let (_, name) = spec.name_parts();
     let mut layout = Layout {
         view: spec.shape.clone(),
-        axes: spec.file_axes.clone(),
-        shape: spec.file_shape.clone(),
+        axes: spec.file.axes.clone(),
+        shape: spec.file.shape.clone(),
     };
     if let [height, width, filters, channels] = spec.shape[..]
-        && spec.layer_type == "conv2dtranspose"
+        && spec.pretrained.layer_type == "conv2dtranspose"
     {
         // Ours has every filter and one group's channels; PyTorch's has the reverse.
         let groups = found.first().map(|all| all / channels);
@@ -172,7 +172,10 @@ fn layout(spec: &WeightSpec, found: &[usize]) -> Layout {
         layout.view = vec![height * width, groups, filters / groups, channels];
         layout.axes = vec![1, 3, 2, 0];
         layout.shape = vec![groups * channels, filters / groups, height, width];
-    } else if spec.layer_type != "weight" && name.contains("weight") && spec.shape.len() > 1 {
+    } else if spec.pretrained.layer_type != "weight"
+        && name.contains("weight")
+        && spec.shape.len() > 1
+    {
         // A matrix has a row for each output.
         let [inputs, outputs] = spec.matrix_shape();
         layout.axes.rotate_right(1);
@@ -184,6 +187,7 @@ fn layout(spec: &WeightSpec, found: &[usize]) -> Layout {
 fn candidates(spec: &WeightSpec) -> Vec<Candidate> {
     let (layer, name) = spec.name_parts();
     let module = spec
+        .pretrained
         .prefix
         .clone()
         .unwrap_or_else(|| layer.replace('/', "."));
@@ -193,7 +197,7 @@ fn candidates(spec: &WeightSpec) -> Vec<Candidate> {
             .map(|name| whole(format!("{module}.{name}")))
             .collect()
     };
-    match (&*spec.layer_type, name) {
+    match (&*spec.pretrained.layer_type, name) {
         ("weight", _) => [
             format!("{module}.weight"),
             format!("{module}.{name}"),

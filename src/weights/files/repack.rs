@@ -13,7 +13,7 @@ use crate::weights::{Role, TensorType, WeightSpec};
 pub fn interleave(spec: &WeightSpec) -> usize {
     match spec.dtype {
         _ if spec.role == Role::Table => 1,
-        TensorType::Q4_0 if spec.bin_for_arm => 4,
+        TensorType::Q4_0 if spec.bin.for_arm => 4,
         TensorType::Q4_0 | TensorType::Q4K => 8,
         _ => 1,
     }

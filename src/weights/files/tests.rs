@@ -9,6 +9,7 @@ use tempfile::TempDir;
 
 use super::*;
 use crate::diagnostic::Input;
+use crate::weights::spec::{InBin, InPretrained};
 use crate::weights::{Initializer, Role, Store, TensorType, WeightSpec};
 
 const ADAM: &[&str] = &["m", "v"];
@@ -90,7 +91,7 @@ fn frozen(spec: WeightSpec, dtype: TensorType) -> WeightSpec {
     WeightSpec {
         dtype,
         trainable: false,
-        bin_moments: false,
+        bin: InBin::default(),
         ..spec
     }
 }
@@ -105,7 +106,10 @@ fn head(classes: usize) -> [WeightSpec; 2] {
         spec("out/bias", &[classes], Role::Bias),
     ];
     weights.map(|spec| WeightSpec {
-        in_head: true,
+        pretrained: InPretrained {
+            in_head: true,
+            ..Default::default()
+        },
         ..spec
     })
 }
@@ -200,7 +204,11 @@ fn every_type_keeps_its_bits_in_both_formats() {
         for shape in &shapes {
             let specs = [WeightSpec {
                 per_channel: variant,
-                bin_for_arm: variant,
+                bin: InBin {
+                    for_arm: variant,
+                    moments: true,
+                    position: 0,
+                },
                 ..frozen(shape.clone(), dtype)
             }];
             let store = Store::initialize(&specs, 1);
@@ -257,7 +265,7 @@ fn floats_are_quantized_while_they_load() {
 #[test]
 fn a_bin_has_four_forms_and_no_other() {
     let (folder, mut specs) = (Folder::new(), small_model());
-    specs[0].bin_position = 1;
+    specs[0].bin.position = 1;
     let (store, path) = (trained(&specs), folder.path("a.bin"));
     save_bin(&path, &store, Some(PROGRESS), true).unwrap();
     let full = fs::read(&path).unwrap();
@@ -365,7 +373,10 @@ fn a_pytorch_file_loads_under_a_new_head() {
     specs[1].trainable = false;
     refused(&path, &specs, &FOR_TRAINING, &["frozen", "out/weight"]);
     specs[1] = WeightSpec {
-        in_head: true,
+        pretrained: InPretrained {
+            in_head: true,
+            ..Default::default()
+        },
         ..spec("out/weight", &[5, 3], Role::Kernel)
     };
     refused(&path, &specs, &FOR_TRAINING, &["[10, 4]", "[3, 5]"]);

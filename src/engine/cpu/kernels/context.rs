@@ -60,6 +60,9 @@ pub struct Moment {
     pub first_row: usize,
 }
 
+/// The context of a run: each start leads to a live buffer of its size, both kinds of scratch memory
+/// are as large as the steps ask, and nothing but that run uses any of it. The bounds of every view
+/// were verified when the program was made, so a step that is given this stays within them.
 pub struct Context<'a> {
     pub isa: Isa,
     pub library: &'a Library,
@@ -85,6 +88,8 @@ impl Context<'_> {
     }
 
     /// `frame` is the start of the thread's scratch memory.
+    /// Safety: `entry` is of this program, and every access that its routine makes through `pointers` is in
+    /// bounds.
     #[inline(always)]
     pub unsafe fn call<const N: usize>(
         &self,

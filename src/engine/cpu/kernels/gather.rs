@@ -8,6 +8,8 @@ use super::offsets::share;
 use crate::engine::cpu::rewrites::Gather;
 use crate::engine::interface::IndexOutOfRange;
 
+/// Safety: `context` is that of the run which this step belongs to. The indices need no promise: they
+/// are checked.
 pub unsafe fn gather(step: &Gather, context: &Context, layer: &str) -> Result<(), IndexOutOfRange> {
     let [batch, outer, limit, inner] = [0, 1, 2, 3].map(|axis| step.data.shape[axis]);
     let count = step.indices.shape[1];

@@ -27,6 +27,8 @@ fn is_run(offsets: &[isize]) -> bool {
 
 /// Packs a block of the buffer at `place`, whatever `block.source` says. A packed weight is first
 /// expanded into `staging`, which must then have room for the block.
+/// Safety: the block lies within the buffer at `place`, and its `out` and `staging` each have room for
+/// its panels.
 pub unsafe fn pack(context: &Context, place: Place, block: Block, staging: *mut f32) {
     let Some((matrix, width)) = context.encoded(place.buffer) else {
         return Block {
@@ -87,6 +89,7 @@ pub unsafe fn pack(context: &Context, place: Place, block: Block, staging: *mut 
 }
 
 impl Block<'_> {
+    /// Safety: every offset and column from `source` is readable, and `out` has room for whole panels.
     #[inline(always)]
     unsafe fn run<S: Simd>(&self, simd: S) {
         let (lanes, whole) = (S::F32_LANES, self.columns / self.width * self.width);
@@ -123,6 +126,7 @@ impl Block<'_> {
     }
 
     /// Row by row, so that the source is read in order.
+    /// Safety: as for `run`, and the columns are neighbours.
     #[inline(always)]
     unsafe fn copy_rows<S: Simd>(self, simd: S, vectors: usize) {
         let (lanes, width) = (S::F32_LANES, vectors * S::F32_LANES);
@@ -159,6 +163,7 @@ impl Block<'_> {
     }
 
     /// In squares, with zeros where the columns end.
+    /// Safety: as for `run`.
     #[inline(always)]
     unsafe fn gather_columns(self, lanes: usize) {
         let (side, width, stride) = (lanes.min(8), self.width, self.column_stride);
@@ -200,6 +205,7 @@ impl Block<'_> {
 }
 
 /// `out[k · stride + j] = source[j · source_stride + k]` for a square whose side is 8 or 4.
+/// Safety: each of the runs is readable from the source, and each row of the square is writable.
 #[inline(always)]
 unsafe fn transpose_square(
     source: *const f32,

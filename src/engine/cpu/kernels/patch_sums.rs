@@ -14,6 +14,7 @@ use crate::engine::cpu::tuning::CACHED_WINDOWS;
 /// Each vector of sums also needs a general register, for its place in the patch.
 const MOST_VECTORS: usize = 10;
 
+/// Safety: `context` is that of the run which this step belongs to.
 pub unsafe fn add_patches(step: &PatchSums, context: &Context) {
     let filters = step.out.shape[0];
     let tasks = context
@@ -46,6 +47,7 @@ struct Block {
 }
 
 impl Task<'_> {
+    /// Safety: its pointers are those of a step, and no other task has its filters.
     #[inline(always)]
     unsafe fn run<S: Simd>(&self, simd: S) {
         let PatchSums {
@@ -87,6 +89,7 @@ impl Task<'_> {
     }
 
     /// It reads and writes whole vectors; nothing uses the lanes beyond a patch's row.
+    /// Safety: as for `run`, and `VECTORS` whole vectors of each patch of the block are readable.
     #[inline(always)]
     #[expect(
         clippy::needless_range_loop,

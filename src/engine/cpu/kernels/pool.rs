@@ -13,6 +13,7 @@ use crate::engine::cpu::tuning::MOVE_COST;
 use crate::ir::Pooling;
 use crate::program::View;
 
+/// Safety: `context` is that of the run which this step belongs to.
 pub unsafe fn pool(step: &Pool, context: &Context) {
     let samples = step.image.shape[0];
     let tasks = context.tasks_for(MOVE_COST * step.flops()).min(samples);
@@ -63,6 +64,7 @@ struct Patch {
 }
 
 impl Task<'_> {
+    /// Safety: its views are those of a step, and no other task has its samples.
     #[inline(always)]
     unsafe fn run<S: Simd>(&self, simd: S) {
         unsafe {
@@ -75,6 +77,7 @@ impl Task<'_> {
         }
     }
 
+    /// Safety: as for `run`.
     #[inline(always)]
     unsafe fn windows<S: Simd, const MAX: bool, const BACKWARD: bool>(&self, simd: S) {
         let Pool {
@@ -135,6 +138,7 @@ impl Task<'_> {
 }
 
 impl Patch {
+    /// Safety: each of its planes holds these channels at every place of the window.
     #[inline(always)]
     unsafe fn channels<S: Simd, const MAX: bool, const BACKWARD: bool>(
         self,

@@ -12,6 +12,7 @@ use super::context::Context;
 use super::offsets::{pieces, share};
 use crate::program::Stash;
 
+/// Safety: `context` is that of the run which this step belongs to.
 pub unsafe fn transfer(
     step: &Stash,
     context: &Context,

@@ -109,6 +109,7 @@ impl Tile {
         self.0.frame_size
     }
 
+    /// Safety: as for `Context::call`, with operands of the shape and strides that it was made for.
     #[inline]
     pub unsafe fn run(
         &self,

@@ -144,9 +144,7 @@ impl Steps {
     }
 
     /// Returns whether it came to the end, and no check failed.
-    ///
-    /// # Safety
-    /// The context must have live memory of the right size for every buffer, and for the scratch.
+    /// Safety: the context must have live memory of the right size for every buffer, and for the scratch.
     pub unsafe fn run(&self, context: &Context, surroundings: Surroundings) -> Result<bool> {
         let Surroundings {
             layers,
@@ -328,6 +326,7 @@ impl Sweep {
         }
     }
 
+    /// Safety: `context` is that of the run which this step belongs to.
     unsafe fn run(&self, context: &Context, surroundings: Surroundings) {
         let storages = &self.steps.storages;
         context.threads.run(self.count, &|piece, thread| {

@@ -24,6 +24,8 @@ pub fn frame_size(routine: &Routine) -> usize {
     2 * routine.pointers + (MOST_SUMS + longest) * LANES
 }
 
+/// Safety: `frame` has `frame_size` floats and starts with the routine's pointers, which keep each of
+/// its accesses in bounds.
 pub unsafe fn run(routine: &Routine, frame: *mut f32) {
     unsafe {
         let pointers = std::slice::from_raw_parts_mut(frame.cast(), routine.pointers);
@@ -35,6 +37,7 @@ pub unsafe fn run(routine: &Routine, frame: *mut f32) {
     }
 }
 
+/// Safety: as for `run`, and `values` is the rest of that frame.
 unsafe fn run_all(statements: &[Statement], pointers: &mut [*mut f32], values: *mut f32) {
     for statement in statements {
         match statement {
@@ -95,6 +98,7 @@ fn sum(values: *mut f32, index: usize) -> *mut f32 {
 }
 
 /// As many sums as fit the registers of a modest processor.
+/// Safety: every lane that the steps reach from `pointers` is readable.
 #[inline(always)]
 unsafe fn multiply(
     rows: [*const f32; ROWS],
@@ -114,6 +118,7 @@ unsafe fn multiply(
     sums
 }
 
+/// Safety: as for `run_all`, and the instruction's operands have been computed.
 unsafe fn execute(
     instruction: Instruction,
     pointers: &[*mut f32],

@@ -1,11 +1,11 @@
-//! The routines of one program, in memory that is first writable and then executable, never both.
+//! The routines of one program.
 #![allow(unsafe_code)]
 
 use std::sync::{Arc, LazyLock};
 
 use anyhow::{Context, Result};
-use memmap2::{Mmap, MmapMut};
 
+use super::code_memory::{Code, executable};
 use super::translate::{Assembler, Translation, translate};
 use super::{Routine, interpret};
 use crate::engine::cpu::simd::Isa;
@@ -127,22 +127,7 @@ impl Writer {
     }
 }
 
-/// Linux brings the instruction cache up to date when new pages first become executable; macOS must be told.
-fn executable(bytes: &[u8]) -> std::io::Result<Mmap> {
-    let mut memory = MmapMut::map_anon(bytes.len().max(1))?;
-    memory[..bytes.len()].copy_from_slice(bytes);
-    let code = memory.make_exec()?;
-    #[cfg(target_os = "macos")]
-    {
-        unsafe extern "C" {
-            fn sys_icache_invalidate(start: *const u8, length: usize);
-        }
-        unsafe { sys_icache_invalidate(code.as_ptr(), code.len()) };
-    }
-    Ok(code)
-}
-
-pub struct Library(Option<Mmap>);
+pub struct Library(Option<Code>);
 
 #[cfg(target_arch = "x86_64")]
 type Function = unsafe extern "sysv64" fn(*mut f32, *const u8);
@@ -155,8 +140,7 @@ impl Library {
         self.0.as_deref().map_or(0, <[u8]>::len)
     }
 
-    /// # Safety
-    /// The entry must be from this library's writer. The frame starts with the routine's pointers,
+    /// Safety: the entry must be from this library's writer. The frame starts with the routine's pointers,
     /// which the call uses up.
     #[inline]
     pub unsafe fn call(&self, entry: &Entry, frame: *mut f32) {

@@ -6,6 +6,7 @@
     any(target_os = "linux", target_os = "android", target_os = "macos")
 ))]
 mod arm;
+mod code_memory;
 mod interpret;
 mod library;
 #[cfg_attr(

@@ -80,6 +80,7 @@ impl Map {
         }
     }
 
+    /// Safety: `context` is that of the run which this step belongs to.
     pub unsafe fn run(&self, context: &Context) {
         let tasks = match self.sums[1] {
             0 => context
@@ -99,6 +100,7 @@ impl Map {
         }
     }
 
+    /// Safety: as for `run`, and `frame` is this thread's, and no other task has this tile.
     unsafe fn run_tile(&self, context: &Context, task: usize, tile: usize, frame: *mut f32) {
         let noise_tile =
             |index: usize| frame.wrapping_add(self.frame_size() + index * self.tiling.size(false));
@@ -137,6 +139,7 @@ impl Map {
             .wrapping_add(task.map_or(0, |task| self.sums[0] + task * self.sums[1]))
     }
 
+    /// Safety: as for `run`, and no task is adding to those sums.
     unsafe fn clear_sums(&self, context: &Context, task: Option<usize>) {
         for reducer in self
             .reducers
@@ -158,6 +161,7 @@ impl Map {
         }
     }
 
+    /// Safety: as for `run`, and every task has ended.
     unsafe fn finish(&self, context: &Context, reducer: &Reducer, tasks: usize) {
         let count = reducer.kept.count();
         let partial = |task| {
@@ -212,6 +216,7 @@ struct Draw {
 runs_with_simd!(Draw);
 
 impl Draw {
+    /// Safety: `out` has room for a value for each index.
     #[inline(always)]
     unsafe fn run<S: Simd>(&self, _: S) {
         let out = unsafe { from_raw_parts_mut(self.out, self.indices.len()) };

@@ -149,6 +149,7 @@ impl Product {
         }
     }
 
+    /// Safety: `context` is that of the run which this step belongs to.
     pub unsafe fn run(&self, context: &Context) {
         let (items, blocks, panels) = (
             self.out.items.count(),
@@ -188,6 +189,7 @@ impl Product {
         }
     }
 
+    /// Safety: as for `run`, and the task's scratch memory and results are this thread's alone.
     unsafe fn multiply(&self, context: &Context, task: &Task) {
         let batch = self.a.items.count();
         let (part, within) = (task.item / batch, task.item % batch);
@@ -296,6 +298,7 @@ impl Product {
 
     /// Makes these columns of a block of `b` ready. Returns where their first panel is, how far
     /// apart panels are, and how much earlier than that a narrow panel starts.
+    /// Safety: as for `multiply`.
     unsafe fn right_block(
         &self,
         context: &Context,
@@ -347,6 +350,7 @@ impl Product {
 }
 
 /// Packs all of a `[depth, columns]` matrix for the products that share it.
+/// Safety: `context` is that of the run which this step belongs to.
 pub unsafe fn prepack(context: &Context, matrix: &View, out: &View) {
     let [(depth, depth_stride), (columns, column_stride)] = [0, 1].map(|axis| matrix.axis(axis));
     let width = panel_width(columns, Processor::widest(context.isa));

@@ -150,6 +150,7 @@ impl Winograd {
         }
     }
 
+    /// Safety: `context` is that of the run which this step belongs to.
     pub unsafe fn run(&self, context: &Context) {
         if self.step.filter_gradient {
             let (parts, [down, across]) = (
@@ -222,6 +223,8 @@ impl Winograd {
         ]
     }
 
+    /// Safety: as for `run`, and `scratch` is this thread's, and no other task has these tiles of these
+    /// filters.
     unsafe fn convolve(
         &self,
         context: &Context,
@@ -298,6 +301,7 @@ impl Winograd {
         }
     }
 
+    /// Safety: as for `run`, and `scratch` is this thread's, and no task reads this block meanwhile.
     unsafe fn transform_filters(&self, context: &Context, scratch: *mut f32, first: [usize; 2]) {
         let (corner, channels, columns) = (
             self.filter_corner(first),
@@ -345,6 +349,7 @@ impl Winograd {
         };
     }
 
+    /// Safety: as for `run`, and `scratch` is this thread's, and no other task has this block of this part.
     unsafe fn filter_gradient(
         &self,
         context: &Context,
@@ -413,6 +418,7 @@ impl Winograd {
     }
 
     /// `sums = a · b` in every plane, over whole vectors; nothing reads the spare lanes.
+    /// Safety: each operand starts planes of that shape and stride, and the sums are this thread's.
     unsafe fn multiply(
         &self,
         context: &Context,

@@ -246,6 +246,8 @@ impl TileTransform {
     }
 
     /// `operands` are the image, the addend and the factor, from the first of `width` channels on.
+    /// Safety: the scratch memory is this thread's and holds the planes, and the pointers lead to the image
+    /// that it was made for.
     pub unsafe fn run(
         &self,
         context: &Context,
