@@ -182,3 +182,55 @@ impl Trainer {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::ops::ControlFlow;
+
+    use super::super::{Purpose, Samples, Trainer, Values};
+    use crate::diagnostic::Input;
+    use crate::run::{Options, TfliteOptions};
+
+    /// It needs no other program, so it also runs on emulated machines.
+    #[test]
+    fn a_model_is_trained_saved_reopened_and_exported() {
+        let ini =
+            "[Model]\nloss = cross\nbatch_size = 4\n[Optimizer]\ntype = adam\nlearning_rate = 0.05
+            [ids]\ntype = embedding\ninput_shape = 4\nin_dim = 8\nout_dim = 4
+            [conv]\ntype = conv2d\nfilters = 3\nkernel_size = 3\nactivation = tanh\nflatten = true
+            [class]\ntype = fully_connected\nunit = 2\nactivation = softmax";
+        let options = Options {
+            threads: Some(2),
+            ..Options::default()
+        };
+        let open = || Trainer::open(Input::in_memory("ids.ini", ini.as_bytes()), &options).unwrap();
+        let ids = Vec::from_iter((0..32).map(|at| at / 4 % 2 * 4 + at * at / 5 % 4));
+        let (inputs, labels) = (
+            [Values::Integers(&ids)],
+            [Values::Classes(&[0, 1, 0, 1, 0, 1, 0, 1])],
+        );
+        let (samples, folder) = (
+            Samples::new(8, &inputs, &labels),
+            tempfile::tempdir().unwrap(),
+        );
+        let (mut first, mut second, file) = (open(), open(), folder.path().join("ids.safetensors"));
+        first
+            .fit(Some(&samples), Some(15), &mut |_| ControlFlow::Continue(()))
+            .unwrap();
+        first.save(&file).unwrap();
+        second.load(&file, Purpose::Resume).unwrap();
+        assert_eq!(
+            first.step(&samples).unwrap(),
+            second.step(&samples).unwrap()
+        );
+        let scores = second.evaluate(&samples).unwrap();
+        assert!(
+            scores.accuracy == Some(1.0) && scores.loss < 0.05,
+            "{scores:?}"
+        );
+        let file = folder.path().join("ids.tflite");
+        second
+            .export(file, &TfliteOptions::default(), Some(&samples))
+            .unwrap();
+    }
+}

@@ -6,7 +6,6 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use encoding_rs_io::DecodeReaderBytesBuilder;
 use ini::{Ini, ParseOption};
 
 use super::{Entry, Section};
@@ -29,11 +28,11 @@ pub fn read_sections(
 }
 
 fn read_text(input: Input) -> Result<String> {
-    let mut bytes = Vec::new();
-    DecodeReaderBytesBuilder::new()
-        .build(&input.open()?)
-        .take(MOST_BYTES as u64 + 1)
-        .read_to_end(&mut bytes)?;
+    let (file, mut bytes) = (&input.open()?, Vec::new());
+    // Its tables are a tenth of a library that reads no data files.
+    #[cfg(feature = "files")]
+    let file = encoding_rs_io::DecodeReaderBytes::new(file);
+    file.take(MOST_BYTES as u64 + 1).read_to_end(&mut bytes)?;
     ensure!(!bytes.contains(&0), "it is not an INI text file");
     ensure!(
         bytes.len() <= MOST_BYTES,

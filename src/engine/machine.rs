@@ -10,7 +10,11 @@ pub fn available_bytes() -> u64 {
     let installed = Some(system.total_memory()).filter(|&bytes| bytes > 0);
     let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     let limit = group_limit(Path::new("/sys/fs/cgroup"), &groups);
-    installed.into_iter().chain(limit).min().unwrap_or(u64::MAX)
+    // No more can be addressed, on a 32-bit system.
+    installed
+        .into_iter()
+        .chain(limit)
+        .fold(isize::MAX as u64, u64::min)
 }
 
 /// The lowest limit of the group and those above it, in either version of control groups. `groups`

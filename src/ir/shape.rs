@@ -4,8 +4,10 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::{Op, Window};
 
-/// The most elements in one tensor: 4 TiB of floats, far above any machine that we train on.
-const MAX_ELEMENTS: usize = 1 << 40;
+/// The most elements in one tensor: 4 TiB of floats, far above any machine that we train on, or what
+/// 32-bit offsets can reach with room to spare.
+const ELEMENT_BITS: u32 = if usize::BITS < 64 { 28 } else { 40 };
+const MAX_ELEMENTS: usize = 1 << ELEMENT_BITS;
 const MAX_RANK: usize = 8;
 
 pub fn element_count(shape: &[usize]) -> Result<usize> {
@@ -19,7 +21,9 @@ pub fn element_count(shape: &[usize]) -> Result<usize> {
     match count {
         Some(0) => bail!("the shape {shape:?} is empty"),
         Some(count @ ..=MAX_ELEMENTS) => Ok(count),
-        _ => bail!("a tensor of shape {shape:?} is too large: the limit is 2^40 elements"),
+        _ => bail!(
+            "a tensor of shape {shape:?} is too large: the limit is 2^{ELEMENT_BITS} elements"
+        ),
     }
 }
 

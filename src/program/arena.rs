@@ -18,6 +18,13 @@ struct Slot {
     offset: usize,
 }
 
+impl Slot {
+    /// An arena that no address can reach must not wrap round to one that seems to fit.
+    fn end(&self) -> usize {
+        self.offset.saturating_add(self.size)
+    }
+}
+
 /// Places the buffers from `first_buffer` on, each at a multiple of `line` floats.
 pub fn place(program: &mut Program<impl Work>, first_buffer: usize, reuse: bool, line: usize) {
     let mut slots = Vec::new();
@@ -79,16 +86,16 @@ fn fit_tightly(slots: &mut [Slot]) -> usize {
     let mut by_offset: Vec<usize> = Vec::new();
     for index in 0..slots.len() {
         let slot = &slots[index];
-        let mut offset = 0;
+        let mut offset = 0usize;
         for other in by_offset
             .iter()
             .map(|&other| &slots[other])
             .filter(|other| other.first <= slot.last && slot.first <= other.last)
         {
-            if offset + slot.size <= other.offset {
+            if offset.saturating_add(slot.size) <= other.offset {
                 break;
             }
-            offset = offset.max(other.offset + other.size);
+            offset = offset.max(other.end());
         }
         slots[index].offset = offset;
         by_offset.insert(
@@ -96,11 +103,7 @@ fn fit_tightly(slots: &mut [Slot]) -> usize {
             index,
         );
     }
-    slots
-        .iter()
-        .map(|slot| slot.offset + slot.size)
-        .max()
-        .unwrap_or(0)
+    slots.iter().map(Slot::end).max().unwrap_or(0)
 }
 
 /// Places slots from `end` on, reusing only those of the same size, as the steps of a long
@@ -116,7 +119,7 @@ fn recycle_by_size(slots: &mut [Slot], mut end: usize) -> usize {
                 offset
             }
             _ => {
-                end += slot.size;
+                end = end.saturating_add(slot.size);
                 end - slot.size
             }
         };

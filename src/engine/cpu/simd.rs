@@ -26,6 +26,7 @@ pub enum Isa {
 impl Isa {
     /// Those that this machine has, with their rank, the best last.
     pub fn available() -> Vec<(usize, Isa)> {
+        #[allow(unused_mut, reason = "some machines have no more")]
         let mut found = vec![(0, Isa::Portable)];
         #[cfg(target_arch = "x86_64")]
         {

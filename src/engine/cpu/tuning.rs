@@ -83,9 +83,9 @@ pub const WORTH_A_HANDOVER: usize = 100_000;
 /// With this much for each, a thread gets several tasks, so that a slow one holds up no other.
 pub const WORTH_BALANCING: usize = 1_500_000;
 /// One term of a fused step, for one element.
-pub const TERM_COST: usize = 2;
+pub const TERM_COST: u64 = 2;
 /// Reading and writing one element, which waits for memory.
-pub const MOVE_COST: usize = 16;
+pub const MOVE_COST: u64 = 16;
 /// Columns are cut finer than the threads need only while each task keeps so many panels.
 pub const FEWEST_TASK_PANELS: usize = 4;
 /// Tasks that share columns each pack them, which only so many rows repay.

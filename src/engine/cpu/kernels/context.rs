@@ -123,7 +123,8 @@ impl Context<'_> {
 
     /// How many tasks to cut a step into, given its cost in rough units of one float operation.
     /// Large steps get several per thread, so that one slow thread does not hold up the rest.
-    pub fn tasks_for(&self, cost: usize) -> usize {
+    pub fn tasks_for(&self, cost: u64) -> usize {
+        let cost = usize::try_from(cost).unwrap_or(usize::MAX);
         let threads = self.threads.count();
         let rounds = if threads == 1 {
             1

@@ -37,7 +37,7 @@ pub unsafe fn gather(step: &Gather, context: &Context, layer: &str) -> Result<()
         if step.updates.is_some() { count } else { 1 },
     );
     let tasks = context
-        .tasks_for(total * (8 * inner + 100))
+        .tasks_for(total as u64 * (8 * inner as u64 + 100))
         .min(total / unit);
     context.threads.run(tasks, &|task, _| {
         let (data, out, picked) = (

@@ -29,7 +29,7 @@ pub unsafe fn transfer(
             file.write_all(bytes)
         };
     };
-    let tasks = context.tasks_for(8 * size);
+    let tasks = context.tasks_for(8 * size as u64);
     context.threads.run(tasks, &|task, _| {
         for part in pieces(share(size, 64, tasks, task), 2048) {
             let floats =

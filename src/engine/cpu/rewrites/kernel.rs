@@ -80,8 +80,8 @@ impl PatchSums {
     /// It is added to the offsets in `starts`, which are then the low bits of those floats.
     pub const ORIGIN: f32 = (1 << 23) as f32;
 
-    pub fn flops(&self) -> usize {
-        2 * self.gradient.size() * self.patch.size()
+    pub fn flops(&self) -> u64 {
+        2 * self.gradient.size() as u64 * self.patch.size() as u64
     }
 }
 
@@ -102,8 +102,8 @@ impl Pool {
         self.gradient.as_ref().unwrap_or(&self.out)
     }
 
-    pub fn flops(&self) -> usize {
-        self.pooled().size() * self.window.size[0] * self.window.size[1]
+    pub fn flops(&self) -> u64 {
+        self.pooled().size() as u64 * self.window.size[0] as u64 * self.window.size[1] as u64
     }
 }
 

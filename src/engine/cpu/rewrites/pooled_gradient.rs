@@ -21,11 +21,11 @@ pub fn pooled_source(
         return None;
     };
     let (rows, run, filters) = (node.shape[0], node.shape[1] * node.shape[2], node.shape[3]);
-    let sparse = graph[source.inputs[1]].size()
-        * (LOADING_COST * rows * run.div_ceil(COSTED_LANES) + PATCH_COST);
+    let sparse = graph[source.inputs[1]].size() as u64
+        * (LOADING_COST * rows * run.div_ceil(COSTED_LANES) + PATCH_COST) as u64;
     // A product with one vector of columns loads for each multiply-add too.
-    let dense =
-        source.size() / filters * rows * run * filters.div_ceil(COSTED_LANES).max(LOADING_COST);
+    let dense = (source.size() / filters) as u64
+        * (rows * run * filters.div_ceil(COSTED_LANES).max(LOADING_COST)) as u64;
     (is_simple_maximum(kind, &pool)
         && window.dilation[1] == 1
         && graph[image].size() <= PatchSums::ORIGIN as usize

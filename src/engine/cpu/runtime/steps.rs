@@ -240,7 +240,7 @@ impl Steps {
                 layer,
                 kind,
                 seconds,
-                flops: flops as u64 * runs,
+                flops: flops * runs,
             });
         }
         profiles
@@ -264,7 +264,7 @@ impl Prepared {
         }
     }
 
-    fn flops(&self) -> usize {
+    fn flops(&self) -> u64 {
         match self {
             Self::Map(map) => map.flops(),
             Self::Product(product) => product.flops(),

@@ -65,8 +65,8 @@ struct Reducer {
 }
 
 impl Map {
-    pub fn flops(&self) -> usize {
-        self.tiling.total() * self.operations
+    pub fn flops(&self) -> u64 {
+        self.tiling.total() as u64 * self.operations as u64
     }
 
     fn frame_size(&self) -> usize {
@@ -84,7 +84,7 @@ impl Map {
     pub unsafe fn run(&self, context: &Context) {
         let tasks = match self.sums[1] {
             0 => context
-                .tasks_for(self.tiling.total() * self.work * TERM_COST)
+                .tasks_for(self.tiling.total() as u64 * self.work as u64 * TERM_COST)
                 .min(self.tiling.count() / self.task_unit),
             _ => self.reducing_tasks,
         };

@@ -130,8 +130,8 @@ impl Product {
         ]
     }
 
-    pub fn flops(&self) -> usize {
-        2 * self.sizes().iter().product::<usize>()
+    pub fn flops(&self) -> u64 {
+        self.sizes().iter().fold(2, |all, &size| all * size as u64)
     }
 
     fn panel_size(&self) -> usize {
@@ -156,8 +156,9 @@ impl Product {
             self.rows.count(),
             self.columns.div_ceil(self.width),
         );
-        let tasks =
-            context.tasks_for(self.flops() + MOVE_COST * items * self.rows.total() * self.columns);
+        let tasks = context.tasks_for(
+            self.flops() + MOVE_COST * (items * self.rows.total() * self.columns) as u64,
+        );
 
         let fewest_rows = if matches!(self.right, Right::Packed { .. }) {
             FEWEST_PACKING_ROWS
@@ -355,7 +356,7 @@ pub unsafe fn prepack(context: &Context, matrix: &View, out: &View) {
     let [(depth, depth_stride), (columns, column_stride)] = [0, 1].map(|axis| matrix.axis(axis));
     let width = panel_width(columns, Processor::widest(context.isa));
     let offsets: [isize; MAX_DEPTH] = std::array::from_fn(|row| row as isize * depth_stride);
-    let tasks = context.tasks_for(MOVE_COST * depth * columns);
+    let tasks = context.tasks_for(MOVE_COST * (depth * columns) as u64);
     context.threads.run(tasks, &|task, _| {
         for panel in pieces(share(columns, width, tasks, task), width) {
             let width = panel.len().next_multiple_of(context.isa.lanes());

@@ -109,8 +109,8 @@ impl Winograd {
     }
 
     /// Those of the direct method, so that rates can be compared.
-    pub fn flops(&self) -> usize {
-        18 * self.images()[1].size() * self.channels
+    pub fn flops(&self) -> u64 {
+        18 * self.images()[1].size() as u64 * self.channels as u64
     }
 
     fn filter_blocks(&self) -> usize {
