@@ -49,6 +49,11 @@ impl Trainer {
             let mut programs = Programs::compile(&*state.learner.engine, model, &sets, &options)?;
             // Half an epoch of other samples says nothing of which of these are done.
             if !state.recipe().changed_data(&sets).is_empty() {
+                let done = state.metadata.epoch;
+                ensure!(
+                    epochs.is_some() || done < model.settings.epochs,
+                    "the model's {done} epochs are done, so these new samples would teach it nothing\nhelp: ask for a number of further epochs"
+                );
                 (state.resume.batch, state.resume.loss_sum) = (0, 0.0);
                 state.recipe().record_data(&sets);
             }

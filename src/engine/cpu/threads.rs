@@ -26,6 +26,8 @@ type Work<'a> = dyn Fn(usize, usize) + Sync + 'a;
 #[repr(align(128))]
 struct Alone<T>(T);
 
+type Panic = Box<dyn Any + Send>;
+
 /// Threads that share each step. The first of them leads.
 pub struct Team {
     /// Only read by a thread that holds an unfinished task, and only written when there is none.
@@ -38,7 +40,7 @@ pub struct Team {
     sleepers: Vec<Alone<(OnceLock<Thread>, AtomicBool)>>,
     closing: Alone<AtomicBool>,
     /// What a task has panicked with, for the leader to go on with once no task runs.
-    panic: Alone<(AtomicBool, Mutex<Option<Box<dyn Any + Send>>>)>,
+    panic: Alone<(AtomicBool, Mutex<Option<Panic>>)>,
     /// The threads that have joined so far.
     members: Alone<AtomicUsize>,
     /// The number of the thread that leads.

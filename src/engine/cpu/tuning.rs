@@ -1,10 +1,9 @@
 //! Every number that was fitted to processors, with its reason. Sizes are in floats unless they say
 //! otherwise. A comment also covers the numbers after it that have none.
 
-use std::ops::Range;
-
 use crate::engine::target::{Target, Tracks};
 use crate::graph::FusionLimits;
+
 /// A cache line.
 pub const LINE: usize = 16;
 
@@ -125,8 +124,6 @@ pub const FEWEST_BLOCK_ROWS: usize = 48;
 /// `b` is read in place if its rows are this close, or if no more rows of `a` go by it.
 pub const CLOSE_ROWS: usize = 32;
 pub const FEW_ROWS: usize = 12;
-/// More floats than this, fetched for the next block, would push the current one out of the L2 cache.
-pub const MOST_FETCHED: usize = 64 << 10;
 /// The most rows or columns that are packed at once.
 pub const MAX_SIDE: usize = 640;
 /// The most rows of sums that a block holds in registers.
@@ -157,12 +154,6 @@ pub const SHORTEST_STREAM: usize = 512;
 pub const MOST_LINES: usize = 32;
 /// The steps in depth that it takes a line to come.
 pub const STEPS_PER_FETCH: usize = 64;
-/// A span has left the L2 cache, and the last one, once so many other floats have gone through them.
-pub const CACHED_FLOATS: [usize; 2] = [96 << 10, 4 << 20];
-/// The spans that are worth fetching into the L2 cache. Larger ones only reach the last cache.
-pub const NEAR_SPANS: Range<usize> = 2 << 10..96 << 10;
-/// A span is compared with this many that start before its middle.
-pub const NEIGHBOURS: usize = 8;
 
 // Memory, in bytes.
 

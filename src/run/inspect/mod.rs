@@ -208,7 +208,10 @@ fn shortened(items: &[String]) -> String {
 }
 
 fn show_outline(pass: &str, layers: &[LayerSummary], format: Format) -> String {
-    let outline = |layer: &LayerSummary| json!({"name": layer.name, "type": layer.kind, "inputs": layer.inputs, "shared_from": layer.shared_from});
+    let outline = |layer: &LayerSummary| {
+        json!({"name": layer.name, "type": layer.kind, "inputs": layer.inputs,
+            "shared_from": layer.shared_from})
+    };
     let line = |layer: &LayerSummary| {
         let shared = layer
             .shared_from
@@ -242,7 +245,11 @@ fn show_ops(stage: &str, model: &Model, graph: &Graph, format: Format) -> String
         Format::Text | Format::Markdown => graph.to_string(),
         Format::Json => {
             let numbers = |ids: &[Id]| Vec::from_iter(ids.iter().map(|id| id.0));
-            let op = |(id, node): (Id, &Node)| json!({"id": id.0, "op": node.op.name(), "text": describe(node), "inputs": numbers(&node.inputs), "shape": node.shape, "integer": node.element == Element::Integer, "layer": graph.layer_name(id)});
+            let op = |(id, node): (Id, &Node)| {
+                json!({"id": id.0, "op": node.op.name(), "text": describe(node),
+                    "inputs": numbers(&node.inputs), "shape": node.shape,
+                    "integer": node.element == Element::Integer, "layer": graph.layer_name(id)})
+            };
             let ops: Vec<Value> = graph.iter().map(op).collect();
             json!({"after": stage, "layers": model.layers, "ops": ops, "outputs": numbers(&graph.outputs)}).to_string()
         }

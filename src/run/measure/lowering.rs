@@ -125,7 +125,7 @@ impl Front {
                 folder.display()
             )
         };
-        let mut file = BufWriter::new(tempfile::tempfile_in(&folder).with_context(failure)?);
+        let mut file = BufWriter::new(tempfile::tempfile_in(folder).with_context(failure)?);
         let stage = Stage::CachingFrozenLayers;
         self.0
             .run(learner, feed, stage, listener, |samples, readings| {

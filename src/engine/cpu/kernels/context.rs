@@ -55,7 +55,7 @@ unsafe impl Sync for ThreadScratch {}
 #[derive(Clone, Copy, Default)]
 pub struct Moment {
     pub seed: u64,
-    pub step: u64,
+    pub steps: u64,
     /// Where in the batch this run's samples start.
     pub first_row: usize,
 }

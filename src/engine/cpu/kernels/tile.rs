@@ -24,14 +24,6 @@ pub struct Ending {
     pub relu: bool,
 }
 
-/// What a routine asks the caches for while it multiplies.
-#[derive(Clone, Copy)]
-pub struct Fetching {
-    /// The places of its own results, and their addends.
-    pub results: bool,
-    pub regions: [Region; REGIONS],
-}
-
 impl Ending {
     pub fn of(epilogue: &Epilogue) -> Self {
         Self {
@@ -77,8 +69,14 @@ pub struct Tile(Entry);
 
 impl Tile {
     /// Along the last two of `rows`, `b` must stay put. Its columns, and those of the result and the
-    /// addend, are neighbours in memory, and its rows are readable up to a whole vector.
-    pub fn new(shape: Shape, ending: Ending, fetching: Fetching, routines: &mut Routines) -> Self {
+    /// addend, are neighbours in memory, and its rows are readable up to a whole vector. While it
+    /// multiplies, it asks the caches for the `regions`, or else for the places of its results.
+    pub fn new(
+        shape: Shape,
+        ending: Ending,
+        regions: Option<[Region; REGIONS]>,
+        routines: &mut Routines,
+    ) -> Self {
         let point = Point::default();
         let read = |stream| point.push(Term::Read { stream });
         let value = ending.apply(point.push(Term::Sum), read(2), read(1));
@@ -100,8 +98,8 @@ impl Tile {
             axes,
             depth: shape.depth,
             streams: vec![(RESULT, 0), (ADDEND, 0), (FACTOR, 0)],
-            prefetches: fetching.results,
-            regions: (OPERANDS..).zip(fetching.regions).collect(),
+            prefetches: regions.is_none(),
+            regions: (OPERANDS..).zip(regions.unwrap_or_default()).collect(),
         }))
     }
 

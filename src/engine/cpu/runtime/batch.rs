@@ -68,7 +68,7 @@ pub fn train(
         team: &resources.threads,
         moment: Moment {
             seed: batch.seed,
-            step: batch.steps,
+            steps: batch.steps,
             first_row: 0,
         },
         knobs: batch.knobs,

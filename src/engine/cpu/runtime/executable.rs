@@ -5,7 +5,6 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use super::cold::cold_buffers;
 use super::steps::Steps;
 use crate::engine::cpu::jit::{Library, Routines};
 use crate::engine::cpu::rewrites::Program;
@@ -28,21 +27,21 @@ pub struct Compiled {
 }
 
 impl Compiled {
-    pub fn new(mut program: Program, graph: Graph, isa: Isa, options: &Options) -> Result<Self> {
+    pub fn new(program: Program, graph: Graph, isa: Isa, options: &Options) -> Result<Self> {
         // Only training swaps.
         let swap_folder = options
             .swap_folder
             .clone()
             .filter(|_| !graph.updates.is_empty());
         let (nodes, layers) = (graph.nodes.len(), { graph }.layers);
-        let (cold, mut routines) = (cold_buffers(&mut program), Routines::new(isa));
+        let mut routines = Routines::new(isa);
         Ok(Self {
             isa,
             ends: program.ends.clone(),
             layers,
             nodes,
             swap_folder,
-            steps: Steps::new(program, 0, cold, &mut routines),
+            steps: Steps::new(program, 0, &mut routines),
             library: routines.writer.finish()?,
         })
     }

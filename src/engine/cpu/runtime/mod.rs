@@ -1,7 +1,7 @@
 //! Gives a program its memory and threads, and takes its steps in order.
 
 mod batch;
-mod cold;
+
 mod executable;
 mod resources;
 mod steps;

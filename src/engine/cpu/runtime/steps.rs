@@ -16,7 +16,7 @@ use crate::engine::cpu::rewrites::{self, Kernel, Program};
 use crate::engine::cpu::threads::Team;
 use crate::engine::cpu::tuning::LINE;
 use crate::engine::interface::StepProfile;
-use crate::program::{Storage, View, Work};
+use crate::program::{Storage, Work};
 
 pub struct Steps {
     pub storages: Vec<Storage>,
@@ -55,27 +55,17 @@ enum Prepared {
 }
 
 impl Steps {
-    /// `cold` is what each step should fetch. The first `ports` buffers belong to other steps too.
+    /// The first `ports` buffers belong to other steps too.
     #[cfg_attr(not(test), allow(unused_mut, unused_variables))]
-    pub fn new(
-        mut program: Program,
-        ports: usize,
-        cold: Vec<Vec<View>>,
-        routines: &mut Routines,
-    ) -> Self {
+    pub fn new(mut program: Program, ports: usize, routines: &mut Routines) -> Self {
         #[cfg(test)]
         let lifetimes = program.lifetimes();
-        let Program {
-            buffers,
-            steps,
-            arena_size,
-            ..
-        } = program;
-        let mut prepare = |kernel, cold: Vec<View>| match kernel {
+        let (buffers, steps, arena_size) = (program.buffers, program.steps, program.arena_size);
+        let mut prepare = |kernel| match kernel {
             Kernel::Map(map) => Prepared::Map(Map::new(map, &buffers, routines).into()),
             Kernel::Product(product) => {
                 let storage = &buffers[product.b.buffer].storage;
-                Prepared::Product(Product::new(product, storage, &cold, routines).into())
+                Prepared::Product(Product::new(product, storage, routines).into())
             }
             Kernel::Winograd(winograd) => {
                 let storage = &buffers[winograd.other.buffer].storage;
@@ -84,10 +74,11 @@ impl Steps {
             Kernel::Sweep(sweep) => Prepared::Sweep(Sweep::new(*sweep, routines).into()),
             plain => Prepared::Plain(plain.into()),
         };
-        let mut steps: Vec<_> = (steps.into_iter().zip(cold))
-            .map(|(step, cold)| Step {
+        let mut steps: Vec<_> = steps
+            .into_iter()
+            .map(|step| Step {
                 kind: step.kernel.name(),
-                kernel: prepare(step.kernel, cold),
+                kernel: prepare(step.kernel),
                 layer: step.layer,
                 nanoseconds: 0.into(),
                 runs: 0.into(),
@@ -289,7 +280,6 @@ struct Sweep {
 
 impl Sweep {
     fn new(sweep: rewrites::Sweep, routines: &mut Routines) -> Self {
-        let cold = vec![Vec::new(); sweep.body.steps.len()];
         let ports: Vec<_> = sweep
             .ports
             .iter()
@@ -297,7 +287,7 @@ impl Sweep {
             .collect();
         Self {
             count: sweep.count,
-            steps: Steps::new(sweep.body, ports.len(), cold, routines),
+            steps: Steps::new(sweep.body, ports.len(), routines),
             ports,
         }
     }

@@ -476,7 +476,7 @@ fn a_filter_before_a_max_pool_gets_its_gradient_from_the_winning_patches() {
 }
 
 #[test]
-fn gradients_flow_through_packed_weights() {
+fn gradients_flow_through_encoded_weights() {
     for dtype in [
         TensorType::Fp16,
         TensorType::from_name("Q4_0").unwrap(),

@@ -42,16 +42,6 @@ pub struct Product {
     /// By `Variant::index`.
     tile_of: [u8; Variant::COUNT],
     frame_size: usize,
-    /// Each with the floats that one call of a routine fetches.
-    fetches: Box<[(Fetch, usize)]>,
-}
-
-enum Fetch {
-    /// The next block of depth.
-    NextOfA,
-    NextOfB,
-    /// A buffer that a later step needs.
-    Later(Place),
 }
 
 struct Operand {
@@ -214,8 +204,7 @@ impl Product {
                 (out, &self.out),
                 (context.at(addend.item(task.item)), addend),
             ];
-            let (mut ahead, lengths) =
-                self.regions(context, task, within, block, (block + 1).min(depth.end - 1));
+
             for panels in pieces(task.panels.clone(), self.block_panels) {
                 let columns = panels.start * self.width..self.columns.min(panels.end * self.width);
                 let (b, panel_step, to_narrow) =
@@ -244,57 +233,15 @@ impl Product {
                                 narrow,
                             };
                             let tile = &self.tiles[usize::from(self.tile_of[variant.index()])];
-                            unsafe {
-                                tile.run(
-                                    context,
-                                    task.scratch,
-                                    [
-                                        a,
-                                        b,
-                                        out.wrapping_add(column),
-                                        addend.wrapping_add(column),
-                                        factor,
-                                    ],
-                                    ahead,
-                                )
-                            };
-                            ahead = std::array::from_fn(|index| {
-                                ahead[index].wrapping_add(lengths[index])
-                            });
+                            let (out, addend) =
+                                (out.wrapping_add(column), addend.wrapping_add(column));
+                            let operands = [a, b, out, addend, factor];
+                            unsafe { tile.run(context, task.scratch, operands, [null(); REGIONS]) };
                         }
                     }
                 }
             }
         }
-    }
-
-    /// Where the task's first call in this block of depth starts to fetch, and how much each call does.
-    fn regions(
-        &self,
-        context: &Context,
-        task: &Task,
-        item: usize,
-        block: usize,
-        next: usize,
-    ) -> ([*const f32; REGIONS], [usize; REGIONS]) {
-        let panels = self.columns.div_ceil(self.width);
-        let earlier_calls = task.rows.start * panels + task.panels.start * task.rows.len();
-        let earlier_blocks = item * self.depth.count() + block;
-        let (mut starts, mut lengths) = ([null(); REGIONS], [0; REGIONS]);
-        for (index, &(ref fetch, length)) in self.fetches.iter().enumerate() {
-            let start = match *fetch {
-                Fetch::NextOfA => self.a.item(item).plus(self.a_depth.at(next)),
-                Fetch::NextOfB => self.b.item(item).plus(self.b.blocks.at(next)),
-                Fetch::Later(place) => {
-                    place.plus((earlier_blocks * self.rows.count() * panels * length) as isize)
-                }
-            };
-            (starts[index], lengths[index]) = (
-                context.at(start).wrapping_add(earlier_calls * length),
-                length,
-            );
-        }
-        (starts, lengths)
     }
 
     /// Makes these columns of a block of `b` ready. Returns where their first panel is, how far

@@ -1,14 +1,14 @@
 //! Prepares a product: blocks that fit the caches, and a routine for each shape of block.
 
-use super::{Fetch, Operand, Product, Right, Variant};
-use crate::engine::cpu::jit::{Processor, Region, Routines, panel_width};
+use super::{Operand, Product, Right, Variant};
+use crate::engine::cpu::jit::{Processor, Routines, panel_width};
 use crate::engine::cpu::kernels::offsets::{Offsets, share};
-use crate::engine::cpu::kernels::tile::{Ending, Fetching, REGIONS, Shape, Tile, axis};
+use crate::engine::cpu::kernels::tile::{Ending, Shape, Tile, axis};
 use crate::engine::cpu::kernels::tiling::{Tiling, join_axes};
 use crate::engine::cpu::rewrites;
 use crate::engine::cpu::tuning::{
-    CLOSE_ROWS, FEW_ROWS, FEWEST_BLOCK_ROWS, MAX_DEPTH, MAX_SIDE, MOST_FETCHED, MOST_GROUP_BLOCKS,
-    PACKED_BLOCK, ROW_BLOCK, ROW_GROUP,
+    CLOSE_ROWS, FEW_ROWS, FEWEST_BLOCK_ROWS, MAX_DEPTH, MAX_SIDE, MOST_GROUP_BLOCKS, PACKED_BLOCK,
+    ROW_BLOCK, ROW_GROUP,
 };
 use crate::program::{Storage, View};
 
@@ -113,39 +113,6 @@ impl Blocks {
         }
     }
 
-    /// The next block of each operand that is compact, then the `cold` buffers of later steps.
-    fn fetches(
-        &self,
-        step: &rewrites::Product,
-        storage: &Storage,
-        cold: &[View],
-    ) -> Box<[(Fetch, usize)]> {
-        let calls = self.rows.count() * self.columns.div_ceil(self.width);
-        let has_next = self.depth.count() > step.out.shape[0]
-            && !step.prepacked
-            && !matches!(storage, Storage::Encoded(_));
-        let operands = [
-            (Fetch::NextOfA, &self.row_views[0]),
-            (Fetch::NextOfB, &self.column_view),
-        ];
-        let next_blocks =
-            operands
-                .into_iter()
-                .zip(&self.depth_views)
-                .filter_map(|((fetch, across), along)| {
-                    let block = across
-                        .with_axes(across.axes().chain(self.depth.within(along, false).axes()));
-                    let span = block.span().len();
-                    (has_next && span <= MOST_FETCHED.min(2 * block.size()))
-                        .then_some((fetch, span.div_ceil(calls)))
-                });
-        let all_calls = calls * self.depth.count() * part(&step.a, 0, step.batch_axes).size();
-        let later = cold
-            .iter()
-            .map(|view| (Fetch::Later(view.into()), view.size().div_ceil(all_calls)));
-        next_blocks.chain(later).take(REGIONS).collect()
-    }
-
     /// With repeats.
     fn variants(&self, parts: usize) -> impl Iterator<Item = Variant> {
         let corners = [0, self.rows.count() - 1].map(|rows| {
@@ -217,28 +184,11 @@ impl Blocks {
 
 impl Product {
     /// `storage` is that of `b`.
-    pub fn new(
-        step: rewrites::Product,
-        storage: &Storage,
-        cold: &[View],
-        routines: &mut Routines,
-    ) -> Self {
+    pub fn new(step: rewrites::Product, storage: &Storage, routines: &mut Routines) -> Self {
         let blocks = Blocks::new(&step, routines);
-        let (right, fetches) = (
-            blocks.right(step.prepacked, storage),
-            blocks.fetches(&step, storage, cold),
-        );
-        let regions = std::array::from_fn(|index| {
-            Region::contiguous(fetches.get(index).map_or(0, |&(_, length)| length))
-        });
-        let rewrites::Product {
-            a,
-            b,
-            out,
-            batch_axes,
-            epilogue,
-            ..
-        } = step;
+        let right = blocks.right(step.prepacked, storage);
+        let (a, b, out, batch_axes, epilogue) =
+            (step.a, step.b, step.out, step.batch_axes, step.epilogue);
 
         let (mut tiles, mut tile_of) = (Vec::new(), [u8::MAX; Variant::COUNT]);
         for variant in blocks.variants(out.shape[0]) {
@@ -247,15 +197,7 @@ impl Product {
                 ending.addend |= !variant.first;
                 ending.relu &= variant.last;
                 tile_of[variant.index()] = tiles.len() as u8;
-                tiles.push(Tile::new(
-                    shape,
-                    ending,
-                    Fetching {
-                        results: true,
-                        regions,
-                    },
-                    routines,
-                ));
+                tiles.push(Tile::new(shape, ending, None, routines));
             }
         }
 
@@ -292,7 +234,7 @@ impl Product {
             column_stride: column_view.strides[0],
             tiles: tiles.into(),
             tile_of,
-            fetches,
+
             right,
             rows,
             depth,

@@ -5,7 +5,7 @@ use super::transforms::{Grid, Image, Planes, Square, TileTransform, outer_stride
 use super::{ByShape, PLANES_PER_TAP, Winograd};
 use crate::engine::cpu::jit::{Processor, Region, Routines, panel_width};
 use crate::engine::cpu::kernels::offsets::{pieces, share};
-use crate::engine::cpu::kernels::tile::{Ending, Fetching, Shape, Tile, axis};
+use crate::engine::cpu::kernels::tile::{Ending, Shape, Tile, axis};
 use crate::engine::cpu::rewrites;
 use crate::engine::cpu::tuning::{
     CHANNEL_BLOCK, FEWEST_SHARING_TILES, LONGEST_SINGLE_BLOCK, MOST_SHARED_FLOATS, TILE_BLOCK,
@@ -203,10 +203,7 @@ impl Winograd {
                     addend,
                     ..Ending::default()
                 },
-                Fetching {
-                    results: false,
-                    regions,
-                },
+                Some(regions),
                 routines,
             )
         };
