@@ -68,13 +68,16 @@ typedef struct trainer_progress {
   // Samples of this pass over the data.
   size_t done;
   size_t samples;
+  // False for a pass that validates, or that runs frozen layers ahead.
+  bool is_training;
   // The epoch's mean so far, or NaN before there is one.
   double loss;
   // NULL but once at the end of each epoch: then the line that `trainer train --json` prints.
   const char *epoch_json;
 } trainer_progress;
 
-// Called on the caller's thread after each batch. Returning false cancels. It must not use the model.
+// Called on the caller's thread before each pass and after each batch. Returning false cancels. It must
+// not use the model.
 typedef bool (*trainer_callback)(const struct trainer_progress *progress, void *user);
 
 // A figure that does not apply is NaN.
@@ -149,16 +152,22 @@ typedef int trainer_quantization;
 // To go on from a saved checkpoint as if training had never stopped.
 #define TRAINER_RESUME 2
 
+// In the order in which samples give them.
 #define TRAINER_INPUTS 0
 
+// In the same way.
 #define TRAINER_LABELS 1
 
+// In the order in which they are predicted.
 #define TRAINER_OUTPUTS 2
 
+// With the statistics of normalizations.
 #define TRAINER_WEIGHTS 3
 
+// No quantization.
 #define TRAINER_FP32 0
 
+// 16-bit weights.
 #define TRAINER_FP16 1
 
 // int8 weights, and float activations.
@@ -287,7 +296,8 @@ trainer_status trainer_save(struct trainer_model *model,
                             const char *path);
 
 // Writes a .tflite, once it has been checked against the model on the labelled `samples`. int8 is
-// calibrated on them. With NULL, the model's own data serves, or else random inputs.
+// calibrated on them. With NULL, the model's own data serves. Without that too, only int8 is
+// refused, and the check is on random inputs.
 //
 // # Safety
 // Each pointer is null or valid, and no other call is using the model.

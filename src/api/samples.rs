@@ -6,6 +6,7 @@ use anyhow::{Result, bail, ensure};
 use bytemuck::{Pod, cast_slice, pod_read_unaligned};
 
 use crate::data::{Source, write_class};
+use crate::layers::Loss;
 use crate::model::{Model, Port};
 
 /// One input or label of every sample, back to back, in the units of the training data's files.
@@ -45,6 +46,13 @@ impl<'a> Samples<'a> {
         }
     }
 
+    /// Of their copy.
+    pub(super) fn bytes(&self, labelled: bool) -> u64 {
+        let labels = self.labels.iter().filter(|_| labelled);
+        let all = self.inputs.iter().chain(labels);
+        all.map(|it| it.parts().1.len() as u64).sum()
+    }
+
     /// Checks them against the model. The copy keeps each type as narrow as it came.
     pub(super) fn copied(&self, model: &Model, labelled: bool) -> Result<Arc<Copied>> {
         ensure!(self.count > 0, "there are no samples");
@@ -64,6 +72,18 @@ impl<'a> Samples<'a> {
             for (port, values) in ports.iter().zip(given) {
                 columns.push(Column::new(side, port, *values, self.count)?);
             }
+        }
+        for (label, values) in model.labels.iter().zip(self.labels).filter(|_| labelled) {
+            let is_no_share = match values {
+                Values::Integers(it) => it.iter().any(|value| !(0..=1).contains(value)),
+                Values::Bytes(it) | Values::Pixels(it) => it.iter().any(|&value| value > 1),
+                _ => false,
+            };
+            ensure!(
+                !is_no_share || !matches!(label.loss, Loss::CrossSigmoid | Loss::CrossSoftmax),
+                "the label `{}` takes probabilities, so of whole numbers only 0 and 1",
+                label.port.name
+            );
         }
         Ok(Arc::new(Copied {
             count: self.count,
@@ -114,11 +134,10 @@ fn classes(bytes: &[u8], out: &mut [f32], [_, _, width]: [usize; 3]) {
     }
 }
 
-impl Column {
-    fn new(side: &str, port: &Port, values: Values, count: usize) -> Result<Self> {
-        const EXACT: i32 = 1 << f32::MANTISSA_DIGITS;
-        let (name, width) = (&port.name, port.shape[2]);
-        let (length, bytes, decode): (_, _, Decode) = match values {
+impl<'a> Values<'a> {
+    /// The number of values, their bytes, and how to read those.
+    fn parts(self) -> (usize, &'a [u8], Decode) {
+        match self {
             Values::Floats(it) => (it.len(), cast_slice(it), |from, to, _| {
                 convert::<f32>(from, to, |x| x)
             }),
@@ -133,7 +152,15 @@ impl Column {
                 convert::<i16>(from, to, |x| f32::from(x) / 32768.0)
             }),
             Values::Classes(it) => (it.len(), cast_slice(it), classes),
-        };
+        }
+    }
+}
+
+impl Column {
+    fn new(side: &str, port: &Port, values: Values, count: usize) -> Result<Self> {
+        const EXACT: i32 = 1 << f32::MANTISSA_DIGITS;
+        let (name, width) = (&port.name, port.shape[2]);
+        let (length, bytes, decode) = values.parts();
         let (each, whole, allowed) = match values {
             Values::Classes(it) if width == 1 => (port.size(), it, 0..=1),
             Values::Classes(it) => (port.size() / width, it, -1..=width as i32 - 1),
@@ -158,12 +185,6 @@ impl Column {
             bytes: bytes.to_vec(),
             decode,
         })
-    }
-}
-
-impl Copied {
-    pub fn bytes(&self) -> u64 {
-        self.columns.iter().map(|it| it.bytes.len() as u64).sum()
     }
 }
 

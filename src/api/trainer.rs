@@ -7,7 +7,7 @@ use anyhow::{Context, bail, ensure};
 use super::error::{Result, guarded};
 use super::samples::Samples;
 use crate::data::{Fitted, Set, Source};
-use crate::diagnostic::{Input, did_you_mean};
+use crate::diagnostic::{Failure, Input, did_you_mean};
 use crate::engine::{self, Footprint, Training};
 use crate::learner::Learner;
 use crate::model::{ClassWeights, Model};
@@ -16,7 +16,10 @@ use crate::run::{
     check_destination, check_side_files, engine_options, files_of, predict_each, predicting_pass,
     require_loss,
 };
-use crate::weights::{Initializer, Role, Weight, WeightSpec};
+use crate::weights::{Format, Initializer, Role, Weight, WeightSpec};
+
+/// An export is built, written, read back and run, all in memory: so many copies of the float weights.
+const EXPORT_COPIES: u64 = 10;
 
 /// A model with its weights. Each has its own threads and memory, and shares nothing with another.
 pub struct Trainer {
@@ -68,7 +71,7 @@ impl Trainer {
         let Input { path, bytes } = model.into();
         guarded(|| {
             options.for_engine()?;
-            let file = ModelFile {
+            let mut file = ModelFile {
                 text: bytes.map(Vec::from),
                 ..ModelFile::new(path, options)
             };
@@ -78,7 +81,10 @@ impl Trainer {
                     ..*backbone
                 })?;
             }
-            Ok(Self::of(file.load(&[])?, file))
+            let model = file.load(&[])?;
+            // Loading weights needs the text again, and by then the file may be gone.
+            file.text = file.text.or_else(|| std::fs::read(path).ok());
+            Ok(Self::of(model, file))
         })
     }
 
@@ -113,7 +119,8 @@ impl Trainer {
         );
         let (model, learner) = (&new.model, new.roomy_learner()?);
         new.is_trained = !saved.as_ref().is_some_and(|it| it.untrained);
-        new.is_fitted = saved.is_some() && purpose != Purpose::FineTune;
+        new.is_fitted =
+            saved.as_ref().is_some_and(|it| !it.awaits_scaling) && purpose != Purpose::FineTune;
         if purpose == Purpose::Resume {
             let mut state =
                 State::of_checkpoint(learner, model, files.base, new.file.options.seed)?;
@@ -160,12 +167,23 @@ impl Trainer {
         })
     }
 
-    /// Refuses a model whose weights alone have no room, before any is allocated.
+    /// Refuses the weights and so many further bytes, which `what` names, before any is allocated.
+    fn require_room(&self, bytes: u64, what: &str) -> anyhow::Result<()> {
+        let options = self.inference_options(bytes)?;
+        let demand = Footprint::new(&[], &self.model.weights, 0, 1, &options).demand(&options);
+        let needed = demand.planned.total();
+        ensure!(
+            options.memory_limit.is_none_or(|limit| needed <= limit),
+            Failure::Memory(format!(
+                "the memory limit cannot be met; {what} already take {}MB",
+                needed.div_ceil(1 << 20)
+            ))
+        );
+        demand.check(&options)
+    }
+
     fn roomy_learner(&self) -> anyhow::Result<Learner> {
-        let options = self.engine_options(0)?;
-        Footprint::new(&[], &self.model.weights, 0, 1, &options)
-            .demand(&options)
-            .check(&options)?;
+        self.require_room(0, "the weights")?;
         self.file.options.learner()
     }
 
@@ -210,6 +228,7 @@ impl Trainer {
         is_whole: bool,
     ) -> anyhow::Result<(Set, u64)> {
         labelled.then(|| require_loss(&self.model)).transpose()?;
+        self.require_room(samples.bytes(labelled), "the weights and the samples")?;
         let (source, is_fitted) = (samples.copied(&self.model, labelled)?, self.is_fitted);
         let (model, State { metadata, .. }) = self.parts()?;
         let whole = is_whole.then_some(&*source as &dyn Source);
@@ -227,7 +246,7 @@ impl Trainer {
             metadata.fitted = new;
         }
         self.is_fitted = true;
-        Ok((set, source.bytes()))
+        Ok((set, samples.bytes(labelled)))
     }
 
     pub(super) fn require_trained(&self) -> anyhow::Result<()> {
@@ -338,6 +357,7 @@ impl Trainer {
             if is_trained {
                 self.settle_scaling()?;
             }
+            let is_fitted = self.is_fitted;
             let (model, state) = self.parts()?;
             check_destination(path, "the path", &files_of(model))?;
             let optimizer = model.optimizer.clone().unwrap_or_default();
@@ -346,7 +366,7 @@ impl Trainer {
                 .learner
                 .store
                 .allocate_state(optimizer.state_names().len());
-            state.metadata.untrained = !is_trained;
+            (state.metadata.untrained, state.metadata.awaits_scaling) = (!is_trained, !is_fitted);
             state.save(path, &optimizer, true)
         })
     }
@@ -360,8 +380,8 @@ impl Trainer {
     }
 
     /// Writes a `.tflite` that takes the same raw values, once it has been checked against the model on
-    /// the labelled `samples`. Int8 is calibrated on them. With none, the model's own sets serve, or
-    /// else random inputs.
+    /// the labelled `samples`. Int8 is calibrated on them. With none, the model's own sets serve.
+    /// Without those too, only int8 is refused, and the check is on random inputs.
     pub fn export<P: AsRef<Path>>(
         &mut self,
         path: P,
@@ -381,6 +401,16 @@ impl Trainer {
             );
             check_destination(path, "the path", &sources)?;
             check_side_files(path, options, &sources)?;
+            ensure!(
+                Format::of(path).is_err(),
+                "{} is the name of a weight file; end it in .tflite",
+                path.display()
+            );
+            if self.model.settings.memory_limit.is_some() {
+                let values: u64 = self.model.weights.iter().map(|it| it.size() as u64).sum();
+                let bytes = 4 * values * EXPORT_COPIES + set.as_ref().map_or(0, |it| it.1);
+                self.require_room(bytes, "the weights and their export")?;
+            }
             let (
                 model,
                 State {

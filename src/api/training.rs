@@ -6,6 +6,7 @@ use super::error::{Listener, Result, guarded, stopping};
 use super::samples::Samples;
 use super::trainer::Trainer;
 use crate::data::{Basis, Sets};
+use crate::diagnostic::Failure;
 use crate::layers::Mode;
 use crate::model::ClassWeights;
 use crate::run::{
@@ -38,49 +39,62 @@ impl Trainer {
     ) -> Result<()> {
         guarded(|| {
             require_optimizer(&self.model)?;
-            self.steps.clear();
-            let (sets, bytes) = self.sets(samples)?;
-            if self.is_balanced {
-                self.model.settings.class_weights =
-                    ClassWeights::Given(balanced_weights(&sets.train)?);
+            let (was_fitted, (_, state)) = (self.is_fitted, self.parts()?);
+            let (fitted, before) = (state.metadata.fitted.clone(), state.learner.steps);
+            let outcome = self.run_epochs(samples, epochs, listener);
+            let state = self.parts()?.1;
+            if state.learner.steps > before {
+                self.is_trained = true;
+            } else if outcome.is_err() {
+                // Samples that taught it nothing must not decide the scaling of later ones.
+                (state.metadata.fitted, self.is_fitted) = (fitted, was_fitted);
             }
-            let options = self.engine_options(bytes)?;
-            let (model, state) = self.parts()?;
-            let mut programs = Programs::compile(&*state.learner.engine, model, &sets, &options)?;
-            // Half an epoch of other samples says nothing of which of these are done.
-            if !state.recipe().changed_data(&sets).is_empty() {
-                let done = state.metadata.epoch;
-                ensure!(
-                    epochs.is_some() || done < model.settings.epochs,
-                    "the model's {done} epochs are done, so these new samples would teach it nothing\nhelp: ask for a number of further epochs"
-                );
-                (state.resume.batch, state.resume.loss_sum) = (0, 0.0);
-                state.recipe().record_data(&sets);
-            }
-            let last_epoch = epochs.map_or(model.settings.epochs, |more| {
-                state.metadata.epoch.saturating_add(more)
-            });
-            let (settings, before) = (
-                Settings {
-                    last_epoch,
-                    threads: options.threads,
-                    ..Settings::default()
-                },
-                state.learner.steps,
-            );
-            let mut run = Run {
-                model,
-                state,
-                programs: &mut programs,
-                settings,
-                directory: None,
-                unsaved: false,
-                full_steps: 0,
-            };
-            let ending = run.train(&mut stopping(listener));
-            self.is_trained |= state.learner.steps > before;
-            ending.map(drop)
+            outcome
         })
+    }
+
+    fn run_epochs(
+        &mut self,
+        samples: Option<&Samples>,
+        epochs: Option<usize>,
+        listener: Listener,
+    ) -> anyhow::Result<()> {
+        self.steps.clear();
+        let (sets, bytes) = self.sets(samples)?;
+        if self.is_balanced {
+            self.model.settings.class_weights = ClassWeights::Given(balanced_weights(&sets.train)?);
+        }
+        let options = self.engine_options(bytes)?;
+        let (model, state) = self.parts()?;
+        let mut programs = Programs::compile(&*state.learner.engine, model, &sets, &options)?;
+        // Half an epoch of other samples says nothing of which of these are done.
+        if !state.recipe().changed_data(&sets).is_empty() {
+            let done = state.metadata.epoch;
+            ensure!(
+                epochs.is_some() || done < model.settings.epochs,
+                "the model's {done} epochs are done, so these new samples would teach it nothing\nhelp: ask for a number of further epochs"
+            );
+            (state.resume.batch, state.resume.loss_sum) = (0, 0.0);
+            state.recipe().record_data(&sets);
+        }
+        let last_epoch = epochs.map_or(model.settings.epochs, |more| {
+            state.metadata.epoch.saturating_add(more)
+        });
+        let settings = Settings {
+            last_epoch,
+            threads: options.threads,
+            ..Settings::default()
+        };
+        let mut run = Run {
+            model,
+            state,
+            programs: &mut programs,
+            settings,
+            directory: None,
+            unsaved: false,
+            full_steps: 0,
+        };
+        run.train(&mut stopping(listener)).map(drop)
     }
 
     /// With the bytes that they hold.
@@ -152,6 +166,7 @@ impl Trainer {
             let loss = learner.train(&training, &optimizer, &|rows, slots| {
                 feed.fill(&loader, rows, slots)
             });
+            let loss = loss.and_then(|loss| learner.check_finite().map(|()| loss));
             self.steps.push((classes, training));
             self.is_trained |= loss.is_ok();
             loss.map_err(|error| feed.name_sample(&loader, error))
@@ -173,6 +188,13 @@ impl Trainer {
             let evaluator =
                 Evaluator::alone(&*learner.engine, model, &metadata.fitted, &set, &options)?;
             let evaluation = evaluator.run(model, learner, &mut |_| Ok(()))?;
+            let loss = evaluation.loss;
+            ensure!(
+                loss.is_finite(),
+                Failure::Diverged(format!(
+                    "the loss is {loss}: these weights overflow on these samples"
+                ))
+            );
             let figure = |wanted| {
                 evaluation
                     .metrics()
@@ -180,7 +202,7 @@ impl Trainer {
                     .map(|it| it.1)
             };
             Ok(Scores {
-                loss: evaluation.loss,
+                loss,
                 accuracy: figure(Metric::Accuracy),
                 mae: figure(Metric::Mae),
             })

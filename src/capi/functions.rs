@@ -147,6 +147,7 @@ pub unsafe extern "C" fn trainer_fit(
         last_epoch: 0,
         done: 0,
         samples: 0,
+        is_training: false,
         loss: f64::NAN,
         epoch_json: null(),
     };
@@ -159,6 +160,7 @@ pub unsafe extern "C" fn trainer_fit(
                 samples,
             } => {
                 (progress.done, progress.samples) = (done, samples);
+                progress.is_training = matches!(stage, Stage::Training { .. });
                 if let Stage::Training { epoch, last_epoch } = stage {
                     (progress.epoch, progress.last_epoch, progress.loss) =
                         (epoch, last_epoch, f64::NAN);
@@ -347,7 +349,8 @@ pub unsafe extern "C" fn trainer_save(
 }
 
 /// Writes a .tflite, once it has been checked against the model on the labelled `samples`. int8 is
-/// calibrated on them. With NULL, the model's own data serves, or else random inputs.
+/// calibrated on them. With NULL, the model's own data serves. Without that too, only int8 is
+/// refused, and the check is on random inputs.
 ///
 /// # Safety
 /// Each pointer is null or valid, and no other call is using the model.

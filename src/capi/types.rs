@@ -44,14 +44,20 @@ pub const TRAINER_RESUME: trainer_purpose = 2;
 
 /// One of a model's lists of tensors.
 pub type trainer_list = c_int;
+/// In the order in which samples give them.
 pub const TRAINER_INPUTS: trainer_list = 0;
+/// In the same way.
 pub const TRAINER_LABELS: trainer_list = 1;
+/// In the order in which they are predicted.
 pub const TRAINER_OUTPUTS: trainer_list = 2;
+/// With the statistics of normalizations.
 pub const TRAINER_WEIGHTS: trainer_list = 3;
 
 /// How an export is made smaller.
 pub type trainer_quantization = c_int;
+/// No quantization.
 pub const TRAINER_FP32: trainer_quantization = 0;
+/// 16-bit weights.
 pub const TRAINER_FP16: trainer_quantization = 1;
 /// int8 weights, and float activations.
 pub const TRAINER_DYNAMIC: trainer_quantization = 2;
@@ -144,12 +150,15 @@ pub struct trainer_progress {
     /// Samples of this pass over the data.
     pub done: usize,
     pub samples: usize,
+    /// False for a pass that validates, or that runs frozen layers ahead.
+    pub is_training: bool,
     /// The epoch's mean so far, or NaN before there is one.
     pub loss: f64,
     /// NULL but once at the end of each epoch: then the line that `trainer train --json` prints.
     pub epoch_json: *const c_char,
 }
 
-/// Called on the caller's thread after each batch. Returning false cancels. It must not use the model.
+/// Called on the caller's thread before each pass and after each batch. Returning false cancels. It must
+/// not use the model.
 pub type trainer_callback =
     Option<unsafe extern "C" fn(progress: *const trainer_progress, user: *mut c_void) -> bool>;

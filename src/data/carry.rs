@@ -60,7 +60,7 @@ impl Fitted {
     /// Replaces what was just measured by what the weights expect. Numbers that the user wrote stand.
     pub(super) fn keep_scaling(&mut self, earlier: &Self, ports: &Ports, is_measured: bool) {
         let form = |it: &Self| (it.table.is_some(), it.media.is_some());
-        if form(self) != form(earlier) {
+        if form(self) != form(earlier) && !earlier.is_from_memory {
             return;
         }
         for (input, (own, port)) in self.scaling.iter_mut().zip(&ports.inputs).enumerate() {
@@ -82,8 +82,8 @@ impl Fitted {
             .filter(|(_, target)| *target == Target::Values)
         {
             let name = &port.name;
-            let is_same =
-                self.classes(name).is_none() && self.value_names(name) == earlier.value_names(name);
+            let is_same = self.classes(name).is_none()
+                && (earlier.is_from_memory || self.value_names(name) == earlier.value_names(name));
             if let Some(units) = earlier
                 .output_affine(name)
                 .filter(|it| is_same && it.fits(port))

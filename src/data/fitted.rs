@@ -19,6 +19,9 @@ pub struct Fitted {
     pub(super) outputs: BTreeMap<String, Output>,
     pub(super) table: Option<Schema>,
     pub(super) media: Option<Media>,
+    /// Whether an app gave the samples, as the values that a reader makes of files of any form.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(super) is_from_memory: bool,
     /// Whether a class folder with files such as WebP is an error. A run that was stored without
     /// this skipped them, and must find the same samples again.
     #[serde(skip_serializing_if = "std::ops::Not::not")]

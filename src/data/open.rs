@@ -10,7 +10,7 @@ use super::arrays::{Arrays, Format};
 use super::augment::Augmentation;
 use super::csv::Table;
 use super::fitted::Fitted;
-use super::keys::{ARRAYS, EVERY_SET, FILE, FITTED_KEYS, SCALING_KEYS, TRAINING_SET, is_on};
+use super::keys::{ARRAYS, CSV, EVERY_SET, FILE, FITTED_KEYS, SCALING_KEYS, TRAINING_SET, is_on};
 use super::loader::queue_depth;
 use super::media;
 use super::ports::{Ports, Target};
@@ -341,6 +341,10 @@ fn spare_codes(affine: Affine, input: usize, port: &Port, fitted: &Fitted) -> Af
     }
 }
 
+fn is_quantity((port, target): &(Port, Target), fitted: &Fitted) -> bool {
+    *target == Target::Values && fitted.classes(&port.name).is_none()
+}
+
 /// `source` may be left out if nothing is standardized.
 fn fit_scaling(
     keys: &Properties,
@@ -353,13 +357,13 @@ fn fit_scaling(
         let shape = match (&fitted.table, keys.get(EVERY_SET.r#type)) {
             (Some(table), _) => table.feature_shape(input, port),
             (None, "dir" | "idx") => [port.shape[0], 1, 1],
+            (None, "csv") if !keys.is_set(CSV.window) && !keys.is_set(CSV.recording) => port.shape,
             (None, _) => channel_shape(port),
         };
         is_on(keys, EVERY_SET.standardize).then(|| Moments::new(port, shape))
     };
-    let label = |(port, target): &(Port, Target)| {
-        let measured = *target == Target::Values && fitted.classes(&port.name).is_none();
-        (measured && is_on(keys, EVERY_SET.standardize_labels))
+    let label = |label @ (port, _): &(Port, Target)| {
+        (is_quantity(label, fitted) && is_on(keys, EVERY_SET.standardize_labels))
             .then(|| Moments::new(port, channel_shape(port)))
     };
     let inputs = ports.inputs.iter().enumerate().map(input);
@@ -465,22 +469,32 @@ impl Fitted {
         let Some(keys) = model.data.first() else {
             return Ok(fitted);
         };
-        let measured = [EVERY_SET.standardize, EVERY_SET.standardize_labels]
-            .into_iter()
-            .find(|key| is_on(keys, key));
-        if let (Some(key), None) = (measured, source) {
-            let error = keys.error(
-                key,
-                format!("`{key}` needs the training set, or weights that were trained on it"),
-            );
-            ensure!(
-                !self.scaling.is_empty(),
-                error.help("train on a whole set first, or write `mean` and `std` instead")
-            );
-            return Ok(fitted);
+        let lacks_units = |label: &(Port, Target)| {
+            is_quantity(label, self) && self.output_affine(&label.0.name).is_none()
+        };
+        for (key, is_lacking) in [
+            (
+                EVERY_SET.standardize,
+                self.scaling.iter().all(Option::is_none),
+            ),
+            (
+                EVERY_SET.standardize_labels,
+                ports.labels.iter().any(lacks_units),
+            ),
+        ] {
+            if is_on(keys, key) && is_lacking && source.is_none() {
+                let message =
+                    format!("`{key}` needs the training set, or weights that were trained on it");
+                bail!(keys.error(key, message).help("train on a whole set first"));
+            }
         }
+        let is_measured = is_on(keys, EVERY_SET.standardize);
         fit_scaling(keys, &ports, source, &mut fitted)?;
-        fitted.keep_scaling(self, &ports, is_on(keys, EVERY_SET.standardize));
+        fitted.keep_scaling(self, &ports, is_measured);
+        if is_measured && source.is_none() {
+            fitted.scaling = self.scaling.clone();
+        }
+        fitted.is_from_memory = self.table.is_none() && self.media.is_none();
         Ok(fitted)
     }
 

@@ -48,7 +48,7 @@ impl Learner {
         specs: &[WeightSpec],
         options: LoadOptions,
     ) -> Result<Loaded> {
-        // The memory limit has no room for two copies.
+        // A run's plan has no room for two copies.
         self.store = Store::default();
         let mut loaded = weights::load(
             input,

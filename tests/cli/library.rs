@@ -353,3 +353,183 @@ fn the_loss_scale_backs_off_until_gradients_fit() {
     assert_eq!(saved["steps"], 18);
     assert!((2.0..=262144.0).contains(&saved["resume"]["loss_scale"]["scale"].as_f64().unwrap()));
 }
+
+const REGRESSION: &str = "\
+[Model]\nloss = mse\nepochs = 2\nbatch_size = 4\n[Optimizer]\ntype = sgd\nlearning_rate = 0.05
+[train_set]\ntype = csv\npath = rows.csv\nlabel = y\nstandardize = true\nstandardize_labels = true
+[body]\ntype = fully_connected\ninput_shape = 1:2:2\nunit = 2\nflatten = true
+[out]\ntype = fully_connected\nunit = 1\n";
+
+/// Rows whose columns and label are all far from mean 0 and deviation 1.
+struct Rows {
+    data: Data,
+    inputs: Vec<f32>,
+    labels: Vec<f32>,
+}
+
+impl Rows {
+    fn new() -> Self {
+        let noise = random_floats(2, COUNT * 4).into_iter().enumerate();
+        let inputs =
+            Vec::from_iter(noise.map(|(at, it)| (at % 4 * 300) as f32 + (90.0 * it).round()));
+        let labels = Vec::from_iter(inputs.chunks(4).map(|it| 7000.0 + it[0] - it[3]));
+        let (data, mut text) = (Data::new(), "a,b,c,d,y\n".to_owned());
+        for (x, y) in inputs.chunks(4).zip(&labels) {
+            text += &format!("{},{},{},{},{y}\n", x[0], x[1], x[2], x[3]);
+        }
+        let first_rows = Vec::from_iter(text.lines().take(9)).join("\n");
+        for (name, text) in [
+            ("model.ini", REGRESSION),
+            ("rows.csv", &text),
+            ("few.csv", &first_rows),
+        ] {
+            std::fs::write(data.project.path(name), text).unwrap();
+        }
+        Self {
+            data,
+            inputs,
+            labels,
+        }
+    }
+
+    fn with<T>(&self, work: impl FnOnce(&Samples) -> T) -> T {
+        work(&Samples::new(
+            COUNT,
+            &[Values::Floats(&self.inputs)],
+            &[Values::Floats(&self.labels)],
+        ))
+    }
+
+    fn error(&self, model: &mut Trainer) -> f64 {
+        self.with(|samples| model.evaluate(samples))
+            .unwrap()
+            .mae
+            .unwrap()
+    }
+
+    fn error_after_fit(&self, model: &mut Trainer) -> f64 {
+        self.with(|samples| model.fit(Some(samples), None, &mut go_on))
+            .unwrap();
+        self.error(model)
+    }
+}
+
+#[test]
+fn scaling_is_measured_on_the_samples_that_first_train_the_model() {
+    let rows = Rows::new();
+    let (data, mut from_file) = (&rows.data, rows.data.open(""));
+    from_file.fit(None, None, &mut go_on).unwrap();
+    let expected = rows.error(&mut from_file);
+    assert!(expected < 30.0, "{expected}");
+    assert_eq!(rows.error_after_fit(&mut data.open("")), expected);
+
+    data.open("")
+        .save(data.project.path("early.safetensors"))
+        .unwrap();
+    for purpose in [Purpose::Use, Purpose::Resume] {
+        let mut model = data.loaded("early.safetensors", purpose);
+        assert_eq!(rows.error_after_fit(&mut model), expected);
+    }
+
+    let (mut model, zeros) = (
+        data.open(""),
+        [[0.0; 4].as_slice(), &[0.0]].map(Values::Floats),
+    );
+    let others = Samples::new(1, &zeros[..1], &zeros[1..]);
+    assert!(
+        model
+            .fit(Some(&others), None, &mut |_| ControlFlow::Break(()))
+            .is_err()
+    );
+    assert_eq!(rows.error_after_fit(&mut model), expected);
+}
+
+#[test]
+fn scaling_from_memory_stays_for_a_file_and_a_new_head_waits_for_its_own() {
+    let rows = Rows::new();
+    let (data, mut model) = (&rows.data, rows.data.open(""));
+    let (expected, file) = (
+        rows.error_after_fit(&mut model),
+        data.project.path("app.safetensors"),
+    );
+    model.save(&file).unwrap();
+    std::fs::rename(data.project.path("few.csv"), data.project.path("rows.csv")).unwrap();
+    let mut tuned = data.open("optimizer.learning_rate=1e-12");
+    tuned.load(&file, Purpose::FineTune).unwrap();
+    tuned.fit(None, None, &mut go_on).unwrap();
+    assert!((rows.error(&mut tuned) - expected).abs() < 1e-3);
+
+    let mut wider = data.open("out.unit=2");
+    // The text that was opened counts, whatever becomes of its file.
+    std::fs::remove_file(data.project.path("model.ini")).unwrap();
+    wider.load(&file, Purpose::FineTune).unwrap();
+    let batch = [&rows.inputs[..4], &rows.labels[..2]].map(Values::Floats);
+    let error = wider
+        .step(&Samples::new(1, &batch[..1], &batch[1..]))
+        .unwrap_err();
+    assert!(
+        error
+            .to_string()
+            .contains("`standardize_labels` needs the training set")
+    );
+}
+
+#[test]
+fn what_would_lose_weights_or_pass_the_limit_is_refused() {
+    let data = Data::new();
+    let (mut model, options) = (
+        data.open("model.memory_limit=20MB body.filters=4000"),
+        TfliteOptions::default(),
+    );
+    let (many, classes) = (vec![0; 48 << 18], vec![0; 1 << 18]);
+    let (inputs, labels) = ([Values::Bytes(&many)], [Values::Classes(&classes)]);
+    let error = model
+        .fit(
+            Some(&Samples::new(1 << 18, &inputs, &labels)),
+            None,
+            &mut go_on,
+        )
+        .unwrap_err();
+    assert!(
+        error
+            .to_string()
+            .contains("the weights and the samples already")
+    );
+
+    let mut model = data.open("model.memory_limit=20MB body.filters=8000 train_set.standardize=");
+    model.set_weight("head/bias", &[0.0; 3]).unwrap();
+    let mut refusal = |name| {
+        model
+            .export(data.project.path(name), &options, None)
+            .err()
+            .unwrap()
+    };
+    assert!(
+        refusal("saved.safetensors")
+            .to_string()
+            .contains("end it in .tflite")
+    );
+    assert_eq!(refusal("large.tflite").kind(), ErrorKind::Memory);
+}
+
+#[test]
+fn a_step_refuses_labels_that_are_no_probabilities_and_reports_ruined_weights() {
+    let ini = "[Model]\nloss = cross\n[Optimizer]\ntype = adam
+        [y]\ntype = fully_connected\ninput_shape = 1\nunit = 1\nactivation = sigmoid";
+    let mut model = Trainer::open(
+        Input::in_memory("y.ini", ini.as_bytes()),
+        &Options::default(),
+    )
+    .unwrap();
+    model.set_weight("y/weight", &[0.0]).unwrap();
+    let mut refusal = |label| {
+        model
+            .step(&Samples::new(1, &[Values::Floats(&[1e30])], &[label]))
+            .unwrap_err()
+    };
+    for label in [Values::Integers(&[2]), Values::Bytes(&[255])] {
+        assert!(refusal(label).to_string().contains("only 0 and 1"));
+    }
+    // The loss is finite, and the gradient's square is not.
+    assert_eq!(refusal(Values::Bytes(&[1])).kind(), ErrorKind::Diverged);
+}

@@ -16,7 +16,7 @@ mod winograd;
 pub use context::{Context, Moment, Scratch, ThreadScratch};
 pub use gather::gather;
 pub use map::Map;
-pub use offsets::{pieces, share};
+pub use offsets::{chunks, share};
 pub use patch_sums::add_patches;
 pub use pool::pool;
 pub use product::{Product, prepack};

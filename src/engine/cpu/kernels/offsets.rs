@@ -59,8 +59,8 @@ pub fn share(total: usize, unit: usize, parts: usize, index: usize) -> Range<usi
     bound(index)..bound(index + 1)
 }
 
-/// Consecutive pieces of at most `size`.
-pub fn pieces(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
+/// Consecutive chunks of at most `size`.
+pub fn chunks(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
     range
         .clone()
         .step_by(size)

@@ -6,7 +6,7 @@ use std::ops::Range;
 use pulp::Simd;
 
 use super::context::Context;
-use super::offsets::{pieces, share};
+use super::offsets::{chunks, share};
 use crate::engine::cpu::rewrites::PatchSums;
 use crate::engine::cpu::simd::{Vector, runs_with_simd};
 use crate::engine::cpu::tuning::CACHED_WINDOWS;
@@ -58,8 +58,8 @@ impl Task<'_> {
         } = self.step;
         let per_row = patch.shape[1].div_ceil(S::F32_LANES);
         let vectors = patch.shape[0] * per_row;
-        for windows in pieces(0..gradient.size() / out.shape[0], CACHED_WINDOWS) {
-            for vectors in pieces(0..vectors, vectors.div_ceil(vectors.div_ceil(MOST_VECTORS))) {
+        for windows in chunks(0..gradient.size() / out.shape[0], CACHED_WINDOWS) {
+            for vectors in chunks(0..vectors, vectors.div_ceil(vectors.div_ceil(MOST_VECTORS))) {
                 let places = std::array::from_fn(|index| {
                     let vector = vectors.start + index;
                     let (row, column) = (

@@ -9,7 +9,7 @@ use half::f16;
 use half::slice::HalfFloatSliceExt;
 
 use super::context::Context;
-use super::offsets::{pieces, share};
+use super::offsets::{chunks, share};
 use crate::program::Stash;
 
 /// Safety: `context` is that of the run which this step belongs to.
@@ -31,7 +31,7 @@ pub unsafe fn transfer(
     };
     let tasks = context.tasks_for(8 * size as u64);
     context.threads.run(tasks, &|task, _| {
-        for part in pieces(share(size, 64, tasks, task), 2048) {
+        for part in chunks(share(size, 64, tasks, task), 2048) {
             let floats =
                 unsafe { from_raw_parts_mut(context.at(&step.floats).add(part.start), part.len()) };
             let halves = unsafe {

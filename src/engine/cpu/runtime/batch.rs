@@ -8,7 +8,7 @@ use anyhow::Result;
 use super::executable::Compiled;
 use super::resources::Resources;
 use super::workspace::{Run, Weights};
-use crate::engine::cpu::kernels::{Moment, pieces, share};
+use crate::engine::cpu::kernels::{Moment, chunks, share};
 use crate::engine::cpu::threads::Team;
 use crate::engine::cpu::tuning::FEWEST_ROWS_PER_THREAD;
 use crate::engine::interface::{Attempt, Batch, Fill, Plan, Readings, Split};
@@ -116,7 +116,7 @@ fn sum_gradients(
             sums.iter_mut().for_each(|sum| sum.fill(0.0));
         }
         let mut loss = 0.0;
-        for part in pieces(
+        for part in chunks(
             share(batch.rows, split.rows, split.tracks, track),
             split.rows,
         ) {

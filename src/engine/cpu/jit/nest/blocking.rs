@@ -71,7 +71,7 @@ fn step_cost(rows: usize, vectors: usize) -> usize {
     (2 * (sums + loads) + 1).max(3 * sums.max(loads)).max(24)
 }
 
-/// The pieces that `size` falls into, as counts and extents.
+/// The chunks that `size` falls into, as counts and extents.
 fn cut(size: usize, extent: usize) -> [(usize, usize); 2] {
     [
         (size / extent, extent),

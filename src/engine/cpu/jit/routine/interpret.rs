@@ -4,7 +4,7 @@
 use super::{
     Instruction, Lanes, MANTISSA_BITS, Primitive, Routine, ScalarFunction, Statement, walk,
 };
-use crate::engine::cpu::kernels::pieces;
+use crate::engine::cpu::kernels::chunks;
 
 pub const LANES: usize = 64;
 /// The most scalars that a block multiplies, and the lanes that it does at a time.
@@ -64,7 +64,7 @@ unsafe fn run_all(statements: &[Statement], pointers: &mut [*mut f32], values: *
                 };
                 let rows = std::array::from_fn(|row| start(&scalars[row.min(scalars.len() - 1)]));
                 for (index, vector) in vectors.iter().enumerate() {
-                    for columns in pieces(0..vector.count, COLUMNS) {
+                    for columns in chunks(0..vector.count, COLUMNS) {
                         let b = start(vector).wrapping_add(columns.start);
                         // A constant count lets the usual case be vectorized.
                         let products = match columns.len() {

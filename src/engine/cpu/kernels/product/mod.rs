@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::ptr::null;
 
 use super::context::{Context, Place, Scratch};
-use super::offsets::{Offsets, pieces, share};
+use super::offsets::{Offsets, chunks, share};
 use super::pack::{Block, pack};
 use super::tile::{REGIONS, Tile};
 use super::tiling::Tiling;
@@ -205,11 +205,11 @@ impl Product {
                 (context.at(addend.item(task.item)), addend),
             ];
 
-            for panels in pieces(task.panels.clone(), self.block_panels) {
+            for panels in chunks(task.panels.clone(), self.block_panels) {
                 let columns = panels.start * self.width..self.columns.min(panels.end * self.width);
                 let (b, panel_step, to_narrow) =
                     unsafe { self.right_block(context, task, within, block, &columns) };
-                for group in pieces(task.rows.clone(), self.group_blocks) {
+                for group in chunks(task.rows.clone(), self.group_blocks) {
                     let mut rows = [([null(); 3], false); MOST_GROUP_BLOCKS];
                     for (entry, row) in rows.iter_mut().zip(group.clone()) {
                         let pointers = starts.map(|(start, operand)| {
@@ -305,9 +305,9 @@ pub unsafe fn prepack(context: &Context, matrix: &View, out: &View) {
     let offsets: [isize; MAX_DEPTH] = std::array::from_fn(|row| row as isize * depth_stride);
     let tasks = context.tasks_for(MOVE_COST * (depth * columns) as u64);
     context.threads.run(tasks, &|task, _| {
-        for panel in pieces(share(columns, width, tasks, task), width) {
+        for panel in chunks(share(columns, width, tasks, task), width) {
             let width = panel.len().next_multiple_of(context.isa.lanes());
-            for part in pieces(0..depth, MAX_DEPTH) {
+            for part in chunks(0..depth, MAX_DEPTH) {
                 let corner =
                     part.start as isize * depth_stride + panel.start as isize * column_stride;
                 Block {

@@ -12,7 +12,7 @@ use std::ops::Range;
 use std::ptr::null;
 
 use super::context::{Context, Place, Scratch};
-use super::offsets::{pieces, share};
+use super::offsets::{chunks, share};
 use super::pack::{Block, pack};
 use super::tile::Tile;
 use crate::engine::cpu::jit::Entry;
@@ -236,7 +236,7 @@ impl Winograd {
             self.inputs
                 .plus(channels.start / CHANNEL_BLOCK * self.inputs.size)
         };
-        for channels in pieces(0..self.channels, CHANNEL_BLOCK) {
+        for channels in chunks(0..self.channels, CHANNEL_BLOCK) {
             let image = context.at(&self.step.image).wrapping_add(channels.start);
             unsafe {
                 self.input_transform.run(
@@ -254,8 +254,8 @@ impl Winograd {
             turn: 0,
             filter: None,
         };
-        for panel in pieces(filters.clone(), self.panel) {
-            for channels in pieces(0..self.channels, CHANNEL_BLOCK) {
+        for panel in chunks(filters.clone(), self.panel) {
+            for channels in chunks(0..self.channels, CHANNEL_BLOCK) {
                 let [channel, column] = if channels.end < self.channels {
                     [channels.end, panel.start]
                 } else {
@@ -365,7 +365,7 @@ impl Winograd {
         };
         let [out, addend, factor] = self.results(context, corner);
         let own = share(self.tiles, 1, self.step.out.shape[0], part);
-        for tiles in pieces(own.clone(), self.tile_block) {
+        for tiles in chunks(own.clone(), self.tile_block) {
             let sides = [
                 (&self.input_transform, &channels, self.inputs),
                 (&self.output_transform, &filters, self.by_tile),
@@ -383,7 +383,7 @@ impl Winograd {
                     )
                 };
             }
-            for (turn, panel) in pieces(0..filters.len(), self.panel).enumerate() {
+            for (turn, panel) in chunks(0..filters.len(), self.panel).enumerate() {
                 let shape = (
                     [channels.len(), tiles.len(), panel.len()],
                     tiles.start > own.start,

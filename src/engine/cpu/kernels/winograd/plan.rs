@@ -4,7 +4,7 @@ use super::formulas::Transform;
 use super::transforms::{Grid, Image, Planes, Square, TileTransform, outer_strides, routine};
 use super::{ByShape, PLANES_PER_TAP, Winograd};
 use crate::engine::cpu::jit::{Processor, Region, Routines, panel_width};
-use crate::engine::cpu::kernels::offsets::{pieces, share};
+use crate::engine::cpu::kernels::offsets::{chunks, share};
 use crate::engine::cpu::kernels::tile::{Ending, Shape, Tile, axis};
 use crate::engine::cpu::rewrites;
 use crate::engine::cpu::tuning::{
@@ -12,9 +12,9 @@ use crate::engine::cpu::tuning::{
 };
 use crate::program::{Epilogue, Storage};
 
-/// The different lengths among these pieces.
-fn lengths(pieces: impl Iterator<Item = std::ops::Range<usize>>) -> Vec<usize> {
-    let mut lengths: Vec<_> = pieces.map(|piece| piece.len()).collect();
+/// The different lengths among these chunks.
+fn lengths(chunks: impl Iterator<Item = std::ops::Range<usize>>) -> Vec<usize> {
+    let mut lengths: Vec<_> = chunks.map(|chunk| chunk.len()).collect();
     lengths.sort_unstable();
     lengths.dedup();
     lengths
@@ -75,8 +75,8 @@ impl Winograd {
         let by_channel = Planes::new(by_tile.end(), channel_room, filter_room);
 
         let (channel_widths, filter_widths) = (
-            lengths(pieces(0..channels, CHANNEL_BLOCK)),
-            lengths(pieces(0..filters, filter_block)),
+            lengths(chunks(0..channels, CHANNEL_BLOCK)),
+            lengths(chunks(0..filters, filter_block)),
         );
         let (plain, epilogue) = (&Epilogue::default(), &step.epilogue);
         let image = Image {
@@ -208,11 +208,11 @@ impl Winograd {
             )
         };
         let panel_widths =
-            lengths(pieces(0..filters, filter_block).flat_map(|filters| pieces(filters, panel)));
+            lengths(chunks(0..filters, filter_block).flat_map(|filters| chunks(filters, panel)));
         let mut products = ByShape::default();
         for own in (0..parts).map(|part| share(tiles, 1, parts, part)) {
-            for (tiles, channels) in pieces(own.clone(), tile_block).flat_map(|tiles| {
-                pieces(0..channels, CHANNEL_BLOCK).map(move |channels| (tiles.clone(), channels))
+            for (tiles, channels) in chunks(own.clone(), tile_block).flat_map(|tiles| {
+                chunks(0..channels, CHANNEL_BLOCK).map(move |channels| (tiles.clone(), channels))
             }) {
                 for &columns in &panel_widths {
                     let shape = match is_gradient {
