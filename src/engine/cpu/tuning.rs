@@ -158,6 +158,7 @@ pub const STEPS_PER_FETCH: usize = 64;
 // Memory, in bytes.
 
 /// From this size on, memory is asked for in huge pages, whose rounding then hardly counts.
+#[cfg(target_os = "linux")]
 pub const HUGE_PAGES_FROM: usize = 8 << 20;
 /// What a thread touches of its stack.
 pub const THREAD_BYTES: u64 = 64 << 10;

@@ -11,7 +11,7 @@ use super::steps::Surroundings;
 use crate::engine::cpu::float_mode::FloatMode;
 use crate::engine::cpu::kernels::{Context, Moment, ThreadScratch};
 use crate::engine::cpu::threads::Team;
-use crate::engine::cpu::tuning::{HUGE_PAGES_FROM, LINE};
+use crate::engine::cpu::tuning::LINE;
 use crate::ir::{Knob, ParamRef, Part};
 use crate::program::{Storage, View};
 use crate::weights::{Store, Values};
@@ -147,7 +147,7 @@ impl Pages {
             self.0 = MmapMut::map_anon(bytes)
                 .with_context(|| format!("cannot get {} MB of memory", bytes >> 20))?;
             #[cfg(target_os = "linux")]
-            if bytes >= HUGE_PAGES_FROM {
+            if bytes >= crate::engine::cpu::tuning::HUGE_PAGES_FROM {
                 // Only a hint: the kernel may have huge pages turned off.
                 let _ = self.0.advise(memmap2::Advice::HugePage);
             }
