@@ -88,7 +88,7 @@ static void wrong_sizes_and_values(void) {
   INVALID(trainer_open_text("[Model]\n[x]\ntype = fuly_connected\n", NULL, &model), "model.ini:3");
   INVALID(trainer_open("absent.ini", NULL, &model), "cannot read absent.ini");
   OK(trainer_open_text(INI, &(trainer_options){.memory_limit = 1 << 20}, &model));
-  FAILS(trainer_fit(model, &SAMPLES, 1, NULL, NULL), TRAINER_NO_MEMORY, "the smallest that can");
+  FAILS(trainer_fit(model, &SAMPLES, 1, NULL, NULL), TRAINER_NO_MEMORY, "already take");
   trainer_close(model);
   model = opened();
   INVALID(trainer_predict(model, &SAMPLES, values, COUNT * CLASSES), "still random");
