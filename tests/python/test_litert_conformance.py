@@ -7,6 +7,8 @@ import pytest
 from runtimes import SHARED, export, predict, run_litert, run_micro, run_older_lite
 
 CASES = sorted(path.parent for path in SHARED.glob("conformance/cases/*/case.json"))
+if not CASES:
+    pytest.skip(f"there is no {SHARED}/conformance", allow_module_level=True)
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
