@@ -1,7 +1,6 @@
 //! What a model takes, gives and holds.
 
 use super::trainer::Trainer;
-use crate::data::Fitted;
 use crate::formats::tflite;
 
 /// One of a model's lists of tensors.
@@ -45,11 +44,7 @@ impl Trainer {
 
     /// `None` past the end of the list.
     pub fn describe(&self, list: List, index: usize) -> Option<Tensor> {
-        let (model, nothing) = (&self.model, Fitted::default());
-        let fitted = self
-            .state
-            .as_ref()
-            .map_or(&nothing, |it| &it.metadata.fitted);
+        let (model, fitted) = (&self.model, self.fitted());
         let port = match list {
             List::Inputs => model.inputs.get(index)?,
             List::Labels => &model.labels.get(index)?.port,

@@ -1,6 +1,7 @@
 //! A model in an app: opening it, its weights, and what it gives.
 
 use std::path::Path;
+use std::sync::LazyLock;
 
 use anyhow::{Context, bail, ensure};
 
@@ -27,14 +28,14 @@ pub struct Trainer {
     pub(super) model: Model,
     /// `None` until weights are loaded or needed.
     pub(super) state: Option<State>,
-    /// Whether the state's scaling is final. Until then, it is the one that the weights came with.
-    pub(super) is_fitted: bool,
     /// Whether no weight is still random.
     pub(super) is_trained: bool,
     /// For `class_weights = balanced`, which each set replaces by numbers.
     pub(super) is_balanced: bool,
     /// For the last two kinds of batch, each with the labels that came as classes.
     pub(super) steps: Vec<(Vec<usize>, Training)>,
+    /// Samples and optimizer state of this size have room. Asking the system takes longer than a small step.
+    checked_bytes: u64,
     /// For so many samples.
     prediction: Option<(usize, Pass)>,
 }
@@ -95,7 +96,7 @@ impl Trainer {
             file,
             model,
             state: None,
-            is_fitted: false,
+            checked_bytes: 0,
             steps: Vec::new(),
             prediction: None,
         }
@@ -119,8 +120,6 @@ impl Trainer {
         );
         let (model, learner) = (&new.model, new.roomy_learner()?);
         new.is_trained = !saved.as_ref().is_some_and(|it| it.untrained);
-        new.is_fitted =
-            saved.as_ref().is_some_and(|it| !it.awaits_scaling) && purpose != Purpose::FineTune;
         if purpose == Purpose::Resume {
             let mut state =
                 State::of_checkpoint(learner, model, files.base, new.file.options.seed)?;
@@ -130,6 +129,8 @@ impl Trainer {
                 ..new
             });
         }
+        let awaits_scaling =
+            purpose == Purpose::FineTune || saved.as_ref().is_none_or(|it| it.awaits_scaling);
         let (mut state, saved) = (
             State::new(learner, model, Some(files.base))?,
             saved.unwrap_or_default(),
@@ -150,7 +151,7 @@ impl Trainer {
             files.base.path.display(),
             changes.join("\n  ")
         );
-        state.metadata.fitted = saved.fitted;
+        (state.metadata.fitted, state.metadata.awaits_scaling) = (saved.fitted, awaits_scaling);
         for spec in model
             .weights
             .iter()
@@ -192,32 +193,36 @@ impl Trainer {
         if self.state.is_none() {
             let mut state = State::new(self.roomy_learner()?, &self.model, None)?;
             state.initialize(&self.model);
+            state.metadata.awaits_scaling = true;
             self.state = Some(state);
         }
         Ok((&self.model, self.state.as_mut().expect("just made")))
     }
 
+    pub(super) fn fitted(&self) -> &Fitted {
+        static NOTHING: LazyLock<Fitted> = LazyLock::new(Fitted::default);
+        self.state
+            .as_ref()
+            .map_or(&NOTHING, |it| &it.metadata.fitted)
+    }
+
     /// For a program that runs beside so many bytes of samples.
     pub(super) fn engine_options(&self, sample_bytes: u64) -> anyhow::Result<engine::Options> {
-        let nothing = Fitted::default();
-        let fitted = self
-            .state
-            .as_ref()
-            .map_or(&nothing, |it| &it.metadata.fitted);
-        Ok(beside(
-            sample_bytes,
-            &engine_options(&self.model, fitted, self.file.options.for_engine()?)?,
-        ))
+        let options = engine_options(&self.model, self.fitted(), self.file.options.for_engine()?)?;
+        Ok(beside(sample_bytes, &options))
     }
 
     /// The same, beside any state of the optimizer.
     pub(super) fn inference_options(&self, sample_bytes: u64) -> anyhow::Result<engine::Options> {
+        self.engine_options(sample_bytes + self.optimizer_bytes())
+    }
+
+    fn optimizer_bytes(&self) -> u64 {
         let weights = self.state.iter().flat_map(|it| &it.learner.store.weights);
-        let state: u64 = weights
+        weights
             .flat_map(|it| &it.state)
             .map(|it| 4 * it.len() as u64)
-            .sum();
-        self.engine_options(sample_bytes + state)
+            .sum()
     }
 
     /// The samples as the model sees them, and their bytes. Scaling is measured only on a whole `set`.
@@ -228,11 +233,17 @@ impl Trainer {
         is_whole: bool,
     ) -> anyhow::Result<(Set, u64)> {
         labelled.then(|| require_loss(&self.model)).transpose()?;
-        self.require_room(samples.bytes(labelled), "the weights and the samples")?;
-        let (source, is_fitted) = (samples.copied(&self.model, labelled)?, self.is_fitted);
+        let bytes = samples.bytes(labelled);
+        let held = bytes + self.optimizer_bytes();
+        if held > self.checked_bytes {
+            self.require_room(bytes, "the weights and the samples")?;
+            self.checked_bytes = held;
+        }
+        let source = samples.copied(&self.model, labelled)?;
         let (model, State { metadata, .. }) = self.parts()?;
         let whole = is_whole.then_some(&*source as &dyn Source);
-        let new = (!is_fitted)
+        let new = metadata
+            .awaits_scaling
             .then(|| metadata.fitted.continued(model, whole))
             .transpose()?;
         let set = Set::of_source(
@@ -243,10 +254,9 @@ impl Trainer {
         )?;
         // Samples that are refused must leave no scaling behind.
         if let Some(new) = new {
-            metadata.fitted = new;
+            self.settle(new)?;
         }
-        self.is_fitted = true;
-        Ok((set, samples.bytes(labelled)))
+        Ok((set, bytes))
     }
 
     pub(super) fn require_trained(&self) -> anyhow::Result<()> {
@@ -355,9 +365,8 @@ impl Trainer {
         guarded(|| {
             let (path, is_trained) = (path.as_ref(), self.is_trained);
             if is_trained {
-                self.settle_scaling()?;
+                self.settle_without_samples()?;
             }
-            let is_fitted = self.is_fitted;
             let (model, state) = self.parts()?;
             check_destination(path, "the path", &files_of(model))?;
             let optimizer = model.optimizer.clone().unwrap_or_default();
@@ -366,17 +375,26 @@ impl Trainer {
                 .learner
                 .store
                 .allocate_state(optimizer.state_names().len());
-            (state.metadata.untrained, state.metadata.awaits_scaling) = (!is_trained, !is_fitted);
+            state.metadata.untrained = !is_trained;
             state.save(path, &optimizer, true)
         })
     }
 
-    fn settle_scaling(&mut self) -> anyhow::Result<()> {
-        if !self.is_fitted {
-            let (model, State { metadata, .. }) = self.parts()?;
-            (metadata.fitted, self.is_fitted) = (metadata.fitted.continued(model, None)?, true);
-        }
+    /// Makes this the final scaling. It takes memory too, so the room is checked anew.
+    pub(super) fn settle(&mut self, fitted: Fitted) -> anyhow::Result<()> {
+        let metadata = &mut self.parts()?.1.metadata;
+        (metadata.fitted, metadata.awaits_scaling) = (fitted, false);
+        self.checked_bytes = 0;
         Ok(())
+    }
+
+    fn settle_without_samples(&mut self) -> anyhow::Result<()> {
+        let (model, State { metadata, .. }) = self.parts()?;
+        if !metadata.awaits_scaling {
+            return Ok(());
+        }
+        let fitted = metadata.fitted.continued(model, None)?;
+        self.settle(fitted)
     }
 
     /// Writes a `.tflite` that takes the same raw values, once it has been checked against the model on
@@ -390,7 +408,7 @@ impl Trainer {
     ) -> Result<impl Report + use<P>> {
         guarded(|| {
             self.require_trained()?;
-            self.settle_scaling()?;
+            self.settle_without_samples()?;
             let set = samples
                 .map(|it| self.prepare(it, true, false))
                 .transpose()?;

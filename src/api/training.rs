@@ -39,15 +39,20 @@ impl Trainer {
     ) -> Result<()> {
         guarded(|| {
             require_optimizer(&self.model)?;
-            let (was_fitted, (_, state)) = (self.is_fitted, self.parts()?);
-            let (fitted, before) = (state.metadata.fitted.clone(), state.learner.steps);
+            let State {
+                metadata, learner, ..
+            } = self.parts()?.1;
+            let (scaling, before) = (
+                (metadata.fitted.clone(), metadata.awaits_scaling),
+                learner.steps,
+            );
             let outcome = self.run_epochs(samples, epochs, listener);
             let state = self.parts()?.1;
             if state.learner.steps > before {
                 self.is_trained = true;
             } else if outcome.is_err() {
                 // Samples that taught it nothing must not decide the scaling of later ones.
-                (state.metadata.fitted, self.is_fitted) = (fitted, was_fitted);
+                (state.metadata.fitted, state.metadata.awaits_scaling) = scaling;
             }
             outcome
         })
@@ -124,7 +129,7 @@ impl Trainer {
             Basis::Earlier
         };
         let sets = Sets::open_on(basis(metadata.fitted.clone()), model)?;
-        (metadata.fitted, self.is_fitted) = (sets.fitted.clone(), true);
+        self.settle(sets.fitted.clone())?;
         Ok((sets, 0))
     }
 

@@ -29,7 +29,7 @@ pub struct Metadata {
     /// Whether the weights are still as their initializers left them.
     pub untrained: bool,
     pub fitted: Fitted,
-    /// Whether an app saved it before the first samples, which `fitted` is still to be measured on.
+    /// Whether `fitted` is still to be measured on an app's first samples.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub awaits_scaling: bool,
     /// In an adapter, which is handed on, this stands in place of the lists of ids.
