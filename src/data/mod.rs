@@ -29,7 +29,7 @@ mod watch;
 
 pub use fitted::Fitted;
 pub use guess::{Guess, Input, READING_KEYS, Task, VALIDATION_SHARE};
-pub use keys::parse_section;
+pub use keys::{EVERY_SET, parse_section};
 pub use loader::{Epoch, Loader};
 pub use media::is_media;
 pub use open::{Basis, Sets, Split, memory_bytes, repeats_exactly, usual_class_labels};

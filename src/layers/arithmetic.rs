@@ -3,7 +3,6 @@
 use anyhow::{Result, ensure};
 
 use super::keys::PRINT;
-use super::normalization::BATCH;
 use super::shape::REQUIRED_AXIS;
 use super::{Context, LayerType, Order, Tensor, activation, spell};
 use crate::config::{Table, Word, keys};
@@ -164,7 +163,7 @@ fn tan(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
 
 fn reduce(cx: &mut Context, inputs: &[Tensor], kind: Reduction) -> Result<Vec<Tensor>> {
     let x = &inputs[0];
-    let (id, axes) = match cx.keys.get(BATCH.axis) {
+    let (id, axes) = match cx.keys.get(MEAN.axis) {
         Some(axis) => x
             .along(cx.ops, x.order, axis - 1)
             .map(|(id, at)| (id, vec![at]))?,

@@ -155,7 +155,7 @@ fn conv2d_transpose(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> 
         let total = bare.span(axis).saturating_sub(bare.stride[axis]);
         [total / 2, total - total / 2]
     })?;
-    let same = cx.keys.get(PADDING_1D.padding).eq_ignore_ascii_case("same");
+    let same = cx.keys.get(PADDING_2D.padding).eq_ignore_ascii_case("same");
     let [height, width] = [0, 1].map(|axis| {
         let steps = (x.shape[1 + axis] - 1).saturating_mul(window.stride[axis]);
         let last = if same {
@@ -172,7 +172,7 @@ fn conv2d_transpose(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> 
     });
     if height == 0 || width == 0 {
         return Err(cx.error(
-            PADDING_1D.padding,
+            PADDING_2D.padding,
             "this padding trims away the whole output",
         ));
     }

@@ -7,7 +7,7 @@ use super::{Context, LayerType, Order, Tensor};
 use crate::config::keys;
 use crate::ir::{Binary, Id, Unary};
 
-keys! { pub MIXTURE:
+keys! { MIXTURE:
     /// The width of its hidden layer.
     unit: usize = Positive, required;
     /// The number of distributions.

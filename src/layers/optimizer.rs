@@ -40,7 +40,7 @@ keys! { ADAM:
     torch_ref: bool = Bool, default("false");
 }
 
-keys! { pub ADAMW:
+keys! { ADAMW:
     use EPSILON.epsilon.property.default("1e-8");
     /// Each step shrinks every trained weight by this times the rate.
     weight_decay: f32 = NonNegative, default("0");

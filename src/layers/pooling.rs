@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::padding::{PADDING_1D, PADDING_2D, pad, window};
+use super::padding::{PADDING_2D, pad, window};
 use super::{Context, LayerType, Order, Tensor};
 use crate::config::{Word, keys};
 use crate::ir::{Pooling, Reduction, Resize};
@@ -59,7 +59,7 @@ fn pooling2d(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         ));
     }
     if global && window != bare {
-        return Err(cx.error(PADDING_1D.padding, "global pooling takes no padding"));
+        return Err(cx.error(PADDING_2D.padding, "global pooling takes no padding"));
     }
     let image = cx.image(x)?;
     let y = match kind {

@@ -4,7 +4,6 @@ use anyhow::{Result, bail, ensure};
 
 use super::dense::UNIT;
 use super::keys::{DROPOUT, OF_MODEL, WEIGHTS};
-use super::mol_attention::MIXTURE;
 use super::recurrent_cell::{Cell, Family};
 use super::{Context, LayerType, Mode, Order, Tensor, activation, spell};
 use crate::config::{Word, keys};
@@ -227,7 +226,7 @@ fn one_step(cx: &mut Context, inputs: &[Tensor], family: Family) -> Result<(Vec<
                 spell(state.shape),
                 cell.units
             );
-            return Err(cx.error(MIXTURE.unit, message));
+            return Err(cx.error(UNIT.unit, message));
         }
         old.push(cx.planar(state)?);
     }
@@ -295,7 +294,7 @@ fn zoneout_cell(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
 /// This step's rows of a mask that holds a whole batch for each step.
 fn recorded_mask(cx: &mut Context, state: &str, step: usize, steps: usize) -> Result<Id> {
     let batch: usize = cx.model.keys.get(OF_MODEL.batch_size);
-    let shape = [steps * batch, cx.keys.get(MIXTURE.unit)];
+    let shape = [steps * batch, cx.keys.get(UNIT.unit)];
     let mask = cx.declare(WeightSpec::new(
         format!("{state}_zoneout_mask"),
         &shape,

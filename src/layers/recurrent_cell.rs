@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::mol_attention::MIXTURE;
+use super::dense::UNIT;
 use super::recurrent::{GATES, RESET, STATE};
 use super::{Context, activation};
 use crate::ir::Id;
@@ -48,7 +48,7 @@ pub struct Cell {
 impl Cell {
     /// Declares weights whose names start with `stem`.
     pub fn declare(cx: &mut Context, family: Family, stem: &str, features: usize) -> Result<Self> {
-        let units: usize = cx.keys.get(MIXTURE.unit);
+        let units: usize = cx.keys.get(UNIT.unit);
         let columns = family.gates() * units;
         let input_weight = cx.kernel(&format!("{stem}weight_ih"), &[features, columns])?;
         let state_weight = cx.kernel(&format!("{stem}weight_hh"), &[units, columns])?;

@@ -209,10 +209,10 @@ fn range(cx: &mut Context, x: &Tensor, start: usize, count: usize) -> Result<Ten
 
 fn split(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     let size = inputs[0].shape[cx.axis(REQUIRED_AXIS.axis)];
-    let parts = cx.keys.try_get(SHUFFLE.split_number).unwrap_or(size);
+    let parts = cx.keys.get(SPLIT.split_number).unwrap_or(size);
     if !size.is_multiple_of(parts) {
         return Err(cx.error(
-            SHUFFLE.split_number,
+            SPLIT.split_number,
             format!("an axis of size {size} does not split into {parts} equal parts"),
         ));
     }

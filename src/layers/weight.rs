@@ -6,7 +6,6 @@ use anyhow::Result;
 
 use super::Context;
 use super::keys::{COMMON, OF_MODEL, WEIGHTS};
-use super::optimizer::ADAMW;
 use crate::config::{Key, Word};
 use crate::diagnostic::{Diagnostic, Span};
 use crate::ir::Id;
@@ -100,7 +99,7 @@ impl Context<'_> {
         if self.keys.get(WEIGHTS.weight_regularizer) == "l2norm" {
             spec.update.l2 = self.keys.get(WEIGHTS.weight_regularizer_constant);
         }
-        spec.update.decay = self.keys.get(ADAMW.weight_decay);
+        spec.update.decay = self.keys.get(WEIGHTS.weight_decay);
         spec
     }
 

@@ -11,7 +11,7 @@ use super::{LayerSummary, Model, Settings, backbone, passes, survey};
 use crate::config::{Entry, Override, Properties, Remembered, Section, Table, read_sections};
 use crate::diagnostic::{Diagnostic, Diagnostics, Input, Span};
 use crate::formats::Backbones;
-use crate::layers::Optimizer;
+use crate::layers::{COMMON, Optimizer};
 
 const DATA_SECTIONS: [(&str, &str); 3] = [
     ("train_set", "traindata"),
@@ -74,7 +74,7 @@ impl Model {
         let layer_scales = net
             .nodes
             .iter()
-            .filter_map(|node| node.keys().get(MODEL.loss_scale));
+            .filter_map(|node| node.keys().get(COMMON.loss_scale));
         if !settings.keys.is_set(MODEL.loss_scale) {
             settings.loss_scale = layer_scales.reduce(f32::max).unwrap_or(settings.loss_scale);
         }

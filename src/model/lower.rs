@@ -5,7 +5,6 @@ use std::collections::HashMap;
 use anyhow::{Context as _, Result, bail, ensure};
 
 use super::net::{Link, Net, Node};
-use super::settings::MODEL;
 use super::{Model, Port};
 use crate::config::Connection;
 use crate::diagnostic::Diagnostic;
@@ -389,7 +388,7 @@ fn check_inputs(node: &Node, inputs: &[Tensor]) -> Result<(), Diagnostic> {
             kind.describe_inputs(),
             keys.name
         );
-        return Err(keys.error(MODEL.input_layers, message));
+        return Err(keys.error(COMMON.input_layers, message));
     }
     if !inputs.is_empty()
         && !expected.is_empty()

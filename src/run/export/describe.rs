@@ -3,11 +3,11 @@
 use anyhow::{Result, ensure};
 
 use super::options::{Layout, TfliteOptions};
-use crate::data::{self, Fitted};
+use crate::data::{self, EVERY_SET, Fitted};
 use crate::formats::tflite::{self, Content, Interface, Metadata, Port, PortMetadata};
 use crate::ir::Graph;
 use crate::layers::Mode;
-use crate::model::{self, MODEL, Model};
+use crate::model::{self, Model};
 use crate::run::reading::{Meaning, OutputForm, Reading, output_form};
 
 /// The function that is exported: the whole model, or one step of it.
@@ -143,8 +143,12 @@ impl<'a> Subject<'a> {
     }
 
     fn holds_pictures(&self) -> bool {
-        let mut kinds = self.model.data.iter().map(|keys| keys.get(MODEL.r#type));
-        kinds.any(|kind| matches!(kind, Some("dir" | "idx")))
+        let mut kinds = self
+            .model
+            .data
+            .iter()
+            .map(|keys| keys.get(EVERY_SET.r#type));
+        kinds.any(|kind| matches!(kind, "dir" | "idx"))
     }
 }
 

@@ -235,9 +235,9 @@ fn attention_candidates(module: &str, name: &str) -> Vec<Candidate> {
     }
     let mut candidates = Vec::new();
     if index < 3 {
-        for encoded in ["in_proj_", "qkv."] {
+        for joined in ["in_proj_", "qkv."] {
             candidates.push(Candidate {
-                name: format!("{module}.{encoded}{member}"),
+                name: format!("{module}.{joined}{member}"),
                 third: Some(index),
             });
         }
