@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 
 use super::footprint::{Demand, Footprint, tidy_heap};
-use super::interface::{Engine, Executable};
+use super::interface::{Compiler, Executable};
 use super::options::Options;
 use super::strategy::Strategy;
 use crate::graph::{Watch, to_differentiable_ops};
@@ -22,7 +22,7 @@ pub struct Inference {
 
 impl Inference {
     pub fn compile(
-        engine: &dyn Engine,
+        engine: &dyn Compiler,
         graph: &Graph,
         weights: &[WeightSpec],
         options: &Options,
@@ -50,7 +50,7 @@ impl Inference {
 
     /// For `most_rows` samples at a time, or for fewer if the memory needs that.
     pub fn fitting(
-        engine: &dyn Engine,
+        engine: &dyn Compiler,
         lower: Lower,
         most_rows: usize,
         weights: &[WeightSpec],

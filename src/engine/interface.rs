@@ -12,7 +12,8 @@ use crate::graph::{Segments, Watch};
 use crate::ir::{Graph, Knob, Scoring};
 use crate::weights::{Store, WeightSpec};
 
-pub trait Engine: Send {
+/// The part of an engine that needs no device.
+pub trait Compiler: Send {
     fn target(&self) -> Target;
 
     /// `recompute` says what the backward pass computes again.
@@ -24,7 +25,9 @@ pub trait Engine: Send {
         recompute: Option<Segments>,
         watch: &Watch,
     ) -> Result<Box<dyn Executable>>;
+}
 
+pub trait Engine: Compiler {
     /// From now on it uses no more threads than this, for want of memory for theirs.
     fn limit_threads(&mut self, most: usize);
 

@@ -13,6 +13,8 @@ mod training;
 pub use cpu::{Cpu, FloatMode};
 pub use footprint::{Demand, Footprint, MemoryUse, held_bytes, within_memory};
 pub use inference::{Inference, Lower};
-pub use interface::{Attempt, Batch, Engine, Fill, IndexOutOfRange, Readings, StepProfile};
+pub use interface::{
+    Attempt, Batch, Compiler, Engine, Fill, IndexOutOfRange, Readings, StepProfile,
+};
 pub use options::Options;
 pub use training::{Planner, Training};

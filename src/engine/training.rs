@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::footprint::{Demand, Footprint, budget, tidy_heap};
 use super::inference::Lower;
-use super::interface::{Engine, Plan, Split};
+use super::interface::{Compiler, Plan, Split};
 use super::options::Options;
 use super::strategy::Strategy;
 use crate::graph::{Descent, Watch, couples_samples};
@@ -23,7 +23,7 @@ pub struct Training {
 }
 
 pub struct Planner<'a> {
-    engine: &'a dyn Engine,
+    engine: &'a dyn Compiler,
     lower: Lower<'a>,
     batch: usize,
     descent: Descent<'a>,
@@ -35,7 +35,7 @@ pub struct Planner<'a> {
 impl<'a> Planner<'a> {
     /// `lower` gives the forward graph for any part of the batch.
     pub fn new(
-        engine: &'a dyn Engine,
+        engine: &'a dyn Compiler,
         lower: Lower<'a>,
         batch: usize,
         optimizer: &'a Optimizer,

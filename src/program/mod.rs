@@ -1,6 +1,8 @@
 //! Steps over views of buffers, and where each buffer lies. It does not know how a step runs.
 
 mod arena;
+mod emit;
+mod emitter;
 mod in_place;
 mod map;
 mod placement;
@@ -10,9 +12,11 @@ mod steps;
 mod view;
 
 pub use arena::{place, verify_bounds};
-pub use in_place::{apply_updates, overwrite_dead_operands};
+pub use emit::{Kernels, emit};
+pub use emitter::Emitter;
+pub use in_place::overwrite_dead_operands;
 pub use map::{Epilogue, Formula, Map, Operand};
-pub use placement::{homes, places};
-pub use stash::{Medium, exact_nodes, stash};
-pub use steps::{Access, Buffer, Ends, Program, Stash, Step, Storage, Work};
+
+pub use stash::{Medium, stash};
+pub use steps::{Access, Buffer, Ends, Gather, Program, Stash, Step, Storage, Work};
 pub use view::View;

@@ -77,6 +77,10 @@ pub trait Work: Sized {
     fn name(&self) -> &'static str;
     fn of_map(map: Map) -> Self;
     fn of_stash(stash: Stash) -> Self;
+    /// Writes all of an encoded weight as floats.
+    fn of_expansion(encoded: View, out: View) -> Self;
+    /// Lets no weight change unless the value is finite.
+    fn of_check(value: View) -> Self;
     fn as_map(&self) -> Option<&Map>;
     /// Whether it may end the run, before any later step has changed a weight.
     fn is_check(&self) -> bool;
@@ -89,6 +93,18 @@ pub trait Work: Sized {
             view.buffer = target[view.buffer];
         }
     }
+}
+
+/// Contiguous views: `data` is `[batch, outer, limit, inner]`, `indices` is `[batch, count]`, and the
+/// picked rows are `[batch, outer, count, inner]`.
+#[derive(Clone)]
+pub struct Gather {
+    pub data: View,
+    pub indices: View,
+    /// If given, `out` is `data` with these added to the picked rows; else it is those rows.
+    pub updates: Option<View>,
+    pub out: View,
+    pub indices_per_sample: usize,
 }
 
 /// Puts a buffer away until the backward pass needs it, or brings it back.

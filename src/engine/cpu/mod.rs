@@ -17,7 +17,9 @@ mod tuning;
 
 use anyhow::Result;
 
-use super::interface::{Attempt, Batch, Engine, Executable, Fill, Plan, Readings, StepProfile};
+use super::interface::{
+    Attempt, Batch, Compiler, Engine, Executable, Fill, Plan, Readings, StepProfile,
+};
 use super::options::Options;
 use super::target::Target;
 use crate::graph::{Segments, Watch};
@@ -48,7 +50,7 @@ impl Cpu {
     }
 }
 
-impl Engine for Cpu {
+impl Compiler for Cpu {
     fn target(&self) -> Target {
         self.target
     }
@@ -66,7 +68,9 @@ impl Engine for Cpu {
             rewrites::to_program(&graph, weights, options, self.target.large_tensor, watch)?;
         Ok(Box::new(Compiled::new(program, graph, self.isa, options)?))
     }
+}
 
+impl Engine for Cpu {
     fn limit_threads(&mut self, most: usize) {
         self.resources.most_threads = self.resources.most_threads.min(most);
     }

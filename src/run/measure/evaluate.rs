@@ -8,7 +8,7 @@ use super::lowering::{Front, Lowering};
 use super::metrics::{Metric, OutputScores, Scorer, Target, Task};
 use super::pass::Pass;
 use crate::data::{Affine, Fitted, Set};
-use crate::engine::{Demand, Engine, Options, Readings, within_memory};
+use crate::engine::{Compiler, Demand, Options, Readings, within_memory};
 use crate::layers::{Loss, Mode};
 use crate::learner::Learner;
 use crate::model::{Label, Model, Port};
@@ -63,7 +63,7 @@ pub struct Evaluator {
 impl Evaluator {
     /// For a command that runs no other program. It refuses what the memory has no room for.
     pub fn alone(
-        engine: &dyn Engine,
+        engine: &dyn Compiler,
         model: &Model,
         fitted: &Fitted,
         set: &Set,
@@ -84,7 +84,7 @@ impl Evaluator {
     }
 
     pub fn new(
-        engine: &dyn Engine,
+        engine: &dyn Compiler,
         model: &Model,
         fitted: &Fitted,
         set: &Set,

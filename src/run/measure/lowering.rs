@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use super::feed::Feed;
 use super::pass::Pass;
 use crate::data;
-use crate::engine::{Engine, Options, Planner, Training};
+use crate::engine::{Compiler, Options, Planner, Training};
 use crate::graph::FrozenFront;
 use crate::ir::Graph;
 use crate::layers::{Mode, Optimizer};
@@ -21,7 +21,7 @@ use crate::run::events::{Listener, Stage};
 const MOST_CACHE_BYTES: u64 = 8 << 30;
 
 pub struct Lowering<'a> {
-    pub engine: &'a dyn Engine,
+    pub engine: &'a dyn Compiler,
     pub model: &'a Model,
     pub mode: Mode,
     /// The labels that come as classes.
@@ -31,7 +31,7 @@ pub struct Lowering<'a> {
 
 impl<'a> Lowering<'a> {
     pub fn whole(
-        engine: &'a dyn Engine,
+        engine: &'a dyn Compiler,
         model: &'a Model,
         mode: Mode,
         classes: &'a [usize],

@@ -5,7 +5,7 @@ use std::ops::Range;
 use anyhow::Result;
 
 use super::feed::Feed;
-use crate::engine::{Demand, Engine, Inference, Lower, Options, Readings};
+use crate::engine::{Compiler, Demand, Inference, Lower, Options, Readings};
 use crate::learner::Learner;
 use crate::run::events::{Event, Listener, Stage};
 use crate::weights::WeightSpec;
@@ -19,7 +19,7 @@ pub struct Pass {
 impl Pass {
     /// Takes `most_rows` at a time, or fewer if the memory limit needs it.
     pub fn compile(
-        engine: &dyn Engine,
+        engine: &dyn Compiler,
         lower: Lower,
         most_rows: usize,
         samples: usize,

@@ -15,7 +15,7 @@ use super::reading::output_form;
 use super::tflite_file::is_tflite;
 use super::wording::Worded;
 use crate::data::{Fitted, Set};
-use crate::engine::{Engine, Options, within_memory};
+use crate::engine::{Compiler, Options, within_memory};
 use crate::layers::Mode;
 use crate::learner::Learner;
 use crate::model::Model;
@@ -107,7 +107,7 @@ pub fn predict(job: &Job, wishes: &PredictOptions, listener: Listener) -> Result
 
 /// It refuses what the memory has no room for.
 pub fn predicting_pass(
-    engine: &dyn Engine,
+    engine: &dyn Compiler,
     model: &Model,
     samples: usize,
     options: &Options,

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use tracing::warn;
 
 use crate::data::{Fitted, Set};
-use crate::engine::{Engine, Inference, held_bytes};
+use crate::engine::{Compiler, Inference, held_bytes};
 use crate::formats::tflite::{self, Endpoint, Model, Port};
 use crate::ir::{Binary, Graph};
 use crate::model;
@@ -18,7 +18,7 @@ use crate::run::tflite_file::{calls_at_once, has_extension, open_tflite};
 
 /// The file's program, the samples in these `inputs`, and how both are read.
 pub fn compile(
-    engine: &dyn Engine,
+    engine: &dyn Compiler,
     job: &Job,
     inputs: &[PathBuf],
     ids: Option<&Path>,

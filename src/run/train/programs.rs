@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail};
 
 use crate::data::{self, Set, Sets};
-use crate::engine::{Demand, Engine, MemoryUse, Options, Training, within_memory};
+use crate::engine::{Compiler, Demand, MemoryUse, Options, Training, within_memory};
 use crate::graph::{Samples, samples_in};
 use crate::ir::{Id, Node, Op};
 use crate::layers::{Mode, OF_MODEL, Optimizer};
@@ -27,14 +27,14 @@ fn cut_or_whole<T>(model: &Model, plan: impl Fn(bool) -> Result<T>) -> Result<T>
 }
 
 /// The peak memory of `train`, from the model alone.
-pub fn memory_use(engine: &dyn Engine, model: &Model, options: &Options) -> Result<MemoryUse> {
+pub fn memory_use(engine: &dyn Compiler, model: &Model, options: &Options) -> Result<MemoryUse> {
     cut_or_whole(model, |may_cut| {
         peak_memory(engine, model, options, may_cut)
     })
 }
 
 fn peak_memory(
-    engine: &dyn Engine,
+    engine: &dyn Compiler,
     model: &Model,
     options: &Options,
     may_cut: bool,
@@ -79,7 +79,7 @@ pub struct Programs {
 
 impl Programs {
     pub fn compile(
-        engine: &dyn Engine,
+        engine: &dyn Compiler,
         model: &Model,
         sets: &Sets,
         options: &Options,
@@ -109,7 +109,7 @@ impl Programs {
     }
 
     fn plan(
-        engine: &dyn Engine,
+        engine: &dyn Compiler,
         model: &Model,
         sets: &Sets,
         options: &Options,

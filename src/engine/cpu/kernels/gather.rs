@@ -5,8 +5,8 @@ use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 use super::context::Context;
 use super::offsets::share;
-use crate::engine::cpu::rewrites::Gather;
 use crate::engine::interface::IndexOutOfRange;
+use crate::program::Gather;
 
 /// Safety: `context` is that of the run which this step belongs to. The indices need no promise: they
 /// are checked.

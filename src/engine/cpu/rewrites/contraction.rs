@@ -1,7 +1,6 @@
 //! A product of two views as a step.
 
-use super::emitter::Emitter;
-use super::kernel::{Kernel, Product, Program};
+use super::kernel::{Emitter, Kernel, Product, Program};
 use crate::engine::cpu::tuning::LINE;
 use crate::program::{Epilogue, View};
 

@@ -1,8 +1,7 @@
 //! Convolutions as products. Their patches are a view of the input, so they are read in place.
 
 use super::contraction::Factors;
-use super::emitter::Emitter;
-use super::kernel::Kernel;
+use super::kernel::{Emitter, Kernel};
 use crate::engine::cpu::tuning::MOST_DEPTHWISE_TAPS;
 use crate::ir::{Node, Op, Window};
 use crate::program::{Epilogue, Map, View};

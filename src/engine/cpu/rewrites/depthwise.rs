@@ -2,8 +2,7 @@
 //!
 //! The operands are those of a `Product` whose batch axis is the channels.
 
-use super::emitter::Emitter;
-use super::kernel::Kernel;
+use super::kernel::{Emitter, Kernel};
 use crate::ir::{Binary, Reduction};
 use crate::program::{Epilogue, Formula, Map, Operand, View};
 

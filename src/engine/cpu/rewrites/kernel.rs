@@ -1,9 +1,10 @@
 //! What a step of the CPU can be.
 
 use crate::ir::{Pooling, Window};
-use crate::program::{self, Access, Epilogue, Map, Stash, View, Work};
+use crate::program::{self, Access, Epilogue, Gather, Map, Stash, View, Work};
 
 pub type Program = program::Program<Kernel>;
+pub type Emitter<'a> = program::Emitter<'a, Kernel>;
 pub type Step = program::Step<Kernel>;
 
 const READ: Access = Access::new(false, false);
@@ -105,18 +106,6 @@ impl Pool {
     pub fn flops(&self) -> u64 {
         self.pooled().size() as u64 * self.window.size[0] as u64 * self.window.size[1] as u64
     }
-}
-
-/// Contiguous views: `data` is `[batch, outer, limit, inner]`, `indices` is `[batch, count]`, and the
-/// picked rows are `[batch, outer, count, inner]`.
-#[derive(Clone)]
-pub struct Gather {
-    pub data: View,
-    pub indices: View,
-    /// If given, `out` is `data` with these added to the picked rows; else it is those rows.
-    pub updates: Option<View>,
-    pub out: View,
-    pub indices_per_sample: usize,
 }
 
 /// Steps that run once for each of `count` independent pieces.
@@ -260,6 +249,14 @@ impl Work for Kernel {
 
     fn of_stash(stash: Stash) -> Self {
         Kernel::Stash(stash)
+    }
+
+    fn of_expansion(encoded: View, out: View) -> Self {
+        Kernel::Expand { encoded, out }
+    }
+
+    fn of_check(value: View) -> Self {
+        Kernel::Check(value)
     }
 
     fn as_map(&self) -> Option<&Map> {

@@ -4,14 +4,14 @@ mod contraction;
 mod convolution;
 mod depthwise;
 mod emit;
-mod emitter;
+
 mod kernel;
 mod padding;
 mod partial_sums;
 mod piece;
 mod pooled_gradient;
 mod pooling;
-mod products;
+
 mod sweep;
 mod winograd;
 
@@ -21,10 +21,10 @@ use super::tuning::{FUSION, LINE};
 use crate::engine::options::Options;
 use crate::graph::{Segments, Watch, fuse, recompute, to_kernel_ops};
 use crate::ir::Graph;
-use crate::program::{Medium, overwrite_dead_operands, place, stash, verify_bounds};
+use crate::program::{Medium, emit, overwrite_dead_operands, place, stash, verify_bounds};
 use crate::weights::WeightSpec;
 
-pub use kernel::{Gather, Kernel, PatchSums, Pool, Product, Program, Sweep, Winograd};
+pub use kernel::{Kernel, PatchSums, Pool, Product, Program, Sweep, Winograd};
 
 pub const STAGES: &[&str] = &[
     "decompose",
@@ -62,7 +62,7 @@ pub fn to_program(
 ) -> Result<Program> {
     let fusion = fuse(graph, FUSION);
     watch.lines("fuse", || fusion.list(graph));
-    let mut program = emit::emit(graph, &{ fusion }, weights)?;
+    let mut program = emit(graph, &{ fusion }, weights, emit::Choice::new(graph))?;
     let show =
         |stage, program: &mut Program| watch.lines(stage, || program.list_steps(&graph.layers));
     show("emit", &mut program);

@@ -1,8 +1,7 @@
 //! The filter's gradient of a convolution that feeds a max pool. Only one pixel of each window has a
 //! gradient, so only that pixel's patch is added up.
 
-use super::emitter::Emitter;
-use super::kernel::{Kernel, PatchSums};
+use super::kernel::{Emitter, Kernel, PatchSums};
 use super::pooling::{is_simple_maximum, taps};
 use crate::engine::cpu::tuning::{COSTED_LANES, LINE, LOADING_COST, PATCH_COST};
 use crate::ir::{Binary, Graph, Id, Node, Op, Window};

@@ -1,7 +1,6 @@
 //! Pooling as steps. A small maximum that stays on the image is a fused step over shifted views.
 
-use super::emitter::Emitter;
-use super::kernel::{Kernel, Pool};
+use super::kernel::{Emitter, Kernel, Pool};
 use crate::engine::cpu::tuning::MOST_FUSED_TAPS;
 use crate::ir::{Binary, Id, Pooling, Window};
 use crate::program::{Formula, Map, View};

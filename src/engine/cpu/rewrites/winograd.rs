@@ -1,8 +1,7 @@
 //! Convolutions that are worth Winograd's method, as steps.
 
 use super::contraction::as_one_part;
-use super::emitter::Emitter;
-use super::kernel::{Kernel, Winograd};
+use super::kernel::{Emitter, Kernel, Winograd};
 use crate::engine::cpu::tuning::{FEWEST_WINOGRAD_CHANNELS, LEAST_WINOGRAD_WORK};
 use crate::ir::{Graph, Node, Op, Window};
 use crate::program::{Epilogue, View};

@@ -1,25 +1,25 @@
 //! The program so far, and where in it each node's value is.
 
-use std::collections::HashMap;
-
-use super::kernel::{Kernel, Program, Step};
+use super::map::{Epilogue, Map};
+use super::placement::places;
+use super::steps::{Program, Step, Storage, Work};
+use super::view::View;
+use crate::graph::Chain;
 use crate::ir::{Element, Graph, Id, Op};
-use crate::program::{Map, Storage, View, places};
 use crate::weights::WeightSpec;
 
-pub struct Emitter<'a> {
+pub struct Emitter<'a, K> {
     pub graph: &'a Graph,
     pub weights: &'a [WeightSpec],
-    pub program: Program,
+    pub program: Program<K>,
     pub homes: Vec<Option<View>>,
     pub views: Vec<Option<View>>,
-    /// The packed copies of matrices that many products share.
-    pub packs: HashMap<Id, View>,
+
     pub layer: usize,
 }
 
-impl Emitter<'_> {
-    pub fn push(&mut self, kernel: Kernel) {
+impl<K: Work> Emitter<'_, K> {
+    pub fn push(&mut self, kernel: K) {
         self.program.steps.push(Step {
             kernel,
             layer: self.layer,
@@ -102,10 +102,7 @@ impl Emitter<'_> {
             buffer: out.buffer,
             ..view
         };
-        self.push(Kernel::Expand {
-            encoded: View::whole(view.buffer, &shape),
-            out,
-        });
+        self.push(K::of_expansion(View::whole(view.buffer, &shape), out));
         expanded
     }
 
@@ -125,6 +122,19 @@ impl Emitter<'_> {
         copy
     }
 
+    pub fn epilogue(&mut self, chain: &Chain) -> Epilogue {
+        let shape = &self.graph[chain.product].shape;
+        Epilogue {
+            factor: chain.factor.map(|factor| self.view(factor).squeezed()),
+            negate: chain.negate,
+            addend: chain.addend.map(|addend| {
+                self.view_that(addend, View::has_dense_rows)
+                    .broadcast(shape)
+            }),
+            relu: chain.relu,
+        }
+    }
+
     pub fn result_view(&mut self, id: Id) -> View {
         self.layer = self.graph[id].layer;
         self.owned_view(id)
@@ -140,7 +150,7 @@ impl Emitter<'_> {
     pub fn copy(&mut self, from: &View, to: &View) {
         if !from.same_elements(to) {
             let from = self.as_floats(from.clone());
-            self.push(Kernel::Map(Map::copy(&from, to)));
+            self.push(K::of_map(Map::copy(&from, to)));
         }
     }
 }
