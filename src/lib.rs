@@ -23,6 +23,8 @@
 // Each module uses only those declared before it; `tests/cli/folders.rs` holds that.
 mod diagnostic;
 
+mod ranks;
+
 mod config;
 
 mod ir;

@@ -7,11 +7,18 @@ use crate::run::{self, Report};
 
 pub use crate::data::Split;
 pub use crate::diagnostic::stdout_holds_a_file;
+pub use crate::ranks::Ranks;
 pub use crate::run::{Export, Format, InitOptions, Job, PredictOptions, TrainOptions, stages};
 
 /// Looks at the data, and writes the job's model file to fit it.
 pub fn init(job: &Job, options: &InitOptions) -> Result<impl Report + use<>> {
     guarded(|| run::init(job, options))
+}
+
+/// The processes that `mpirun` has started with this one, for `TrainOptions::ranks`. Without a launcher,
+/// the process is alone and no library is loaded.
+pub fn join_ranks() -> Result<Ranks> {
+    guarded(Ranks::join)
 }
 
 /// Trains, and writes the run directory. A run that is stopped saves first.

@@ -13,6 +13,7 @@ use super::augment::Tap;
 use super::permutation::{Permutation, mix};
 use super::ports::{Ports, class_number};
 use super::set::Set;
+use crate::ranks::{Ranks, Share};
 
 /// What may be spent on reading ahead, by default and at any `buffer_size`.
 const USUAL_QUEUE_BYTES: usize = 1 << 20;
@@ -29,6 +30,8 @@ pub struct Epoch {
     pub first_batch: usize,
     /// The threads that training keeps busy.
     pub threads: usize,
+    /// Only this rank's share of each batch is read.
+    pub ranks: Ranks,
 }
 
 impl Set {
@@ -40,6 +43,7 @@ impl Set {
         let batches = Batches {
             rest: epoch.first_batch.saturating_mul(epoch.batch)..self.training_len(epoch.batch),
             batch: epoch.batch,
+            ranks: epoch.ranks,
         };
         // With every core training, a thread that reads from the cache only stalls one of them.
         let spare_core =
@@ -70,7 +74,11 @@ impl Set {
         let rest = 0..self.len();
         Loader::new(
             Reader::new(self.clone(), order, None),
-            Batches { rest, batch },
+            Batches {
+                rest,
+                batch,
+                ranks: Ranks::default(),
+            },
         )
     }
 }
@@ -135,8 +143,9 @@ impl Loader {
                 .fill(first + rows.start..first + rows.end, slots);
         };
         let sizes = self.reader.set.slots();
+        let first = rows.start - Share::new(self.batches.ranks, self.current.len()).first_row;
         for ((slot, ready), [size, _]) in slots.iter_mut().zip(&queue.current).zip(sizes) {
-            slot[..rows.len() * size].copy_from_slice(&ready[rows.start * size..rows.end * size]);
+            slot[..rows.len() * size].copy_from_slice(&ready[first * size..][..rows.len() * size]);
         }
         Ok(())
     }
@@ -151,6 +160,7 @@ impl Loader {
 struct Batches {
     rest: Range<usize>,
     batch: usize,
+    ranks: Ranks,
 }
 
 impl Iterator for Batches {
@@ -277,12 +287,18 @@ impl Queue {
     fn start(reader: Reader, batches: Batches, depth: usize) -> Option<Self> {
         let (deliver, filled) = channel();
         let (spent, empty) = channel();
-        let sizes = reader.set.slots().map(|[size, _]| batches.batch * size);
+        let ranks = batches.ranks;
+        let most_rows = Share::new(ranks, batches.batch).rows;
+        let sizes = reader.set.slots().map(|[size, _]| most_rows * size);
         let current: Buffers = sizes.map(|size| vec![0.0; size]).collect();
         let spare = vec![current.clone(); depth - 1];
         let thread = thread::Builder::new().spawn(move || {
             for (positions, mut buffers) in batches.zip(spare.into_iter().chain(empty)) {
-                let result = reader.fill(positions, &mut buffers);
+                let own = Share::new(ranks, positions.len()).range();
+                let result = reader.fill(
+                    positions.start + own.start..positions.start + own.end,
+                    &mut buffers,
+                );
                 if deliver.send(result.map(|()| buffers)).is_err() {
                     break;
                 }

@@ -10,6 +10,7 @@ use super::options::Options;
 use super::target::Target;
 use crate::graph::{Segments, Watch};
 use crate::ir::{Graph, Knob, Scoring};
+use crate::ranks::Share;
 use crate::weights::{Store, WeightSpec};
 
 /// The part of an engine that needs no device.
@@ -113,7 +114,7 @@ pub type Fill<'a> = &'a (dyn Fn(Range<usize>, &mut [&mut [f32]]) -> Result<()> +
 
 /// What one training step is given.
 pub struct Batch<'a> {
-    pub rows: usize,
+    pub share: Share,
     pub fill: Fill<'a>,
     pub knobs: &'a (dyn Fn(Knob) -> f32 + Sync),
     /// `Op::Random` depends on these two: the run's seed, and its training steps so far.

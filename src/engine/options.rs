@@ -1,6 +1,8 @@
-//! The user's wishes about memory and threads.
+//! The user's wishes about memory, threads and ranks.
 
 use std::path::PathBuf;
+
+use crate::ranks::Ranks;
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -17,6 +19,8 @@ pub struct Options {
     /// Activations and gradients wait as FP16, and the loss is scaled to suit.
     pub half_activations: bool,
     pub threads: usize,
+    /// Those that share each batch of training.
+    pub ranks: Ranks,
 }
 
 impl Default for Options {
@@ -29,6 +33,7 @@ impl Default for Options {
             swap_folder: None,
             half_activations: false,
             threads: 1,
+            ranks: Ranks::default(),
         }
     }
 }

@@ -11,12 +11,14 @@ use super::options::Options;
 use super::strategy::Strategy;
 use crate::graph::{Descent, Watch, couples_samples};
 use crate::layers::Optimizer;
+use crate::ranks::Share;
 use crate::weights::WeightSpec;
 
 pub struct Training {
     pub plan: Plan,
     pub strategy: Strategy,
     pub batch: usize,
+    pub share: Share,
     pub scales_loss: bool,
     pub integer_inputs: Vec<usize>,
     pub demand: Demand,
@@ -26,6 +28,7 @@ pub struct Planner<'a> {
     engine: &'a dyn Compiler,
     lower: Lower<'a>,
     batch: usize,
+    share: Share,
     descent: Descent<'a>,
     options: &'a Options,
     /// The most memory that compiling has taken so far. A plan that is dropped has had its peak too.
@@ -47,11 +50,13 @@ impl<'a> Planner<'a> {
             weights,
             loss_scaling: options.half_activations,
             thin_rows: engine.target().thin_rows,
+            over_ranks: !options.ranks.is_alone(),
         };
         Self {
             engine,
             lower,
             batch,
+            share: Share::new(options.ranks, batch),
             descent,
             options,
             peak: Cell::new(0),
@@ -68,7 +73,7 @@ impl<'a> Planner<'a> {
             },
             unwatched,
         ) = (strategy, &Watch::default());
-        let (batch, descent, options) = (self.batch, &self.descent, self.options);
+        let (batch, descent, options) = (self.share.rows, &self.descent, self.options);
         let compile = |graph, watch| {
             self.engine
                 .compile(graph, descent.weights, options, recompute, watch)
@@ -117,7 +122,8 @@ impl<'a> Planner<'a> {
         Ok(Training {
             plan,
             strategy,
-            batch,
+            batch: self.batch,
+            share: self.share,
             scales_loss: descent.loss_scaling,
             integer_inputs,
             demand: footprint.demand(options),
@@ -128,16 +134,16 @@ impl<'a> Planner<'a> {
     pub fn choose(&self) -> Result<Training> {
         let chosen = self.first_that_fits(budget(self.options))?;
         tidy_heap(self.options);
-        tracing::debug!("of {} samples: {:?}", self.batch, chosen.strategy);
+        tracing::debug!("of {} samples: {:?}", self.share.rows, chosen.strategy);
         Ok(chosen)
     }
 
     /// Side by side, as it is, split, recomputed, then both.
     fn first_that_fits(&self, budget: u64) -> Result<Training> {
-        let (target, forward) = (self.engine.target(), (self.lower)(self.batch)?);
-        let separable = !couples_samples(&forward) && self.batch > 1;
+        let (target, forward) = (self.engine.target(), (self.lower)(self.share.rows)?);
+        let separable = !couples_samples(&forward) && self.share.rows > 1;
         // Tracks would write over each other in a swap file.
-        let fastest = Strategy::side_by_side(&forward, self.batch, &target.tracks)
+        let fastest = Strategy::side_by_side(&forward, self.share.rows, &target.tracks)
             .filter(|_| separable && self.options.swap_folder.is_none());
         drop(forward);
         let plan = |strategy| self.plan(strategy, &Watch::default());
@@ -155,10 +161,10 @@ impl<'a> Planner<'a> {
                 target.comfortable_bytes_per_step * training.plan.programs()[0].cost().steps;
             training.demand.planned.activations > target.comfortable_bytes.max(of_steps)
         };
-        let splits = Strategy::splits(self.batch).take(if separable { usize::MAX } else { 1 });
+        let splits = Strategy::splits(self.share.rows).take(if separable { usize::MAX } else { 1 });
         let both = Strategy::recomputations(1).filter(|_| separable);
         let mut strategies = splits
-            .chain(Strategy::recomputations(self.batch))
+            .chain(Strategy::recomputations(self.share.rows))
             .chain(both)
             .peekable();
         let mut smallest: Option<(Strategy, u64)> = None;

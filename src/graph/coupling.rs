@@ -23,6 +23,7 @@ pub fn samples_in(graph: &Graph) -> Vec<Samples> {
         found.push(match (&node.op, inherited.unwrap_or(Samples::Absent)) {
             (Op::Input(_), _) => Samples::Leading,
             (Op::Norm { axes, .. }, _) if axes.contains(&0) => Samples::Coupled,
+            (Op::SumOverRanks, _) => Samples::Coupled,
             (_, Samples::Absent) => Samples::Absent,
             (_, Samples::Leading) if keeps_samples_leading(graph, node, &found, rows) => {
                 Samples::Leading

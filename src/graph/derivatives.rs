@@ -32,6 +32,7 @@ pub fn pull_back(b: &mut Builder, y: Id, node: &Node, operand: usize, g: Id) -> 
         (Op::Reshape, _) => b.reshape(g, &shape)?,
         (Op::Transpose(axes), _) => b.transpose(g, &inverse(axes))?,
         (Op::Broadcast, _) => g,
+        (Op::SumOverRanks, _) => b.sum_over_ranks(g)?,
         (Op::Pad { amounts, .. }, _) => (0..shape.len())
             .try_fold(g, |g, axis| b.slice(g, axis, amounts[axis][0], shape[axis]))?,
         (&Op::Gather { axis, batch_axes }, _) => {

@@ -10,6 +10,9 @@ use crate::ir::{Binary, Builder, Graph, Id, Knob, Op, ParamRef, Part, Scoring, U
 use crate::layers::Optimizer;
 use crate::weights::WeightSpec;
 
+/// Gradients go to the other ranks in bundles of up to so many floats, since each exchange has to wait.
+const BUNDLE: usize = 4 << 20;
+
 /// Turns forward graphs, which have a loss and an objective, into graphs that train.
 pub struct Descent<'a> {
     pub optimizer: &'a Optimizer,
@@ -18,12 +21,14 @@ pub struct Descent<'a> {
     pub loss_scaling: bool,
     /// Products with fewer rows are too thin to be efficient one at a time.
     pub thin_rows: usize,
+    /// Other ranks hold the rest of the batch.
+    pub over_ranks: bool,
 }
 
 impl Descent<'_> {
     /// For a batch that is not split.
     pub fn whole(&self, forward: Graph, watch: &Watch) -> Result<Graph> {
-        let mut updater = self.backward(forward, watch, Updater::accept)?;
+        let mut updater = self.backward(forward, self.over_ranks, watch, Updater::offer)?;
         updater.apply_waiting()?;
         Ok(watch.graph("gradients", updater.finish()))
     }
@@ -31,15 +36,16 @@ impl Descent<'_> {
     /// One part of a split batch, with its share of the loss. It stores its gradients in its track's
     /// sums, or `adds` them to what is there.
     pub fn part(&self, forward: Graph, adds: bool, watch: &Watch) -> Result<Graph> {
-        let updater = self.backward(forward, watch, |updater, weight, _, mut gradient| {
-            // The engine gives a part the sums of its own track alone.
-            let (sum, so_far) = updater.stored(weight, Part::GradientSum(0))?;
-            if adds {
-                gradient = updater.b.add(so_far, gradient)?;
-            }
-            updater.updates.push((sum, gradient));
-            Ok(())
-        })?;
+        let updater =
+            self.backward(forward, false, watch, |updater, weight, _, mut gradient| {
+                // The engine gives a part the sums of its own track alone.
+                let (sum, so_far) = updater.stored(weight, Part::GradientSum(0))?;
+                if adds {
+                    gradient = updater.b.add(so_far, gradient)?;
+                }
+                updater.updates.push((sum, gradient));
+                Ok(())
+            })?;
         Ok(watch.graph("gradients", updater.finish()))
     }
 
@@ -54,16 +60,18 @@ impl Descent<'_> {
                 let (_, sum) = updater.stored(weight, Part::GradientSum(track))?;
                 gradient = updater.b.add(gradient, sum)?;
             }
-            updater.accept(weight, values, gradient)?;
+            updater.offer(weight, values, gradient)?;
         }
         updater.apply_waiting()?;
         Ok(updater.finish())
     }
 
-    /// `deliver` gets each trainable weight's index, node and gradient.
+    /// `deliver` gets each trainable weight's index, node and gradient. With `sums_loss`, the loss is that
+    /// of all ranks, so that they all stop at one which is not finite.
     fn backward<'a>(
         &'a self,
         mut forward: Graph,
+        sums_loss: bool,
         watch: &Watch,
         deliver: impl Fn(&mut Updater<'a>, usize, Id, Id) -> Result<()>,
     ) -> Result<Updater<'a>> {
@@ -78,6 +86,10 @@ impl Descent<'_> {
         ) = (forward.scoring.clone(), forward.updates.clone());
         let mut updater = Updater::new(self, Builder::continuing(forward));
         (updater.scoring.loss, updater.updates) = (loss, updates);
+        if let Some(loss) = loss.filter(|_| sums_loss) {
+            updater.b.resume_layer(updater.b.graph()[loss].layer);
+            updater.scoring.loss = Some(updater.b.sum_over_ranks(loss)?);
+        }
         let seed = match self.loss_scaling {
             true => updater.b.knob(Knob::LossScale),
             false => updater.b.scalar(1.0),
@@ -104,6 +116,8 @@ struct Updater<'a> {
     updates: Vec<(ParamRef, Id)>,
     /// The index, node and gradient of each weight that must wait for all the gradients.
     waiting: Vec<(usize, Id, Id)>,
+    /// The same, of those whose gradients are of this rank alone.
+    unshared: Vec<(usize, Id, Id)>,
     /// The sum of the squares of the gradients that are clipped.
     squares: Id,
 }
@@ -117,6 +131,7 @@ impl<'a> Updater<'a> {
             scoring: Scoring::default(),
             updates: Vec::new(),
             waiting: Vec::new(),
+            unshared: Vec::new(),
         }
     }
 
@@ -126,6 +141,45 @@ impl<'a> Updater<'a> {
             &self.descent.weights[weight].shape,
         );
         Ok((param, self.b.apply(Op::Param(param), &[], shape)?))
+    }
+
+    fn offer(&mut self, index: usize, weight: Id, gradient: Id) -> Result<()> {
+        if !self.descent.over_ranks {
+            return self.accept(index, weight, gradient);
+        }
+        self.unshared.push((index, weight, gradient));
+        Ok(())
+    }
+
+    /// Ranks may have different plans, so the bundles depend on nothing but the weights.
+    fn share_gradients(&mut self) -> Result<()> {
+        let (mut unshared, specs) = (std::mem::take(&mut self.unshared), self.descent.weights);
+        unshared.sort();
+        let mut rest = &unshared[..];
+        while !rest.is_empty() {
+            let mut floats = 0;
+            let fitting = rest.iter().take_while(|(index, ..)| {
+                floats += specs[*index].size();
+                floats <= BUNDLE
+            });
+            let (bundle, later) = rest.split_at(fitting.count().max(1));
+            self.b.resume_layer(self.b.graph()[bundle[0].1].layer);
+            let flat = bundle
+                .iter()
+                .map(|&(index, _, gradient)| self.b.reshape(gradient, &[specs[index].size()]));
+            let flat = flat.collect::<Result<Vec<_>>>()?;
+            let own = self.b.concat(&flat, 0)?;
+            let (sums, mut start) = (self.b.sum_over_ranks(own)?, 0);
+            for &(index, weight, _) in bundle {
+                self.b.resume_layer(self.b.graph()[weight].layer);
+                let sum = self.b.slice(sums, 0, start, specs[index].size())?;
+                let gradient = self.b.reshape(sum, &specs[index].shape)?;
+                self.accept(index, weight, gradient)?;
+                start += specs[index].size();
+            }
+            rest = later;
+        }
+        Ok(())
     }
 
     fn accept(&mut self, index: usize, weight: Id, gradient: Id) -> Result<()> {
@@ -153,6 +207,7 @@ impl<'a> Updater<'a> {
     }
 
     fn apply_waiting(&mut self) -> Result<()> {
+        self.share_gradients()?;
         let b = &mut self.b;
         let (one, loss_scale) = (b.scalar(1.0), b.knob(Knob::LossScale));
         let unscale = match self.descent.loss_scaling {

@@ -98,7 +98,7 @@ fn kept(graph: &Graph, loss: Id, segments: Segments) -> Vec<bool> {
 
     let segment = |index: usize| cuts.partition_point(|&cut| cut < index);
     let keep = |(index, node): (usize, &Node)| {
-        let is_summary = matches!(node.op, Op::Reduce { .. });
+        let is_summary = matches!(node.op, Op::Reduce { .. } | Op::SumOverRanks);
         node.op.is_source()
             || is_summary
             || segments.keep_products && is_product(&node.op)

@@ -145,7 +145,8 @@ impl Builder {
             return Ok(node);
         };
         let stored: usize = operands.iter().map(|(values, _)| values.len()).sum();
-        if operands.is_empty() || node.size() > stored.max(SMALL_CONSTANT) {
+        let varies = operands.is_empty() || node.op == Op::SumOverRanks;
+        if varies || node.size() > stored.max(SMALL_CONSTANT) {
             return Ok(node);
         }
         let values = match node.op {
@@ -431,6 +432,10 @@ impl Builder {
         let axes: Vec<_> = (0..self.shape(x).len()).collect();
         let sum = self.reduce(Reduction::Sum, x, &axes)?;
         self.reshape(sum, &[])
+    }
+
+    pub fn sum_over_ranks(&mut self, x: Id) -> Result<Id> {
+        self.apply(Op::SumOverRanks, &[x], &[])
     }
 
     pub fn softmax(&mut self, x: Id) -> Result<Id> {

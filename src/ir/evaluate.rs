@@ -73,7 +73,7 @@ fn apply(node: &Node, operands: &[&Tensor]) -> Result<Tensor> {
         }
         (Op::Reshape, [x]) => result = x.to_shape(shape)?.into_owned(),
         (Op::Transpose(axes), [x]) => result.assign(&x.view().permuted_axes(&axes[..])),
-        (Op::Broadcast, [x]) => result.assign(x),
+        (Op::Broadcast | Op::SumOverRanks, [x]) => result.assign(x),
         (&Op::Slice { axis, start, step }, [x]) => {
             let end = start + (node.shape[axis] - 1) * step + 1;
             result

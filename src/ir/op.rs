@@ -56,6 +56,8 @@ pub enum Op {
     },
     /// Over the last axis.
     Softmax,
+    /// Adds the same node's values on the other ranks, which hold the rest of the batch.
+    SumOverRanks,
 
     /// `[.., M, K] × [.., K, N]` with equal leading axes, or `[.., K] × [K, N]`.
     MatMul,

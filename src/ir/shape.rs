@@ -54,7 +54,7 @@ pub fn infer(op: &Op, operands: &[&[usize]], given: &[usize]) -> Result<Vec<usiz
             );
             given.to_vec()
         }
-        (Op::Unary(_), [x]) => x.to_vec(),
+        (Op::Unary(_) | Op::SumOverRanks, [x]) => x.to_vec(),
         (Op::Binary(_), [_, _]) | (Op::Select, [_, _, _]) => broadcast(operands)?,
         (Op::Reshape, [x]) => {
             ensure!(

@@ -40,9 +40,16 @@ fn centroid_knn(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         let label = cx.planar(&label)?;
         let members = cx.ops.transpose_matrix(label)?;
         let before = cx.ops.reshape(counts, &[classes, 1])?;
-        let added = cx.ops.reduce(Reduction::Sum, members, &[1])?;
+        let mut added = cx.ops.reduce(Reduction::Sum, members, &[1])?;
+        let mut new_sums = cx.ops.matmul(members, x)?;
+        if cx.is_part_of_batch() {
+            (added, new_sums) = (
+                cx.ops.sum_over_ranks(added)?,
+                cx.ops.sum_over_ranks(new_sums)?,
+            );
+        }
         let after = cx.ops.add(before, added)?;
-        let (old_sums, new_sums) = (cx.ops.mul(means, before)?, cx.ops.matmul(members, x)?);
+        let old_sums = cx.ops.mul(means, before)?;
         let sums = cx.ops.add(old_sums, new_sums)?;
         let divisor = cx.with_scalar(Binary::Max, after, f32::MIN_POSITIVE)?;
         cx.effects

@@ -103,6 +103,12 @@ impl Context<'_> {
         }
     }
 
+    /// Whether these rows are only some of their batch. For a layer that couples samples, the others are
+    /// then on other ranks, since one process never splits such a batch.
+    pub fn is_part_of_batch(&self) -> bool {
+        self.rows / self.rows_per_sample < self.batch()
+    }
+
     /// An error at the line of `key`. Any other error of a formula is shown at the section's header.
     pub fn error(&self, key: &Property, message: impl Into<String>) -> Error {
         self.keys.error(key, message).into()

@@ -153,7 +153,8 @@ fn batch_normalization(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor
     let one = cx.ops.scalar(1.0);
     let kept_share = kept_share(cx, mean.0, &size, momentum)?;
     let taken_share = cx.ops.sub(one, kept_share)?;
-    for ((index, stored), kind) in [(mean, Reduction::Mean), (variance, Reduction::Variance)] {
+    let moments = batch_moments(cx, x, &axes)?;
+    for ((index, stored), current) in [mean, variance].into_iter().zip(moments) {
         // A shared layer moves the statistics once per use.
         let statistic = ParamRef::values_of(index);
         let moving = cx
@@ -162,7 +163,7 @@ fn batch_normalization(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor
             .get(&statistic)
             .copied()
             .unwrap_or(stored);
-        let current = cx.ops.reduce(kind, x, &axes)?;
+
         let current = cx.ops.reshape(current, &size)?;
         let (kept, taken) = (
             cx.ops.mul(moving, kept_share)?,
@@ -172,10 +173,38 @@ fn batch_normalization(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor
             .updates
             .insert(statistic, cx.ops.add(kept, taken)?);
     }
-    let y = cx
-        .ops
-        .norm(x, gamma, beta, &axes, cx.keys.get(GAMMA.epsilon))?;
+    if !cx.is_part_of_batch() {
+        let y = cx
+            .ops
+            .norm(x, gamma, beta, &axes, cx.keys.get(GAMMA.epsilon))?;
+        return cx.output(y, order);
+    }
+    let (centred, inverse) = (
+        cx.ops.sub(x, moments[0])?,
+        inverse_deviation(cx, moments[1])?,
+    );
+    let scale = cx.ops.mul(inverse, gamma)?;
+    let scaled = cx.ops.mul(centred, scale)?;
+    let y = cx.ops.add(scaled, beta)?;
     cx.output(y, order)
+}
+
+/// The mean and the variance of the whole batch. Over ranks, the variance is that within each rank's rows
+/// and that between their means, which unlike a sum of squares cannot cancel.
+fn batch_moments(cx: &mut Context, x: Id, axes: &[usize]) -> Result<[Id; 2]> {
+    let own_mean = cx.ops.reduce(Reduction::Mean, x, axes)?;
+    let within = cx.ops.reduce(Reduction::Variance, x, axes)?;
+    if !cx.is_part_of_batch() {
+        return Ok([own_mean, within]);
+    }
+    let share = cx.rows as f32 / cx.batch() as f32;
+    let weighted = cx.ops.scale(own_mean, share)?;
+    let mean = cx.ops.sum_over_ranks(weighted)?;
+    let distance = cx.ops.sub(own_mean, mean)?;
+    let between = cx.ops.mul(distance, distance)?;
+    let spread = cx.ops.add(within, between)?;
+    let weighted = cx.ops.scale(spread, share)?;
+    Ok([mean, cx.ops.sum_over_ranks(weighted)?])
 }
 
 fn layer_normalization(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {

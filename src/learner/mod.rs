@@ -73,7 +73,7 @@ impl Learner {
                 _ => optimizer.knob(knob, steps),
             };
             let batch = Batch {
-                rows: training.batch,
+                share: training.share,
                 fill,
                 knobs,
                 seed: self.seed,

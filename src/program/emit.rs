@@ -64,6 +64,7 @@ pub fn emit<K: Work>(
                 match graph[id].op {
                     Op::Concat { axis } => emitter.concat(id, axis),
                     Op::Pad { ref amounts, value } => emitter.pad(id, amounts, value.0),
+                    Op::SumOverRanks => emitter.exchange(id),
                     _ => own.single(&mut emitter, id)?,
                 }
             }
@@ -187,6 +188,14 @@ impl<K: Work> Emitter<'_, K> {
         for (part, place) in parts.iter().zip(places(graph, node, &whole)) {
             self.copy(part, &place);
         }
+    }
+
+    fn exchange(&mut self, id: Id) {
+        let own = self.view(self.graph[id].inputs[0]);
+        let sums = self.program.allocate(&own.shape);
+        self.copy(&own, &sums);
+        self.views[id.0] = Some(sums.clone());
+        self.push(K::of_exchange(sums));
     }
 
     fn pad(&mut self, id: Id, amounts: &[[usize; 2]], value: f32) {

@@ -81,6 +81,8 @@ pub trait Work: Sized {
     fn of_expansion(encoded: View, out: View) -> Self;
     /// Lets no weight change unless the value is finite.
     fn of_check(value: View) -> Self;
+    /// Adds those of the other ranks to these contiguous values.
+    fn of_exchange(values: View) -> Self;
     fn as_map(&self) -> Option<&Map>;
     /// Whether it may end the run, before any later step has changed a weight.
     fn is_check(&self) -> bool;

@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 
 use crate::repository;
 
-const ORDER: [&str; 15] = [
+const ORDER: [&str; 16] = [
     "diagnostic",
+    "ranks",
     "config",
     "ir",
     "weights",

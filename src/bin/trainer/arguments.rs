@@ -60,7 +60,9 @@ Examples:
   trainer train                                  Train ./model.ini into runs/model/
   trainer train --resume --set Model.epochs=50   Go on from the last checkpoint, for longer
   trainer train net.ini --weights base.safetensors --memory-limit 200MB
-  trainer train net.ini --max-steps 20 --profile")]
+  trainer train net.ini --max-steps 20 --profile
+  trainer train --engine gpu
+  mpirun -n 4 trainer train                      Share each batch among four processes")]
 pub struct Train {
     /// The model file
     #[arg(default_value = "model.ini")]

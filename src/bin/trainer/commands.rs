@@ -4,7 +4,9 @@ use std::ops::ControlFlow;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use trainer::commands::{self, Export, Format, InitOptions, Job, PredictOptions, TrainOptions};
+use trainer::commands::{
+    self, Export, Format, InitOptions, Job, PredictOptions, Ranks, TrainOptions,
+};
 use trainer::{Event, Options, Report, TfliteOptions};
 
 use crate::arguments::{self, WeightArgs};
@@ -55,11 +57,12 @@ impl Commands {
         )?)
     }
 
-    pub fn train(&self, args: arguments::Train) -> Result<()> {
+    pub fn train(&self, args: arguments::Train, ranks: Ranks) -> Result<()> {
         signals::listen()?;
         let mut options = TrainOptions::default();
         (options.resume, options.max_steps, options.profile) =
             (args.resume, args.max_steps, args.profile);
+        options.ranks = ranks;
         let (mut progress, mut printed) = (Progress::new(self.quiet), Ok(()));
         commands::train(
             &self.job(args.model, args.weights),

@@ -9,10 +9,12 @@ mod signals;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::Result;
 use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser, Subcommand};
 use tracing::Level;
+use trainer::commands::{Ranks, join_ranks};
 use trainer::{ErrorKind, Options, Override, parse_size};
 
 use crate::commands::Commands;
@@ -30,6 +32,8 @@ Exit status: 0 done, 1 bad input or a failed run, 2 wrong usage, 128 + N stopped
 
 const SHARED_OPTIONS: &str = "Options of every command";
 const MOST_THREADS: u64 = 1024;
+/// Most errors come to every rank. The others wait so long for the first to report its own and end the job.
+const PATIENCE_OF_OTHER_RANKS: Duration = Duration::from_secs(5);
 
 #[derive(Parser)]
 #[command(name = "trainer", version, about, after_help = EXAMPLES)]
@@ -122,7 +126,17 @@ fn parse_arguments() -> Cli {
     cli
 }
 
-fn run(Cli { command, globals }: Cli) -> Result<()> {
+fn run(
+    Cli {
+        command,
+        mut globals,
+    }: Cli,
+    ranks: &mut Ranks,
+) -> Result<()> {
+    if matches!(command, Command::Train(_)) {
+        *ranks = join_ranks()?;
+    }
+    globals.quiet |= ranks.index() > 0;
     output::start_logging(globals.log_level());
     let mut options = Options::default();
     (options.overrides, options.threads, options.seed) =
@@ -131,12 +145,12 @@ fn run(Cli { command, globals }: Cli) -> Result<()> {
     options.whole_process = Some(allocator::return_free_memory);
     let commands = Commands {
         options,
-        json: globals.json,
+        json: globals.json && ranks.index() == 0,
         quiet: globals.quiet,
     };
     match command {
         Command::Init(args) => commands.init(args),
-        Command::Train(args) => commands.train(args),
+        Command::Train(args) => commands.train(args, *ranks),
         Command::Eval(args) => commands.eval(args),
         Command::Predict(args) => commands.predict(args),
         Command::Inspect(args) => commands.inspect(args),
@@ -151,7 +165,8 @@ fn run(Cli { command, globals }: Cli) -> Result<()> {
 }
 
 fn main() -> ExitCode {
-    match run(parse_arguments()) {
+    let mut ranks = Ranks::default();
+    let status = match run(parse_arguments(), &mut ranks) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if output::is_closed_pipe(&error) => ExitCode::SUCCESS,
         Err(error)
@@ -160,9 +175,17 @@ fn main() -> ExitCode {
             signals::exit_status().map_or(ExitCode::FAILURE, ExitCode::from)
         }
         Err(error) => {
+            let mut place = String::new();
+            if ranks.index() > 0 {
+                std::thread::sleep(PATIENCE_OF_OTHER_RANKS);
+                place = format!("on rank {}: ", ranks.index());
+            }
             // With stderr closed too, the exit status is all that can be said.
-            let _ = writeln!(io::stderr(), "error: {error}");
-            ExitCode::FAILURE
+            let _ = io::stderr().write_all(format!("error: {place}{error}\n").as_bytes());
+            ranks.abort();
+            return ExitCode::FAILURE;
         }
-    }
+    };
+    ranks.leave();
+    status
 }

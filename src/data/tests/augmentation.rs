@@ -17,6 +17,7 @@ fn variants(keys: &str, layers: &str, file: impl AsRef<[u8]>) -> Result<Vec<Samp
         number,
         first_batch: 0,
         threads: usize::MAX,
+        ranks: Default::default(),
     };
     let epochs = (0..60).map(|number| drain(&set, set.epoch(epoch(number))));
     Ok(epochs.flatten().collect())

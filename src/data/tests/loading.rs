@@ -45,6 +45,7 @@ fn an_epoch_depends_on_its_seed_and_number_and_resumes_anywhere() {
         number: 0,
         first_batch: 0,
         threads: usize::MAX,
+        ranks: Default::default(),
     };
     let order = |epoch| numbers(&drain(&set, set.epoch(epoch)));
     let whole = order(first);
@@ -101,6 +102,7 @@ fn augmentation_changes_each_epoch_and_spares_validation() {
         number: 0,
         first_batch: 0,
         threads: 1,
+        ranks: Default::default(),
     };
     let inputs = |epoch| port(&drain(&train, train.epoch(epoch)), 0);
     assert!(

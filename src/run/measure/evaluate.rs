@@ -12,6 +12,7 @@ use crate::engine::{Compiler, Demand, Options, Readings, within_memory};
 use crate::layers::{Loss, Mode};
 use crate::learner::Learner;
 use crate::model::{Label, Model, Port};
+use crate::ranks::Ranks;
 use crate::run::events::{Listener, Stage};
 
 #[derive(Clone, Debug)]
@@ -125,11 +126,23 @@ impl Evaluator {
         learner: &mut Learner,
         listener: Listener,
     ) -> Result<Evaluation> {
+        self.run_with(Ranks::default(), model, learner, listener)
+    }
+
+    /// Each rank measures some of the set, and all get the same result.
+    pub fn run_with(
+        &self,
+        ranks: Ranks,
+        model: &Model,
+        learner: &mut Learner,
+        listener: Listener,
+    ) -> Result<Evaluation> {
         let mut scorers: Vec<_> = self.targets.iter().map(Scorer::new).collect();
         let mut loss_sum = 0.0;
         self.pass.run(
             learner,
             &self.feed,
+            ranks,
             Stage::Evaluating,
             listener,
             |samples, Readings { scoring, outputs }| {
@@ -144,6 +157,10 @@ impl Evaluator {
                 Ok(())
             },
         )?;
+        ranks.sum(std::slice::from_mut(&mut loss_sum))?;
+        scorers
+            .iter_mut()
+            .try_for_each(|scorer| scorer.add_others(ranks))?;
         let samples = self.feed.set.len();
         Ok(Evaluation {
             loss: loss_sum / samples as f64,

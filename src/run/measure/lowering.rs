@@ -15,6 +15,7 @@ use crate::ir::Graph;
 use crate::layers::{Mode, Optimizer};
 use crate::learner::Learner;
 use crate::model::Model;
+use crate::ranks::Ranks;
 use crate::run::events::{Listener, Stage};
 
 /// Past this, recomputing the frozen layers is kinder than filling the disk.
@@ -127,8 +128,13 @@ impl Front {
         };
         let mut file = BufWriter::new(tempfile::tempfile_in(folder).with_context(failure)?);
         let stage = Stage::CachingFrozenLayers;
-        self.0
-            .run(learner, feed, stage, listener, |samples, readings| {
+        self.0.run(
+            learner,
+            feed,
+            Ranks::default(),
+            stage,
+            listener,
+            |samples, readings| {
                 for row in 0..samples.len() {
                     for output in &readings.outputs {
                         let size = output.len() / samples.len();
@@ -137,7 +143,8 @@ impl Front {
                     }
                 }
                 Ok(())
-            })?;
+            },
+        )?;
         feed.cache = Some(Mutex::new(file.into_inner().with_context(failure)?));
         Ok(())
     }

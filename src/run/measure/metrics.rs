@@ -2,7 +2,10 @@
 
 use std::fmt;
 
+use anyhow::Result;
 use serde::Serialize;
+
+use crate::ranks::Ranks;
 
 /// Past this, a confusion matrix is too large to read and is left out.
 const MOST_CONFUSION_CLASSES: usize = 100;
@@ -225,6 +228,36 @@ impl<'a> Scorer<'a> {
             sums.squared += error * error;
         }
         self.rows += 1;
+    }
+
+    /// Adds what the other ranks have counted.
+    pub fn add_others(&mut self, ranks: Ranks) -> Result<()> {
+        let of_classes = self
+            .classes
+            .iter_mut()
+            .flat_map(|it| [&mut it.labelled, &mut it.predicted, &mut it.both]);
+        let counts = [&mut self.rows, &mut self.right_rows]
+            .into_iter()
+            .chain(of_classes);
+        let counts = Vec::from_iter(counts.chain(self.confusion.iter_mut().flatten()));
+        let errors = Vec::from_iter(
+            self.errors
+                .iter_mut()
+                .flat_map(|it| [&mut it.absolute, &mut it.squared]),
+        );
+        let own = counts.iter().map(|count| **count as f64);
+        let mut sums = Vec::from_iter(own.chain(errors.iter().map(|error| **error)));
+        ranks.sum(&mut sums)?;
+        let (count_sums, error_sums) = sums.split_at(counts.len());
+        counts
+            .into_iter()
+            .zip(count_sums)
+            .for_each(|(count, sum)| *count = *sum as u64);
+        errors
+            .into_iter()
+            .zip(error_sums)
+            .for_each(|(error, sum)| *error = *sum);
+        Ok(())
     }
 
     pub fn finish(self) -> OutputScores {

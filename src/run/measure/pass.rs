@@ -7,6 +7,7 @@ use anyhow::Result;
 use super::feed::Feed;
 use crate::engine::{Compiler, Demand, Inference, Lower, Options, Readings};
 use crate::learner::Learner;
+use crate::ranks::Ranks;
 use crate::run::events::{Event, Listener, Stage};
 use crate::weights::WeightSpec;
 
@@ -42,11 +43,13 @@ impl Pass {
             .collect()
     }
 
-    /// Gives `visit` each batch's place in the set, and the graph's readings for it.
+    /// Gives `visit` each batch's place in the set, and the graph's readings for it. Ranks take the
+    /// batches in turn.
     pub fn run(
         &self,
         learner: &mut Learner,
         feed: &Feed,
+        ranks: Ranks,
         stage: Stage,
         listener: Listener,
         mut visit: impl FnMut(Range<usize>, &Readings) -> Result<()>,
@@ -59,6 +62,10 @@ impl Pass {
         })?;
         let mut loader = feed.set.in_order(self.full.rows);
         while let Some(rows) = loader.advance()? {
+            if done / self.full.rows % ranks.count() != ranks.index() {
+                done += rows;
+                continue;
+            }
             let remainder = self.remainder.as_ref().filter(|_| rows < self.full.rows);
             let program = remainder.unwrap_or(&self.full);
             let readings = learner.infer(program, &|_, slots| {

@@ -139,6 +139,14 @@ impl Recipe {
         }
     }
 
+    /// Each as a text that only the same one gives.
+    pub fn settings_and_data(&self) -> [String; 2] {
+        [
+            format!("{:?}", (&self.sections, &self.backbones)),
+            format!("{:?}", self.data),
+        ]
+    }
+
     pub fn record_data(&mut self, sets: &Sets) {
         self.data = Self::fingerprints(sets);
     }

@@ -121,6 +121,7 @@ impl Run<'_> {
             number: metadata.epoch as u64,
             first_batch: resume.batch,
             threads: self.settings.threads,
+            ranks: self.settings.ranks,
         });
         while !self.is_at_step_limit()
             && let Some(rows) = loader.advance()?
@@ -177,7 +178,12 @@ impl Run<'_> {
         self.check_progress()?;
         let mut has_rare_class = false;
         if let Some(validation) = &self.programs.validation {
-            let evaluation = validation.run(self.model, &mut self.state.learner, listener)?;
+            let evaluation = validation.run_with(
+                self.settings.ranks,
+                self.model,
+                &mut self.state.learner,
+                listener,
+            )?;
             let loss = evaluation.loss;
             ensure!(
                 loss.is_finite(),

@@ -8,6 +8,9 @@ mod programs;
 mod report;
 mod settings;
 mod start;
+mod together;
+
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use tracing::{info, warn};
@@ -15,15 +18,19 @@ use tracing::{info, warn};
 use super::destination::{check_destination, files_of};
 use super::events::{Event, Listener};
 use super::job::Job;
+use super::keys::RUN;
 use super::measure::engine_options;
 use super::record::{LockedRun, Metadata, Origin, WeightFiles};
 use super::wording::{Worded, event_json};
 use crate::data::{Basis, Set, Sets, Split};
 use crate::diagnostic::{Failure, is_same_file};
 use crate::model::{ClassWeights, Model};
+use crate::ranks::Ranks;
+use crate::weights::file_digest;
 use outcome::{Ending, Measured, Outcome};
 use settings::prepare_copies;
 use start::refuse_changes;
+use together::{fair_threads, require_row_for_each, require_same, stopping_together};
 
 pub use epochs::Run;
 pub use programs::{
@@ -42,15 +49,23 @@ pub struct TrainOptions {
     pub max_steps: Option<u64>,
     /// End with an `Event::Profile`.
     pub profile: bool,
+    /// The processes that train together, from `join_ranks`. Each makes the same call.
+    pub ranks: Ranks,
 }
 
 /// Trains the model, and writes the run directory. Nothing there changes until every check has passed.
 pub fn train(job: &Job, wishes: &TrainOptions, listener: Listener) -> Result<()> {
-    let mut model = open(job, wishes.resume)?;
+    let (ranks, mut job) = (wishes.ranks, job.clone());
+    job.options.threads = job.options.threads.or(fair_threads(ranks));
+    let mut model = open(&job, wishes.resume)?;
     require_optimizer(&model)?;
+    require_row_for_each(ranks, &model)?;
+    let writes = ranks.index() == 0;
     // A folder that exists is claimed before it is read; a new one is made only for a run that starts.
     let (lock, last) = (|| job.directory().lock(), job.directory().last());
-    let claimed = job.directory().path.exists().then(lock).transpose()?;
+    let claimed = (writes && job.directory().path.exists())
+        .then(lock)
+        .transpose()?;
     let resumes = wishes.resume && last.exists();
     if wishes.resume && !resumes {
         warn!(
@@ -75,14 +90,35 @@ pub fn train(job: &Job, wishes: &TrainOptions, listener: Listener) -> Result<()>
     if model.settings.class_weights == ClassWeights::Balanced {
         model.settings.class_weights = ClassWeights::Given(balanced_weights(&sets.train)?);
     }
-    let options = engine_options(&model, &sets.fitted, job.options.for_engine()?)?;
+    let mut options = engine_options(&model, &sets.fitted, job.options.for_engine()?)?;
+    options.ranks = ranks;
     let mut programs = Programs::compile(&*state.learner.engine, &model, &sets, &options)?;
     let settings = Settings::read(&model, programs.validation.as_ref().map(|it| &*it.targets))?;
-    prepare_copies(&model)?;
-    let directory = claimed.map_or_else(lock, Ok)?;
-    start(&mut state, &model, files, &directory, resumes, listener)?;
-    describe_sets(&sets, model.settings.batch_size);
+    writes.then(|| prepare_copies(&model)).transpose()?;
+    let directory = writes.then(|| claimed.map_or_else(lock, Ok)).transpose()?;
+    match (resumes, files) {
+        (true, _) => state.restore(&model, (&last).into())?,
+        (false, None) => state.initialize(&model),
+        (false, Some(files)) => load(&mut state, &model, files, listener)?,
+    }
     state.recipe().record_data(&sets);
+    if !ranks.is_alone() {
+        let further_weights = if resumes {
+            Some(&last)
+        } else {
+            job.adapter.as_ref()
+        };
+        require_same(ranks, &facts(&mut state, &model, wishes, further_weights)?)?;
+    }
+    if let Some(directory) = &directory {
+        take_over(
+            directory,
+            &model,
+            files,
+            resumes.then_some(state.metadata.epoch),
+        )?;
+    }
+    describe_sets(&sets, model.settings.batch_size, ranks);
     state.metadata.fitted = sets.fitted;
     if wishes.profile {
         state.learner.engine.start_profile();
@@ -94,13 +130,14 @@ pub fn train(job: &Job, wishes: &TrainOptions, listener: Listener) -> Result<()>
         settings: Settings {
             max_steps: wishes.max_steps,
             threads: options.threads,
+            ranks,
             ..settings
         },
-        directory: Some(&directory),
+        directory: directory.as_ref(),
         unsaved: !last.exists(),
         full_steps: 0,
     };
-    complete(run, &directory, wishes.profile, listener)
+    complete(run, wishes.profile, listener)
 }
 
 fn open(job: &Job, resume: bool) -> Result<Model> {
@@ -135,35 +172,64 @@ fn basis(files: Option<WeightFiles>, model: &Model) -> Result<Basis> {
     Ok(Basis::Earlier(saved.fitted))
 }
 
-/// Gives the state its weights, and makes the directory this run's.
-fn start(
+fn load(state: &mut State, model: &Model, files: WeightFiles, listener: Listener) -> Result<()> {
+    let Some(report) = state.load(model, files, true)? else {
+        return Ok(());
+    };
+    let (text, json) = (report.to_string(), event_json("pretrained", &report));
+    listener(Event::Pretrained(&Worded { text, json }))
+}
+
+/// All that ranks must have alike. `further_weights` is the checkpoint or the adapter that was loaded.
+fn facts(
     state: &mut State,
     model: &Model,
-    files: Option<WeightFiles>,
+    wishes: &TrainOptions,
+    further_weights: Option<&PathBuf>,
+) -> Result<Vec<(&'static str, String)>> {
+    let (seed, recipe) = (state.learner.seed, state.recipe());
+    let further = further_weights
+        .map(|file| file_digest(file.into()))
+        .transpose()?;
+    let patience = model.settings.keys.get(RUN.early_stopping_patience);
+    let [settings, data] = recipe.settings_and_data();
+    Ok(vec![
+        (
+            "the version of trainer",
+            env!("CARGO_PKG_VERSION").to_owned(),
+        ),
+        ("the model", settings),
+        ("the data", data),
+        (
+            "the weights or the checkpoint to start from",
+            format!(
+                "{:?}",
+                (&recipe.base, further, model.settings.continue_train)
+            ),
+        ),
+        ("the seed", seed.to_string()),
+        (
+            "the length of the run",
+            format!("{:?}", (model.settings.epochs, patience, wishes.max_steps)),
+        ),
+    ])
+}
+
+/// Makes the directory this run's. One that is resumed has so many epochs behind it.
+fn take_over(
     directory: &LockedRun,
-    resumes: bool,
-    listener: Listener,
+    model: &Model,
+    files: Option<WeightFiles>,
+    resumed_epochs: Option<usize>,
 ) -> Result<()> {
     let mut origin = Origin::new(model, files);
-    if resumes {
+    if let Some(epochs) = resumed_epochs {
         origin.pretrained =
             Origin::read(&directory.path)?.map_or(origin.pretrained, |first| first.pretrained);
-        state.restore(model, (&directory.last()).into())?;
-        directory.keep_epochs(state.metadata.epoch)?;
-    } else {
-        match files {
-            None => state.initialize(model),
-            Some(files) => {
-                if let Some(report) = state.load(model, files, true)? {
-                    let (text, json) = (report.to_string(), event_json("pretrained", &report));
-                    listener(Event::Pretrained(&Worded { text, json }))?;
-                }
-            }
-        }
-        if let Some(folder) = directory.set_aside_earlier_run()? {
-            info!("Moved the earlier run to {}", folder.display());
-            origin.follow(&folder);
-        }
+        directory.keep_epochs(epochs)?;
+    } else if let Some(folder) = directory.set_aside_earlier_run()? {
+        info!("Moved the earlier run to {}", folder.display());
+        origin.follow(&folder);
     }
     let mut copies = [&model.settings.save_path, &model.settings.save_best_path]
         .into_iter()
@@ -176,13 +242,17 @@ fn start(
     origin.write(&directory.path)
 }
 
-fn complete(mut run: Run, directory: &LockedRun, profile: bool, listener: Listener) -> Result<()> {
-    let trained = run
-        .train(listener)
-        .or_else(|error| match Failure::is_interruption(&error) {
-            true => Ok(Ending::Interrupted),
-            false => Err(error),
-        });
+fn complete(mut run: Run, profile: bool, listener: Listener) -> Result<()> {
+    let (ranks, first_step) = (run.settings.ranks, run.state.learner.steps);
+    let trained = run.train(&mut stopping_together(ranks, listener));
+    // The first rank alone measures the best weights, since only it is sure to see their file.
+    let Some(directory) = run.directory else {
+        return trained.map(drop);
+    };
+    let trained = trained.or_else(|error| match Failure::is_interruption(&error) {
+        true => Ok(Ending::Interrupted),
+        false => Err(error),
+    });
     let ending = match trained.and_then(|ending| run.save_last().map(|()| ending)) {
         Ok(ending) => ending,
         Err(error) => {
@@ -208,9 +278,16 @@ fn complete(mut run: Run, directory: &LockedRun, profile: bool, listener: Listen
             .engine
             .profile(&run.programs.training[0].plan)
     });
+    let totals = profile::totals(ranks);
     let outcome = conclude(&mut run, directory, ending, listener)?;
     if let Some(steps) = steps {
-        listener(Event::Profile(&profile::worded(&steps, run.full_steps)))?;
+        let taken = run.state.learner.steps - first_step;
+        listener(Event::Profile(&profile::worded(
+            &steps,
+            run.full_steps,
+            &totals,
+            taken,
+        )))?;
     }
     let (summary, folder) = (outcome.summary(), directory.path.display());
     if outcome.ending == Ending::Interrupted {
@@ -303,8 +380,11 @@ pub fn balanced_weights(set: &Set) -> Result<Vec<f32>> {
     Ok(counts.iter().map(weight).collect())
 }
 
-fn describe_sets(sets: &Sets, batch: usize) {
+fn describe_sets(sets: &Sets, batch: usize, ranks: Ranks) {
     let mut text = format!("Training on {} samples", sets.train.len());
+    if !ranks.is_alone() {
+        text += &format!(" with {} ranks", ranks.count());
+    }
     let dropped = sets
         .train
         .len()

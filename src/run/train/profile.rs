@@ -6,6 +6,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use crate::engine::StepProfile;
+use crate::ranks::Ranks;
 use crate::run::wording::{Table, Worded};
 
 #[derive(Serialize)]
@@ -17,12 +18,25 @@ struct Row<'a> {
     share: f64,
 }
 
-/// `profile` holds totals over that many `steps`.
-pub fn worded(profile: &[StepProfile], steps: u64) -> Worded {
+/// What the run's training steps have sent and fetched, by its key in JSON.
+pub fn totals(ranks: Ranks) -> Vec<(&'static str, u64)> {
+    let of_ranks = ranks
+        .exchanged()
+        .map(|counts| ["exchanges", "bytes_exchanged"].into_iter().zip(counts));
+    of_ranks.into_iter().flatten().collect()
+}
+
+/// `profile` covers the `steps` on full batches, and `totals` cover `all_steps`.
+pub fn worded(
+    profile: &[StepProfile],
+    steps: u64,
+    totals: &[(&str, u64)],
+    all_steps: u64,
+) -> Worded {
     let layers = rows(profile, steps, |step| &step.layer);
     let kinds = rows(profile, steps, |step| step.kind);
     let total = rows(profile, steps, |_| "total");
-    let json = json!({"event": "profile", "steps": steps, "total": total.first(), "layers": layers, "kinds": kinds});
+    let mut json = json!({"event": "profile", "steps": steps, "total": total.first(), "layers": layers, "kinds": kinds});
     let mut text = String::new();
     for (title, rows) in [("layer", layers), ("kind of step", kinds)] {
         let mut table = Table::new(&[title, "ms/step", "GFLOP/s", "share"], 1);
@@ -35,6 +49,11 @@ pub fn worded(profile: &[StepProfile], steps: u64) -> Worded {
             ]);
         }
         text += &format!("\n{table}\n");
+    }
+    for &(key, total) in totals {
+        let each = total.div_ceil(all_steps);
+        json[key] = each.into();
+        text += &format!("{} per step: {each}\n", key.replace('_', " "));
     }
     Worded { text, json }
 }

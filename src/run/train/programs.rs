@@ -85,6 +85,8 @@ impl Programs {
         options: &Options,
     ) -> Result<Self> {
         cut_or_whole(model, |may_cut| {
+            // Any sample may come to any rank, so each would have to cache them all.
+            let may_cut = may_cut && options.ranks.is_alone();
             within_memory(
                 options,
                 |options| Self::plan(engine, model, sets, options, may_cut),

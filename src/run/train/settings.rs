@@ -8,6 +8,7 @@ use tracing::warn;
 
 use crate::config::Property;
 use crate::model::{MODEL, Model};
+use crate::ranks::Ranks;
 use crate::run::keys::RUN;
 use crate::run::measure::{Metric, Target};
 use crate::weights::{self, Format};
@@ -23,6 +24,7 @@ pub struct Settings {
     /// Counted from the start of the run.
     pub max_steps: Option<u64>,
     pub threads: usize,
+    pub ranks: Ranks,
     pub best_metric: Option<Metric>,
     pub patience: Option<usize>,
     pub save_every_steps: Option<usize>,

@@ -6,6 +6,7 @@ use crate::engine::cpu::simd::Isa;
 use crate::engine::cpu::threads::Team;
 use crate::engine::cpu::tuning::{WORTH_A_HANDOVER, WORTH_BALANCING};
 use crate::program::{Storage, View};
+use crate::ranks::Share;
 use crate::weights::{Encoded, Store, Values};
 
 /// The start of a view.
@@ -58,6 +59,7 @@ pub struct Moment {
     pub steps: u64,
     /// Where in the batch this run's samples start.
     pub first_row: usize,
+    pub share: Share,
 }
 
 /// The context of a run: each start leads to a live buffer of its size, both kinds of scratch memory

@@ -34,6 +34,7 @@ pub enum Kernel {
     Sweep(Box<Sweep>),
     /// Ends the run unless the value is finite.
     Check(View),
+    Exchange(View),
 }
 
 /// `out[batch, row, column] = Σ a[batch, row, depth] · b[batch, depth, column]`, where batch, row and
@@ -224,6 +225,7 @@ impl Work for Kernel {
                     .map(|port| (&mut port.pieces, if port.writes { WRITE } else { READ })),
             ),
             Kernel::Check(value) => views.push((value, READ)),
+            Kernel::Exchange(values) => views.push((values, WRITE)),
         }
         views
     }
@@ -240,6 +242,7 @@ impl Work for Kernel {
             Kernel::Stash(_) => "stash",
             Kernel::Sweep(_) => "sweep",
             Kernel::Check(_) => "check",
+            Kernel::Exchange(_) => "exchange",
         }
     }
 
@@ -257,6 +260,10 @@ impl Work for Kernel {
 
     fn of_check(value: View) -> Self {
         Kernel::Check(value)
+    }
+
+    fn of_exchange(values: View) -> Self {
+        Kernel::Exchange(values)
     }
 
     fn as_map(&self) -> Option<&Map> {

@@ -69,7 +69,8 @@ pub fn train(
         moment: Moment {
             seed: batch.seed,
             steps: batch.steps,
-            first_row: 0,
+            first_row: batch.share.first_row,
+            share: batch.share,
         },
         knobs: batch.knobs,
         swap_file: resources.swap_file.as_ref(),
@@ -77,15 +78,17 @@ pub fn train(
     };
     let Some(split) = split else {
         let workspace = unshared(&mut resources.workspaces[0]);
-        let fill =
-            |inputs: &mut [&mut [f32]]| fill_together(run.team, batch.fill, 0..batch.rows, inputs);
+        let fill = |inputs: &mut [&mut [f32]]| {
+            fill_together(run.team, batch.fill, batch.share.range(), inputs)
+        };
         let is_applied = workspace.run(run, Weights::Training(store), &mut [], fill)?;
         return Ok(Attempt {
             loss: workspace.loss(run.program),
             is_applied,
         });
     };
-    let loss = sum_gradients(resources, run, split, store, batch)?;
+    let mut loss = sum_gradients(resources, run, split, store, batch)?;
+    batch.share.sum(std::slice::from_mut(&mut loss))?;
     let mut sums: Vec<_> = resources.sums.iter_mut().map(unshared).collect();
     let (program, workspace) = (
         Compiled::of(&*split.update),
@@ -116,10 +119,11 @@ fn sum_gradients(
             sums.iter_mut().for_each(|sum| sum.fill(0.0));
         }
         let mut loss = 0.0;
-        for part in chunks(
-            share(batch.rows, split.rows, split.tracks, track),
-            split.rows,
-        ) {
+        let (own, first) = (
+            share(batch.share.rows, split.rows, split.tracks, track),
+            batch.share.first_row,
+        );
+        for part in chunks(first + own.start..first + own.end, split.rows) {
             let remainder = split
                 .remainder
                 .as_deref()

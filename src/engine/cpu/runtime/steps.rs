@@ -156,6 +156,9 @@ impl Steps {
                             return Ok(false);
                         }
                         Kernel::Check(_) => {}
+                        Kernel::Exchange(values) => context.moment.share.sum(
+                            std::slice::from_raw_parts_mut(context.at(values), values.size()),
+                        )?,
                         Kernel::Pack { matrix, out } => prepack(context, matrix, out),
                         Kernel::PatchSums(step) => add_patches(step, context),
                         Kernel::Pool(step) => pool(step, context),

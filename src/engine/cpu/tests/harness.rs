@@ -261,6 +261,7 @@ impl<'a> Case<'a> {
             weights: &self.specs,
             loss_scaling: false,
             thin_rows: TARGET.thin_rows,
+            over_ranks: false,
         };
         descent
             .whole(self.lower(self.batch).unwrap().0, &Watch::default())
@@ -281,7 +282,7 @@ impl<'a> Case<'a> {
             _ => optimizer.knob(knob, 0),
         };
         let batch = Batch {
-            rows: self.batch,
+            share: training.share,
             fill: &self.fill(),
             knobs,
             seed: 0,
