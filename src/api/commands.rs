@@ -58,3 +58,8 @@ pub fn inspect(job: &Job, after: Option<&str>, format: Format) -> Result<String>
 pub fn layers(name: Option<&str>, format: Format) -> Result<String> {
     guarded(|| run::reference(name, format))
 }
+
+/// The GPUs of this machine, the best first. It loads their drivers.
+pub fn devices() -> Result<impl Report + use<>> {
+    guarded(run::devices)
+}

@@ -35,6 +35,8 @@ pub enum ErrorKind {
     Diverged,
     /// The listener has stopped the call.
     Cancelled,
+    /// There is no such GPU, or it has failed. What the last checkpoint holds can go on on the CPU.
+    Device,
     /// A bug in the library. The `Trainer` is only fit to be dropped.
     Internal,
 }
@@ -78,6 +80,7 @@ pub fn guarded<T>(work: impl FnOnce() -> anyhow::Result<T>) -> Result<T> {
         kind: match cause.downcast_ref() {
             Some(Failure::Memory(_)) => ErrorKind::Memory,
             Some(Failure::Diverged(_)) => ErrorKind::Diverged,
+            Some(Failure::Device(_)) => ErrorKind::Device,
             Some(Failure::Interrupted) => ErrorKind::Cancelled,
             None => ErrorKind::Invalid,
         },

@@ -17,7 +17,7 @@ use crate::run::{
     check_destination, check_side_files, engine_options, files_of, predict_each, predicting_pass,
     require_loss,
 };
-use crate::weights::{Format, Initializer, Role, Weight, WeightSpec};
+use crate::weights::{Format, Initializer, Role, WeightSpec};
 
 /// An export is built, written, read back and run, all in memory: so many copies of the float weights.
 const EXPORT_COPIES: u64 = 10;
@@ -185,14 +185,14 @@ impl Trainer {
 
     fn roomy_learner(&self) -> anyhow::Result<Learner> {
         self.require_room(0, "the weights")?;
-        self.file.options.learner()
+        self.file.options.learner(Some(&self.model))
     }
 
     /// With fresh weights, if there are none yet.
     pub(super) fn parts(&mut self) -> anyhow::Result<(&Model, &mut State)> {
         if self.state.is_none() {
             let mut state = State::new(self.roomy_learner()?, &self.model, None)?;
-            state.initialize(&self.model);
+            state.initialize(&self.model)?;
             state.metadata.awaits_scaling = true;
             self.state = Some(state);
         }
@@ -218,11 +218,7 @@ impl Trainer {
     }
 
     fn optimizer_bytes(&self) -> u64 {
-        let weights = self.state.iter().flat_map(|it| &it.learner.store.weights);
-        weights
-            .flat_map(|it| &it.state)
-            .map(|it| 4 * it.len() as u64)
-            .sum()
+        self.state.as_ref().map_or(0, |it| it.learner.state_bytes())
     }
 
     /// The samples as the model sees them, and their bytes. Scaling is measured only on a whole `set`.
@@ -321,7 +317,8 @@ impl Trainer {
         })
     }
 
-    fn weight(&mut self, name: &str, length: usize) -> anyhow::Result<&mut Weight> {
+    /// Its place among the weights.
+    fn weight(&self, name: &str, length: usize) -> anyhow::Result<usize> {
         let specs = &self.model.weights;
         let Some(index) = specs
             .iter()
@@ -340,18 +337,22 @@ impl Trainer {
             "`{name}` has {} values, not {length}",
             specs[index].size()
         );
-        Ok(&mut self.parts()?.1.learner.store.weights[index])
+        Ok(index)
     }
 
     /// Copies out a weight such as `head/weight`, in the order of a checkpoint.
     pub fn get_weight(&mut self, name: &str, values: &mut [f32]) -> Result<()> {
-        guarded(|| self.weight(name, values.len())?.copy_out(values))
+        guarded(|| {
+            let index = self.weight(name, values.len())?;
+            self.parts()?.1.learner.store()?.weights[index].copy_out(values)
+        })
     }
 
     /// Replaces a weight. The model then counts as trained.
     pub fn set_weight(&mut self, name: &str, values: &[f32]) -> Result<()> {
         guarded(|| {
-            self.weight(name, values.len())?
+            let index = self.weight(name, values.len())?;
+            self.parts()?.1.learner.store_mut()?.weights[index]
                 .copy_in(values)
                 .with_context(|| format!("cannot set `{name}`"))?;
             (self.parts()?.1.metadata.untrained, self.is_trained) = (false, true);
@@ -371,10 +372,7 @@ impl Trainer {
             check_destination(path, "the path", &files_of(model))?;
             let optimizer = model.optimizer.clone().unwrap_or_default();
             state.learner.check_finite()?;
-            state
-                .learner
-                .store
-                .allocate_state(optimizer.state_names().len());
+            state.learner.allocate_state(&optimizer);
             state.metadata.untrained = !is_trained;
             state.save(path, &optimizer, true)
         })

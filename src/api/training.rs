@@ -166,7 +166,7 @@ impl Trainer {
                 }
             };
             let (learner, mut loader) = (&mut self.parts()?.1.learner, feed.set.in_order(rows));
-            learner.store.allocate_state(optimizer.state_names().len());
+            learner.allocate_state(&optimizer);
             loader.advance()?;
             let loss = learner.train(&training, &optimizer, &|rows, slots| {
                 feed.fill(&loader, rows, slots)

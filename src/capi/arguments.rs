@@ -6,7 +6,7 @@ use std::slice::{from_raw_parts, from_raw_parts_mut};
 use anyhow::{Context, Error, Result, bail, ensure};
 
 use super::types::*;
-use crate::{Input, Options, Samples, Trainer, Values};
+use crate::{Engine, Input, Options, Samples, Trainer, Values};
 
 fn check<T>(start: *const T, length: usize, name: &str) -> Result<()> {
     ensure!(!start.is_null(), "`{name}` is null");
@@ -75,6 +75,13 @@ pub unsafe fn open(model: Input, options: *const trainer_options) -> Result<Trai
         own.threads = Some(given.threads).filter(|&it| it > 0);
         own.memory_limit = Some(given.memory_limit).filter(|&it| it > 0);
         own.seed = Some(given.seed).filter(|&it| it > 0);
+        own.engine = match given.engine {
+            TRAINER_AS_IN_FILE => None,
+            TRAINER_CPU => Some(Engine::Cpu),
+            TRAINER_GPU => Some(Engine::Gpu),
+            other => bail!("there is no engine {other}"),
+        };
+        own.device = Some(given.device).filter(|&it| it > 0);
         for &change in unsafe { slice(given.overrides, given.override_count, "overrides")? } {
             let change = unsafe { text(change, "overrides")? };
             own.overrides.push(

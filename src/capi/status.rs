@@ -25,6 +25,7 @@ pub fn status_of(work: impl FnOnce() -> Result<()>) -> trainer_status {
             None | Some(ErrorKind::Invalid) => (TRAINER_INVALID, error.to_string()),
             Some(ErrorKind::Memory) => (TRAINER_NO_MEMORY, error.to_string()),
             Some(ErrorKind::Diverged) => (TRAINER_DIVERGED, error.to_string()),
+            Some(ErrorKind::Device) => (TRAINER_NO_DEVICE, error.to_string()),
             Some(ErrorKind::Cancelled) => (TRAINER_CANCELLED, error.to_string()),
             Some(ErrorKind::Internal) => (TRAINER_INTERNAL, error.to_string()),
         },

@@ -17,6 +17,17 @@ pub const TRAINER_DIVERGED: trainer_status = 3;
 pub const TRAINER_CANCELLED: trainer_status = 4;
 /// A bug in the library. The model is only fit to be closed.
 pub const TRAINER_INTERNAL: trainer_status = 5;
+/// There is no such GPU, or it has failed.
+pub const TRAINER_NO_DEVICE: trainer_status = 6;
+
+/// What a model runs on.
+pub type trainer_engine = c_int;
+/// What its file says, which by default is the CPU.
+pub const TRAINER_AS_IN_FILE: trainer_engine = 0;
+/// The processor's cores.
+pub const TRAINER_CPU: trainer_engine = 1;
+/// A device of Vulkan or Metal.
+pub const TRAINER_GPU: trainer_engine = 2;
 
 /// What the values of a `trainer_buffer` are.
 pub type trainer_type = c_int;
@@ -96,6 +107,10 @@ pub struct trainer_options {
     /// .tflite backbones, each under the name that the model file gives it.
     pub backbones: *const trainer_file,
     pub backbone_count: usize,
+    /// It replaces the model file's `engine`.
+    pub engine: trainer_engine,
+    /// Which GPU; they are counted from the best.
+    pub device: usize,
 }
 
 /// One input or label of every sample, back to back, in the units of the training data's files.

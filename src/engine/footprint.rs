@@ -1,4 +1,4 @@
-//! Predicts the process's peak resident memory, and holds it to a limit.
+//! Predicts the process's peak resident memory together with a device's, and holds it to a limit.
 
 use anyhow::{Result, ensure};
 use serde::Serialize;
@@ -165,18 +165,25 @@ impl Footprint {
         let weights: u64 = weights.iter().map(WeightSpec::stored_bytes).sum();
         Self {
             without_threads: MemoryUse {
-                weights: weights + largest(|it| it.constants),
-                optimizer,
+                weights: weights + largest(|it| it.constants + it.device.weights),
+                optimizer: optimizer + largest(|it| it.device.state),
                 activations: largest(|it| it.activations),
-                scratch: largest(|it| it.shared_scratch),
+                scratch: largest(|it| it.shared_scratch + it.device.in_transit),
                 data: options.reserved_bytes,
-                process: PROCESS_BYTES + each(|it| it.running).sum::<u64>(),
+                process: PROCESS_BYTES
+                    + largest(|it| it.device.driver)
+                    + each(|it| it.running).sum::<u64>(),
             },
             waiting: each(|it| it.waiting + it.constants).sum(),
             while_compiling: PROCESS_BYTES + options.reserved_bytes + largest(|it| it.compiling),
             tracks,
             per_thread: largest(|it| it.per_thread),
         }
+    }
+
+    /// For a split batch, all of whose parts go to a device together.
+    pub fn add_in_transit(&mut self, bytes: u64) {
+        self.without_threads.scratch += bytes;
     }
 
     fn with_threads(&self, threads: usize) -> MemoryUse {

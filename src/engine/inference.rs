@@ -6,6 +6,7 @@ use super::footprint::{Demand, Footprint, tidy_heap};
 use super::interface::{Compiler, Executable};
 use super::options::Options;
 use super::strategy::Strategy;
+use crate::diagnostic::Failure;
 use crate::graph::{Watch, to_differentiable_ops};
 use crate::ir::Graph;
 use crate::weights::WeightSpec;
@@ -57,9 +58,10 @@ impl Inference {
         options: &Options,
     ) -> Result<Self> {
         for split in Strategy::splits(most_rows).take_while(|split| split.rows > 1) {
-            let inference = Self::compile(engine, &lower(split.rows)?, weights, options)?;
-            if inference.demand.fits(options) {
-                return Ok(inference);
+            match Self::compile(engine, &lower(split.rows)?, weights, options) {
+                Ok(inference) if !inference.demand.fits(options) => {}
+                Err(error) if Failure::is_memory(&error) => {}
+                outcome => return outcome,
             }
         }
         Self::compile(engine, &lower(1)?, weights, options)

@@ -30,7 +30,7 @@ pub trait Compiler: Send {
 
 pub trait Engine: Compiler {
     /// From now on it uses no more threads than this, for want of memory for theirs.
-    fn limit_threads(&mut self, most: usize);
+    fn limit_threads(&mut self, _most: usize) {}
 
     /// Runs a program that has no updates, on so many rows.
     fn infer(
@@ -48,6 +48,54 @@ pub trait Engine: Compiler {
 
     /// Each step's totals since then.
     fn profile(&self, plan: &Plan) -> Vec<StepProfile>;
+
+    /// `None` if it works on the store itself.
+    fn device(&mut self) -> Option<&mut dyn Device> {
+        None
+    }
+}
+
+/// An engine that takes its own copy of the store when it first needs one, and works while the caller goes on.
+pub trait Device {
+    /// The first half of `Engine::train`. Several steps may be started.
+    fn start(&mut self, plan: &Plan, store: &Store, batch: &Batch) -> Result<()>;
+
+    /// Waits for the earliest. If that is not applied, those after it have changed nothing, and are dropped.
+    fn finish(&mut self) -> Result<Attempt>;
+
+    /// Writes what training has changed into the store.
+    fn fetch(&mut self, store: &mut Store) -> Result<()>;
+
+    /// Drops its copy, because the store has changed.
+    fn forget(&mut self);
+
+    /// Whether a finished step has written a value that is not finite.
+    fn has_ruined_weight(&self) -> bool;
+
+    /// Of all training steps so far.
+    fn traffic(&self) -> Traffic;
+}
+
+/// What training asks of a device. Unlike time, it is much the same on any.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Traffic {
+    pub submissions: u64,
+    pub dispatches: u64,
+    /// Each dispatch's operands and results, once each.
+    pub bytes_moved: u64,
+    pub bytes_uploaded: u64,
+    pub bytes_read_back: u64,
+}
+
+impl Traffic {
+    #[cfg(feature = "gpu")]
+    pub fn add(&mut self, other: Self) {
+        self.submissions += other.submissions;
+        self.dispatches += other.dispatches;
+        self.bytes_moved += other.bytes_moved;
+        self.bytes_uploaded += other.bytes_uploaded;
+        self.bytes_read_back += other.bytes_read_back;
+    }
 }
 
 /// Only the engine that made it can run it.
@@ -68,6 +116,18 @@ pub struct Cost {
     pub compiling: u64,
     /// How many steps follow each other. It is no size.
     pub steps: u64,
+    pub device: DeviceCost,
+}
+
+/// What a `Device` takes beyond that.
+#[derive(Clone, Copy, Default)]
+pub struct DeviceCost {
+    /// Its copies of the weights, and of the optimizer's state.
+    pub weights: u64,
+    pub state: u64,
+    /// The inputs and readings of one run, on their way.
+    pub in_transit: u64,
+    pub driver: u64,
 }
 
 /// The programs of a training step.

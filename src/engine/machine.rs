@@ -52,6 +52,11 @@ pub fn heap_bytes() -> u64 {
     status_bytes("RssAnon:")
 }
 
+#[cfg(feature = "gpu")]
+pub fn resident_bytes() -> u64 {
+    status_bytes("VmRSS:")
+}
+
 /// The most that has been resident so far.
 pub fn peak_bytes() -> u64 {
     status_bytes("VmHWM:")

@@ -2,19 +2,23 @@
 
 mod cpu;
 mod footprint;
+#[cfg(feature = "gpu")]
+pub mod gpu;
 mod inference;
 mod interface;
 mod machine;
 mod options;
 mod strategy;
 mod target;
+#[cfg(test)]
+mod tests;
 mod training;
 
 pub use cpu::{Cpu, FloatMode};
 pub use footprint::{Demand, Footprint, MemoryUse, held_bytes, within_memory};
 pub use inference::{Inference, Lower};
 pub use interface::{
-    Attempt, Batch, Compiler, Engine, Fill, IndexOutOfRange, Readings, StepProfile,
+    Attempt, Batch, Compiler, Engine, Fill, IndexOutOfRange, Readings, StepProfile, Traffic,
 };
 pub use options::Options;
 pub use training::{Planner, Training};

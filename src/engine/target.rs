@@ -12,7 +12,8 @@ pub struct Target {
     /// than the next for each of its steps.
     pub comfortable_bytes: u64,
     pub comfortable_bytes_per_step: u64,
-    pub tracks: Tracks,
+    /// Without them, the parts of a batch always take turns.
+    pub tracks: Option<Tracks>,
 }
 
 /// When the parts of a batch are worth running side by side. Work is that of one part's forward pass.

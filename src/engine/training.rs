@@ -9,6 +9,7 @@ use super::inference::Lower;
 use super::interface::{Compiler, Plan, Split};
 use super::options::Options;
 use super::strategy::Strategy;
+use crate::diagnostic::Failure;
 use crate::graph::{Descent, Watch, couples_samples};
 use crate::layers::Optimizer;
 use crate::ranks::Share;
@@ -116,6 +117,9 @@ impl<'a> Planner<'a> {
             tracks,
             options,
         );
+        footprint.add_in_transit(
+            plan.programs()[0].cost().device.in_transit * (batch.div_ceil(rows) as u64 - 1),
+        );
         self.peak
             .set(self.peak.get().max(footprint.while_compiling));
         footprint.while_compiling = self.peak.get();
@@ -143,7 +147,9 @@ impl<'a> Planner<'a> {
         let (target, forward) = (self.engine.target(), (self.lower)(self.share.rows)?);
         let separable = !couples_samples(&forward) && self.share.rows > 1;
         // Tracks would write over each other in a swap file.
-        let fastest = Strategy::side_by_side(&forward, self.share.rows, &target.tracks)
+        let fastest = target
+            .tracks
+            .and_then(|tracks| Strategy::side_by_side(&forward, self.share.rows, &tracks))
             .filter(|_| separable && self.options.swap_folder.is_none());
         drop(forward);
         let plan = |strategy| self.plan(strategy, &Watch::default());
@@ -169,7 +175,16 @@ impl<'a> Planner<'a> {
             .peekable();
         let mut smallest: Option<(Strategy, u64)> = None;
         while let Some(strategy) = strategies.next() {
-            let mut best = plan(strategy)?;
+            let mut best = match plan(strategy) {
+                // A step is beyond a device's limits.
+                Err(error)
+                    if Failure::is_memory(&error)
+                        && (strategies.peek().is_some() || smallest.is_some()) =>
+                {
+                    continue;
+                }
+                planned => planned?,
+            };
             if total(&best) > budget {
                 if smallest.is_none_or(|(_, least)| total(&best) < least) {
                     smallest = Some((strategy, total(&best)));
@@ -188,6 +203,6 @@ impl<'a> Planner<'a> {
             }
             return Ok(best);
         }
-        plan(smallest.expect("the whole batch is always tried").0)
+        plan(smallest.expect("a refusal has been returned otherwise").0)
     }
 }

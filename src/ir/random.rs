@@ -1,7 +1,7 @@
 //! The values of `Op::Random`. They depend on no state, so recomputing or resuming repeats them.
 
 #[derive(Clone, Copy)]
-pub struct RandomStream([u32; 2]);
+pub struct RandomStream(pub [u32; 2]);
 
 impl RandomStream {
     pub fn new(seed: u64, step: u64, stream: u32) -> Self {

@@ -53,8 +53,8 @@ keys! { pub COMMON:
     packed: bool = Bool, default("true");
     /// The model's first loss scale, if [Model] gives none.
     loss_scale: Option<f32> = AboveZero;
-    /// Where it runs.
-    engine: Word = Choice(&["cpu"]), default("cpu");
+    /// gpu on any layer moves the whole model there.
+    engine: Word = Choice(&["cpu", "gpu"]), default("cpu");
 }
 
 keys! { pub PRINT:

@@ -19,7 +19,7 @@ use std::sync::Arc;
 
 use crate::config::{Properties, Remembered};
 use crate::formats::Backbones;
-use crate::layers::{Loss, Optimizer, Shape, TFLITE};
+use crate::layers::{COMMON, Loss, Optimizer, Shape, TFLITE};
 use crate::weights::WeightSpec;
 use net::Net;
 
@@ -83,6 +83,16 @@ impl Model {
     pub fn tflite_backbones(&self) -> impl Iterator<Item = (&str, &Path)> {
         let nodes = self.written.nodes.iter();
         nodes.filter_map(|node| Some((node.name(), node.keys().try_get(TFLITE.model_path)?)))
+    }
+
+    /// The first that has `engine = gpu`.
+    pub fn layer_on_gpu(&self) -> Option<&str> {
+        let is_on_gpu = |node: &&net::Node| node.keys().try_get(COMMON.engine) == Some("gpu");
+        self.written
+            .nodes
+            .iter()
+            .find(is_on_gpu)
+            .map(|node| node.name())
     }
 
     /// Every stored value: statistics too, and shared weights once.

@@ -56,11 +56,13 @@ keys! { pub MODEL:
     tensor_type: Option<Word> = Choice(&["FP32"]);
     /// The order of the axes in shapes.
     tensor_format: Option<Word> = Choice(&["NCHW"]);
-    /// The most memory that the process may use.
+    /// What the model runs on. Left out, the CPU.
+    engine: Option<Word> = Choice(&["cpu", "gpu"]), added;
+    /// The most memory that the process may use, together with a GPU's.
     memory_limit: Option<u64> = Bytes, added;
     /// Reuse buffers whose values are no longer needed.
     memory_optimization: bool = Bool, default("true");
-    /// Allow swapping to storage.
+    /// Allow swapping to storage. A GPU never swaps.
     fsu: bool = Bool, default("false");
     /// The folder to swap to. Left out, the working directory.
     fsu_path: Option<FilePath> = Path;
@@ -79,6 +81,7 @@ pub struct Settings {
     /// Set under `fsu`.
     pub swap_folder: Option<PathBuf>,
     pub half_activations: bool,
+    pub on_gpu: bool,
     pub loss_scale: f32,
     pub class_weights: ClassWeights,
     /// The whole section, with the keys that `Extensions` adds.
@@ -104,6 +107,7 @@ impl Settings {
             memory_limit: keys.get(MODEL.memory_limit),
             swap_folder: keys.get(MODEL.fsu).then_some(swap_folder),
             half_activations: activation_type == TensorType::Fp16,
+            on_gpu: keys.get(MODEL.engine) == Some("gpu"),
             loss_scale: keys.get(MODEL.loss_scale).unwrap_or(FIRST_LOSS_SCALE),
             class_weights: errors
                 .check(class_weights(&keys))

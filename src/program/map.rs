@@ -36,6 +36,13 @@ impl Map {
         map
     }
 
+    #[cfg(feature = "gpu")]
+    pub fn shape(&self) -> &[usize] {
+        let reduced = self.reductions.iter().map(|(.., view)| view);
+        let mut views = reduced.chain(self.stores.iter().map(|(_, view)| view));
+        views.next().map_or(&[], |view| &view.shape)
+    }
+
     pub fn is_copy_onto_itself(&self) -> bool {
         match (&self.stores[..], &self.reductions[..]) {
             ([(Operand::Read(index), to)], []) => self.operands[*index].same_elements(to),

@@ -17,7 +17,8 @@ const MOST_CLASSES_PRINTED: usize = 20;
 
 /// By default on the test set, else on the validation set.
 pub fn evaluate(job: &Job, split: Option<Split>, listener: Listener) -> Result<Worded> {
-    let ((model, chosen), mut learner) = (job.open()?.frozen().choose()?, job.options.learner()?);
+    let (model, chosen) = job.open()?.frozen().choose()?;
+    let mut learner = job.options.learner(Some(&model))?;
     let fitted = &chosen.metadata.fitted;
     let (split, set) =
         open_set(&model, fitted, split).map_err(|error| chosen.first_cause(&model, error))?;

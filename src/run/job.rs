@@ -14,10 +14,21 @@ use crate::data::parse_section;
 use crate::diagnostic::{Diagnostics, Input};
 use crate::engine::Options as Limits;
 use crate::formats::Backbones;
-use crate::learner::Learner;
+
 use crate::model::{Extensions, Model};
 
 const MOST_THREADS: usize = 1024;
+
+/// What a model runs on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
+#[non_exhaustive]
+pub enum Engine {
+    /// The processor's cores
+    Cpu,
+    /// A device of Vulkan or Metal
+    Gpu,
+}
 
 /// What a model may use, and changes to its file.
 #[derive(Clone, Debug, Default)]
@@ -31,18 +42,16 @@ pub struct Options {
     pub memory_limit: Option<u64>,
     /// Of first weights, shuffling, augmentation and dropout; by default 0.
     pub seed: Option<u64>,
+    /// It replaces the model file's `engine`.
+    pub engine: Option<Engine>,
+    /// Which GPU, by its place in `commands::devices`. It implies that engine.
+    pub device: Option<usize>,
     /// For a program that does nothing else: the limit then holds for all that the process is measured
     /// to take. The function is called to return the heap's free memory to the system.
     pub whole_process: Option<fn()>,
 }
 
 impl Options {
-    pub(crate) fn learner(&self) -> Result<Learner> {
-        let mut learner = Learner::new(self.for_engine()?.threads)?;
-        learner.seed = self.seed.unwrap_or(0);
-        Ok(learner)
-    }
-
     /// Without what a model's settings and data add.
     pub(crate) fn for_engine(&self) -> Result<Limits> {
         let cores = || std::thread::available_parallelism().map_or(1, usize::from);

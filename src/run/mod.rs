@@ -1,6 +1,7 @@
 //! Each command as a function: it emits events, gives a report, and prints nothing.
 
 mod destination;
+mod engines;
 mod eval;
 mod events;
 mod export;
@@ -19,6 +20,7 @@ mod trained;
 mod wording;
 
 pub use destination::{check_destination, files_of};
+pub use engines::devices;
 pub use eval::evaluate;
 pub use events::{Event, Stage};
 pub use export::{
@@ -26,7 +28,7 @@ pub use export::{
 };
 pub use init::{InitOptions, init};
 pub use inspect::{inspect, stages};
-pub use job::{Job, ModelFile, Options};
+pub use job::{Engine, Job, ModelFile, Options};
 pub use measure::{Evaluator, Feed, Lowering, Metric, Pass, engine_options, require_loss};
 pub use predict::{PredictOptions, predict, predict_each, predicting_pass};
 pub use record::WeightFiles;

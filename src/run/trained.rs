@@ -9,6 +9,7 @@ use super::destination::files_of;
 use super::job::Job;
 use super::record::{Metadata, Origin, RunDirectory, WeightFiles};
 use crate::diagnostic::is_same_file;
+use crate::engine::Cpu;
 use crate::learner::Learner;
 use crate::model::Model;
 use crate::weights::{Initializer, WeightSpec};
@@ -255,7 +256,7 @@ impl Chosen {
         let files = self.files.as_ref().filter(|_| may_load)?;
         files
             .borrowed()
-            .load(&mut Learner::new(1).ok()?, model)
+            .load(&mut Learner::new(Box::new(Cpu::new(1).ok()?)), model)
             .err()
     }
 }

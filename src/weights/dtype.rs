@@ -69,6 +69,30 @@ impl TensorType {
             _ => 1,
         }
     }
+
+    /// Of a ggml type.
+    pub const fn block_bytes(self) -> usize {
+        match self {
+            Self::Q4_0 => 18,
+            Self::Q4K => 144,
+            _ => 210,
+        }
+    }
+
+    /// Of an integer type.
+    #[inline(always)]
+    pub const fn code_bits(self) -> usize {
+        match self {
+            Self::Qint4 | Self::Uint4 => 4,
+            Self::Qint8 | Self::Uint8 => 8,
+            Self::Qint16 | Self::Uint16 => 16,
+            _ => 32,
+        }
+    }
+
+    pub const fn is_signed(self) -> bool {
+        matches!(self, Self::Qint4 | Self::Qint8 | Self::Qint16)
+    }
 }
 
 impl fmt::Display for TensorType {

@@ -139,6 +139,10 @@ impl Commands {
         )?)
     }
 
+    pub fn devices(&self) -> Result<()> {
+        self.show(&commands::devices()?)
+    }
+
     pub fn layers(&self, args: arguments::Layers) -> Result<()> {
         let format = match (args.markdown, self.json) {
             (true, _) => Format::Markdown,

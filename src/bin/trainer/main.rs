@@ -15,7 +15,7 @@ use anyhow::Result;
 use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser, Subcommand};
 use tracing::Level;
 use trainer::commands::{Ranks, join_ranks};
-use trainer::{ErrorKind, Options, Override, parse_size};
+use trainer::{Engine, ErrorKind, Options, Override, parse_size};
 
 use crate::commands::Commands;
 
@@ -60,6 +60,8 @@ enum Command {
     Layers(arguments::Layers),
     /// Write a .tflite, NNTrainer's .bin, the full INI file, or an adapter
     Export(arguments::Export),
+    /// List the GPUs that --device can choose
+    Devices,
     /// Print a completion script for a shell
     #[command(after_help = "Example:\n  source <(trainer completions bash)")]
     Completions { shell: clap_complete::Shell },
@@ -71,7 +73,13 @@ struct Globals {
     /// The `--set` values, in order.
     #[arg(skip)]
     set: Vec<Override>,
-    /// Keep the whole process within this much memory, such as 150MB
+    /// What to compute on [default: the model file's `engine`, else cpu]
+    #[arg(long, global = true)]
+    engine: Option<Engine>,
+    /// The GPU to compute on, by its number in `trainer devices` [default: 0]
+    #[arg(long, global = true, value_name = "N")]
+    device: Option<usize>,
+    /// Keep the whole process, with a GPU's memory, within this much, such as 150MB
     #[arg(long, global = true, value_name = "SIZE", value_parser = parse_size)]
     memory_limit: Option<u64>,
     /// Threads to compute on; results do not depend on it [default: one per core]
@@ -141,7 +149,8 @@ fn run(
     let mut options = Options::default();
     (options.overrides, options.threads, options.seed) =
         (globals.set, globals.threads, globals.seed);
-    options.memory_limit = globals.memory_limit;
+    (options.memory_limit, options.engine, options.device) =
+        (globals.memory_limit, globals.engine, globals.device);
     options.whole_process = Some(allocator::return_free_memory);
     let commands = Commands {
         options,
@@ -156,6 +165,7 @@ fn run(
         Command::Inspect(args) => commands.inspect(args),
         Command::Layers(args) => commands.layers(args),
         Command::Export(args) => commands.export(args),
+        Command::Devices => commands.devices(),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut command_line(), "trainer", &mut script);

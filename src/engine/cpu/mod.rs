@@ -11,7 +11,7 @@ mod rewrites;
 mod runtime;
 mod simd;
 #[cfg(test)]
-mod tests;
+pub(super) mod tests;
 mod threads;
 mod tuning;
 

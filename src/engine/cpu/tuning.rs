@@ -16,14 +16,14 @@ pub const TARGET: Target = Target {
     comfortable_bytes: 32 << 20,
     comfortable_bytes_per_step: 128 << 10,
     // A part reads every weight, and a track sums every gradient, which only so much work repays.
-    tracks: Tracks {
+    tracks: Some(Tracks {
         most: 4,
         flops_per_weight_in_halves: 96,
         flops_per_weight: 384,
         flops_per_product: 1 << 20,
         cached_results: 1 << 18,
         most_results: 1 << 21,
-    },
+    }),
 };
 /// A larger group would push its tiles out of the L1 cache.
 pub const FUSION: FusionLimits = FusionLimits {

@@ -73,7 +73,8 @@ impl Conversion<'_> {
         let mut machine = Machine::new(learner, limits.threads, batch, calls);
         let inference = machine.compile_model(&subject)?;
         load(machine.learner)?;
-        let weights = |index: usize| machine.learner.store.weights[index].to_floats().into();
+        let store = machine.learner.store()?;
+        let weights = |index: usize| store.weights[index].to_floats().into();
         let export = |graph: &_| tflite::export(graph, &weights, &subject.interface);
         let mut float = match options.batch {
             Some(_) => export(&graph)?,

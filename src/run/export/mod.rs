@@ -21,6 +21,8 @@ use super::job::Job;
 use super::trained::Trained;
 use super::wording::Worded;
 use crate::diagnostic::{is_same_file, write_atomically};
+use crate::engine::Cpu;
+use crate::learner::Learner;
 use crate::weights::{self, Format};
 
 pub use convert::{Conversion, check_side_files};
@@ -75,14 +77,17 @@ pub fn export(job: &Job, form: &Export, output: Option<&Path>) -> Result<Worded>
                 "{} would be read back as another format; end its name in .{extension}",
                 path.display()
             );
-            let (directory, mut learner) = (trained.directory.clone(), job.options.learner()?);
+            let (directory, mut learner) = (
+                trained.directory.clone(),
+                Learner::new(Box::new(Cpu::new(1)?)),
+            );
             let (model, chosen) = trained.choose()?;
             chosen.load(&mut learner, &model)?;
             base.filter(|base| is_same_file(base, path))
                 .map(|base| directory.keep_base(&base))
                 .transpose()?;
             let (store, adam) = (
-                &learner.store,
+                learner.store()?,
                 model.optimizer.is_some_and(|it| it.name() == "adam"),
             );
             match format {
@@ -106,7 +111,7 @@ fn write_tflite(
     options: &TfliteOptions,
     path: &Path,
 ) -> Result<Worded> {
-    let (mut trained, mut learner) = (trained.frozen(), job.options.learner()?);
+    let (mut trained, mut learner) = (trained.frozen(), job.options.learner(None)?);
     trained.model.settings.memory_limit = None;
     check_side_files(path, options, &trained.sources())?;
     let (model, mut chosen) = trained.choose()?;

@@ -27,6 +27,7 @@ pub fn stages() -> Vec<&'static str> {
         .chain([LOWER])
         .chain(GRAPH_STAGES)
         .chain(Cpu::STAGES.iter().copied())
+        .chain(["shaders"])
         .collect()
 }
 
@@ -65,14 +66,15 @@ pub fn inspect(job: &Job, after: Option<&str>, format: Format) -> Result<String>
 
 /// Of the training step that `train` would choose.
 fn show_stage(file: &ModelFile, stage: &str, format: Format) -> Result<String> {
-    let (model, learner) = (file.load(&[])?, file.options.learner()?);
+    let model = file.load(&[])?;
+    let compiler = file.options.compiler(&model)?;
     let model = with_loss(file, &model)?.unwrap_or(model);
     let (batch, classes) = (model.settings.batch_size, usual_class_labels(&model));
     let lower = |rows| model.lower_with_classes(Mode::Train { batch }, rows, &classes);
     let options = engine_options(&model, &Fitted::default(), file.options.for_engine()?)?;
     let optimizer = model.optimizer.clone().unwrap_or_default();
     let planner = Planner::new(
-        &*learner.engine,
+        &*compiler,
         &lower,
         batch,
         &optimizer,
@@ -85,6 +87,9 @@ fn show_stage(file: &ModelFile, stage: &str, format: Format) -> Result<String> {
     };
     planner.plan(planner.choose()?.strategy, &watch)?;
     match (watch.seen.into_inner(), format) {
+        (None, _) if stages().contains(&stage) => bail!(
+            "this engine has no stage `{stage}`: `sweep` is the CPU's, and `shaders` the GPU's"
+        ),
         (None, _) => bail!(
             "there is no stage `{stage}`; they are {}",
             stages().join(", ")
@@ -184,7 +189,7 @@ fn training_memory(file: &ModelFile, model: &Model) -> Result<MemoryUse> {
     let with_loss = with_loss(file, model)?;
     let model = with_loss.as_ref().unwrap_or(model);
     let options = engine_options(model, &Fitted::default(), file.options.for_engine()?)?;
-    memory_use(&*file.options.learner()?.engine, model, &options)
+    memory_use(&*file.options.compiler(model)?, model, &options)
 }
 
 /// Each part's key in JSON, its name in text, and its bytes.

@@ -44,13 +44,15 @@ pub fn predict(job: &Job, wishes: &PredictOptions, listener: Listener) -> Result
             .as_ref()
             .map_or(Ok(()), |path| check_destination(path, "-o", &sources))
     };
-    let (mut learner, encoding) = (job.options.learner()?, wishes.encoding.as_deref());
+    let mut learner;
+    let encoding = wishes.encoding.as_deref();
     let (pass, set, forms, fitted) = if is_tflite(&job.model) {
         ensure!(
             job.weights.is_none() && job.out.is_none(),
             "a .tflite file holds its own weights; leave out --weights and --out"
         );
         check_output(std::slice::from_ref(&job.model))?;
+        learner = job.options.learner(None)?;
         let (pass, set, reading) = tflite::compile(
             &*learner.engine,
             job,
@@ -67,6 +69,7 @@ pub fn predict(job: &Job, wishes: &PredictOptions, listener: Listener) -> Result
         let trained = job.open()?.frozen();
         check_output(&trained.sources())?;
         let (model, mut chosen) = trained.choose()?;
+        learner = job.options.learner(Some(&model))?;
         let mut fitted = std::mem::take(&mut chosen.metadata.fitted);
         fitted.assume_sound(&model);
         fitted.read_tables_in(encoding)?;

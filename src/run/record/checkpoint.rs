@@ -156,7 +156,7 @@ impl Metadata {
     }
 
     /// A `.safetensors` gets the optimizer's state only if it can be resumed from.
-    pub fn save(&self, path: &Path, learner: &Learner, optimizer: &Optimizer) -> Result<()> {
+    pub fn save(&self, path: &Path, learner: &mut Learner, optimizer: &Optimizer) -> Result<()> {
         learner.save(
             path,
             optimizer,

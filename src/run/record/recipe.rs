@@ -83,7 +83,8 @@ pub struct Recipe {
 
 /// Whether the key can change without a run's becoming another.
 pub fn is_free(section: &str, key: &str) -> bool {
-    section == "model" && (key.ends_with("path") || FREE_MODEL_KEYS.contains(&key))
+    key == "engine"
+        || section == "model" && (key.ends_with("path") || FREE_MODEL_KEYS.contains(&key))
 }
 
 /// Whether the key says where files are, or how they are read.
@@ -256,7 +257,10 @@ impl Recipe {
                 continue;
             };
             for (key, before, now) in differences(before, now) {
-                if before.is_none() && self.defaults.contains(&(section.clone(), key.clone())) {
+                let is_new =
+                    before.is_none() && self.defaults.contains(&(section.clone(), key.clone()));
+                // Version 1 recorded the engine.
+                if is_new || is_free(section, key) {
                     continue;
                 }
                 let [before, now] =

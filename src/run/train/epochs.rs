@@ -1,7 +1,8 @@
 //! The loop over epochs and batches, and when it saves.
 
+use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use serde_json::Map;
@@ -10,7 +11,8 @@ use super::outcome::Ending;
 use super::programs::Programs;
 use super::settings::Settings;
 use super::start::State;
-use crate::data::{Epoch, Loader};
+use super::steps::{Steps, Taken};
+use crate::data::Epoch;
 use crate::diagnostic::Failure;
 use crate::model::Model;
 use crate::run::events::{Event, Listener, Stage};
@@ -33,10 +35,7 @@ pub struct Run<'a> {
 
 impl Run<'_> {
     pub fn train(&mut self, listener: Listener) -> Result<Ending> {
-        self.state
-            .learner
-            .store
-            .allocate_state(self.programs.optimizer.state_names().len());
+        self.state.learner.allocate_state(&self.programs.optimizer);
         loop {
             let (epochs, resume) = (self.state.metadata.epoch, &self.state.resume);
             let waited = resume.best.map(|best| epochs - best.epoch);
@@ -92,7 +91,7 @@ impl Run<'_> {
 
     /// Takes the batches that the current epoch has left, up to the step limit.
     fn train_epoch(&mut self, listener: Listener) -> Result<EpochRecord> {
-        let mut started = Instant::now();
+        let started = Instant::now();
         self.cache_fronts(listener)?;
         let (
             set,
@@ -105,7 +104,7 @@ impl Run<'_> {
         let (batch, epoch) = (self.model.settings.batch_size, metadata.epoch + 1);
         let batches = set.training_batches(batch);
         let samples = set.len().min(batches * batch);
-        let mut done = samples.min(resume.batch * batch);
+        let done = samples.min(resume.batch * batch);
         let stage = Stage::Training {
             epoch,
             last_epoch: self.settings.last_epoch,
@@ -115,59 +114,82 @@ impl Run<'_> {
             done,
             samples,
         })?;
-        let mut loader = set.epoch(Epoch {
-            batch,
-            seed: learner.seed,
-            number: metadata.epoch as u64,
-            first_batch: resume.batch,
-            threads: self.settings.threads,
-            ranks: self.settings.ranks,
-        });
-        while !self.is_at_step_limit()
-            && let Some(rows) = loader.advance()?
-        {
-            self.train_batch(&loader, rows)?;
-            done += rows;
-            listener(Event::Progress {
-                done,
-                loss: Some(self.mean_loss()),
-            })?;
-            let is_due = |every| self.state.learner.steps.is_multiple_of(every as u64);
-            if done < samples && self.settings.save_every_steps.is_some_and(is_due) {
-                let saving = Instant::now();
-                self.save_last()?;
-                started += saving.elapsed();
-            }
-        }
+        let mut steps = Steps::new(
+            self.programs,
+            Epoch {
+                batch,
+                seed: learner.seed,
+                number: metadata.epoch as u64,
+                first_batch: resume.batch,
+                threads: self.settings.threads,
+                ranks: self.settings.ranks,
+            },
+        );
+        let saving = self.take_steps(&mut steps, done..samples, listener);
+        // After an interruption or an error, a device may still be changing the weights.
+        let mut settle = || {
+            while self.take_step(&mut steps, 0)?.is_some() {}
+            anyhow::Ok(())
+        };
+        let (settled, saving) = (settle(), saving?);
+        settled?;
         Ok(EpochRecord {
             epoch,
             steps: self.state.learner.steps,
             train_loss: self.mean_loss(),
             validation: Map::new(),
-            train_seconds: Some(started.elapsed().as_secs_f64()),
+            train_seconds: Some((started.elapsed() - saving).as_secs_f64()),
             partial: self.state.resume.batch < batches,
         })
     }
 
-    fn train_batch(&mut self, loader: &Loader, rows: usize) -> Result<()> {
-        let Programs {
-            training,
-            feed,
-            optimizer,
-            ..
-        } = &*self.programs;
-        let is_full = rows == training[0].batch;
-        let fill = &|rows, slots: &mut [&mut [f32]]| feed.fill(loader, rows, slots);
-        let loss = self
-            .state
-            .learner
-            .train(&training[usize::from(!is_full)], optimizer, fill);
-        self.state.resume.loss_sum +=
-            f64::from(loss.map_err(|error| feed.name_sample(loader, error))?);
+    /// Goes through these samples of the epoch, and gives the time that saving took.
+    fn take_steps(
+        &mut self,
+        steps: &mut Steps,
+        mut samples: Range<usize>,
+        listener: Listener,
+    ) -> Result<Duration> {
+        let (mut saving, every) = (
+            Duration::ZERO,
+            self.settings
+                .save_every_steps
+                .map_or(u64::MAX, |it| it as u64),
+        );
+        loop {
+            let taken = self.state.learner.steps;
+            let to_limit = self
+                .settings
+                .max_steps
+                .map_or(u64::MAX, |limit| limit.saturating_sub(taken));
+            let Some(rows) = self.take_step(steps, to_limit.min(every - taken % every))? else {
+                return Ok(saving);
+            };
+            samples.start += rows;
+            listener(Event::Progress {
+                done: samples.start,
+                loss: Some(self.mean_loss()),
+            })?;
+            if !samples.is_empty() && self.state.learner.steps.is_multiple_of(every) {
+                let started = Instant::now();
+                self.save_last()?;
+                saving += started.elapsed();
+            }
+        }
+    }
+
+    /// Gives its rows. `allowed` is as for `Steps::next`.
+    fn take_step(&mut self, steps: &mut Steps, allowed: u64) -> Result<Option<usize>> {
+        let Some(Taken { rows, loss }) =
+            steps.next(&mut self.state.learner, self.programs, allowed)?
+        else {
+            return Ok(None);
+        };
+        self.state.resume.loss_sum += f64::from(loss);
         self.state.resume.batch += 1;
-        self.full_steps += u64::from(is_full);
+        self.full_steps += u64::from(rows == self.programs.training[0].batch);
         self.unsaved = true;
-        Ok(())
+        Ok(Some(rows))
     }
 
     fn mean_loss(&self) -> f64 {
@@ -250,7 +272,7 @@ impl Run<'_> {
     }
 
     /// Refuses training steps that were taken on other data, or that have ruined a weight.
-    fn check_progress(&self) -> Result<()> {
+    fn check_progress(&mut self) -> Result<()> {
         self.programs.feed.set.check_unchanged()?;
         self.state.learner.check_finite()
     }

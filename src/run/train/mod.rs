@@ -8,6 +8,7 @@ mod programs;
 mod report;
 mod settings;
 mod start;
+mod steps;
 mod together;
 
 use std::path::PathBuf;
@@ -73,7 +74,7 @@ pub fn train(job: &Job, wishes: &TrainOptions, listener: Listener) -> Result<()>
             last.display()
         );
     }
-    let (learner, files) = (job.options.learner()?, job.given());
+    let (learner, files) = (job.options.learner_among(Some(&model), ranks)?, job.given());
     let (mut state, sets) = if resumes {
         let mut state = State::of_checkpoint(learner, &model, (&last).into(), job.options.seed)?;
         let sets = Sets::open_on(
@@ -98,7 +99,7 @@ pub fn train(job: &Job, wishes: &TrainOptions, listener: Listener) -> Result<()>
     let directory = writes.then(|| claimed.map_or_else(lock, Ok)).transpose()?;
     match (resumes, files) {
         (true, _) => state.restore(&model, (&last).into())?,
-        (false, None) => state.initialize(&model),
+        (false, None) => state.initialize(&model)?,
         (false, Some(files)) => load(&mut state, &model, files, listener)?,
     }
     state.recipe().record_data(&sets);
@@ -258,14 +259,18 @@ fn complete(mut run: Run, profile: bool, listener: Listener) -> Result<()> {
         Err(error) => {
             // Rewritten data is the cause of whatever went wrong in reading it.
             run.programs.feed.set.check_unchanged()?;
-            let Some(Failure::Diverged(cause)) = error.downcast_ref() else {
-                return Err(error);
-            };
-            conclude(&mut run, directory, Ending::Diverged, listener)?;
             let kept = match directory.last().exists() {
                 true => format!("the last good checkpoint is {}", directory.last().display()),
                 false => "nothing had been saved yet".to_owned(),
             };
+            let cause = match error.downcast_ref() {
+                Some(Failure::Diverged(cause)) => cause,
+                Some(Failure::Device(_) | Failure::Memory(_)) => {
+                    return Err(error.context(format!("training stopped, and {kept}")));
+                }
+                _ => return Err(error),
+            };
+            conclude(&mut run, directory, Ending::Diverged, listener)?;
             bail!(Failure::Diverged(format!(
                 "training diverged: {cause}; {kept}\n\
                  help: lower the learning rate, scale the inputs, or set `clip_grad_by_norm` in [Model]"
@@ -278,7 +283,10 @@ fn complete(mut run: Run, profile: bool, listener: Listener) -> Result<()> {
             .engine
             .profile(&run.programs.training[0].plan)
     });
-    let totals = profile::totals(ranks);
+    let totals = profile::totals(
+        run.state.learner.engine.device().map(|it| it.traffic()),
+        ranks,
+    );
     let outcome = conclude(&mut run, directory, ending, listener)?;
     if let Some(steps) = steps {
         let taken = run.state.learner.steps - first_step;

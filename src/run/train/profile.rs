@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use serde_json::json;
 
-use crate::engine::StepProfile;
+use crate::engine::{StepProfile, Traffic};
 use crate::ranks::Ranks;
 use crate::run::wording::{Table, Worded};
 
@@ -19,11 +19,20 @@ struct Row<'a> {
 }
 
 /// What the run's training steps have sent and fetched, by its key in JSON.
-pub fn totals(ranks: Ranks) -> Vec<(&'static str, u64)> {
+pub fn totals(traffic: Option<Traffic>, ranks: Ranks) -> Vec<(&'static str, u64)> {
+    let of_device = traffic.into_iter().flat_map(|it| {
+        [
+            ("submissions", it.submissions),
+            ("dispatches", it.dispatches),
+            ("bytes_moved", it.bytes_moved),
+            ("bytes_uploaded", it.bytes_uploaded),
+            ("bytes_read_back", it.bytes_read_back),
+        ]
+    });
     let of_ranks = ranks
         .exchanged()
         .map(|counts| ["exchanges", "bytes_exchanged"].into_iter().zip(counts));
-    of_ranks.into_iter().flatten().collect()
+    of_device.chain(of_ranks.into_iter().flatten()).collect()
 }
 
 /// `profile` covers the `steps` on full batches, and `totals` cover `all_steps`.

@@ -46,18 +46,20 @@ impl State {
         })
     }
 
-    pub fn initialize(&mut self, model: &Model) {
+    pub fn initialize(&mut self, model: &Model) -> Result<()> {
         warn_of_frozen_noise(model);
         self.learner.initialize(&model.weights);
-        self.start_statistics(|_| true);
+        self.start_statistics(|_| true)
     }
 
     /// Statistics that no file gave say nothing of the data, so the first batch replaces them.
-    fn start_statistics(&mut self, is_new: impl Fn(&String) -> bool) {
-        let specs = self.learner.store.weights.iter().map(|weight| &weight.spec);
+    fn start_statistics(&mut self, is_new: impl Fn(&String) -> bool) -> Result<()> {
+        let store = self.learner.store_mut()?;
+        let specs = store.weights.iter().map(|weight| &weight.spec);
         let new = specs.filter(|spec| spec.role == Role::Statistic && is_new(&spec.name));
         let youth = new.map(|spec| (spec.name.clone(), 1.0)).collect();
-        self.learner.store.set_youth(&youth);
+        store.set_youth(&youth);
+        Ok(())
     }
 
     /// With `allow_new`, weights that training will change may be missing. The report says which.
@@ -84,7 +86,7 @@ impl State {
         );
         info!("Starting from the weights in {path}");
         let new = HashSet::<_>::from_iter(loaded.report.iter().flat_map(|report| &report.new));
-        self.start_statistics(|name| new.contains(name));
+        self.start_statistics(|name| new.contains(name))?;
         if !model.settings.continue_train {
             return Ok(loaded.report);
         }
@@ -152,7 +154,7 @@ impl State {
                 ..LoadOptions::default()
             },
         )?;
-        self.learner.store.set_youth(&self.resume.youth);
+        self.learner.store_mut()?.set_youth(&self.resume.youth);
         let path = checkpoint.path.display();
         ensure!(loaded.has_state, "{path} lacks the optimizer's state");
         info!("Resuming from {path} at step {}", self.learner.steps);
@@ -170,7 +172,7 @@ impl State {
             metadata,
             resume,
         } = self;
-        (resume.loss_scale, resume.youth) = (learner.loss_scale, learner.store.youth());
+        (resume.loss_scale, resume.youth) = (learner.loss_scale, learner.store()?.youth());
         (metadata.seed, metadata.steps) = (learner.seed, learner.steps);
         metadata.untrained &= learner.steps == 0;
         metadata.resume = to_resume.then(|| resume.clone());

@@ -58,7 +58,7 @@ impl Affine {
         Self {
             dtype,
             channels,
-            codes: vec![0; (spec.size() * bits(dtype)).div_ceil(8)],
+            codes: vec![0; (spec.size() * dtype.code_bits()).div_ceil(8)],
             scales: vec![0.0; count],
             zeros: vec![0; count],
             columns: spec.matrix_shape()[1],
@@ -66,14 +66,14 @@ impl Affine {
     }
 
     pub fn is_signed(&self) -> bool {
-        is_signed(self.dtype)
+        self.dtype.is_signed()
     }
 
     /// The size of the codes, the scales and, for an unsigned type, the zero points.
     pub fn bytes_for(spec: &WeightSpec, channels: Channels) -> usize {
         let [rows, columns] = channels.shape(spec.matrix_shape());
-        let per_channel = if is_signed(spec.dtype) { 4 } else { 8 };
-        (spec.size() * bits(spec.dtype)).div_ceil(8) + per_channel * rows * columns
+        let per_channel = if spec.dtype.is_signed() { 4 } else { 8 };
+        (spec.size() * spec.dtype.code_bits()).div_ceil(8) + per_channel * rows * columns
     }
 
     pub(super) fn quantize<E>(
@@ -98,7 +98,7 @@ impl Affine {
     }
 
     fn fit_scales(&mut self, ranges: &[(f32, f32)]) {
-        let steps = ((1u64 << bits(self.dtype)) - 1) as f64;
+        let steps = ((1u64 << self.dtype.code_bits()) - 1) as f64;
         let signed = self.is_signed();
         for (channel, &(low, high)) in ranges.iter().enumerate() {
             let (low, high) = (f64::from(low), f64::from(high));
@@ -116,7 +116,7 @@ impl Affine {
     }
 
     fn encode(&mut self, tile: &Tile) {
-        let bits = bits(self.dtype);
+        let bits = self.dtype.code_bits();
         let lowest = if self.is_signed() {
             -(1i64 << (bits - 1))
         } else {
@@ -142,7 +142,7 @@ impl Affine {
     #[inline(always)]
     pub(super) fn expand_row(&self, row: usize, first_column: usize, out: &mut [f32]) {
         let start = row * self.columns + first_column;
-        let codes = &self.codes[start * bits(self.dtype) / 8..];
+        let codes = &self.codes[start * self.dtype.code_bits() / 8..];
         match self.dtype {
             TensorType::Qint4 => {
                 widen_nibbles(codes, start, out, |high| f32::from(high as i8 >> 4))
@@ -166,23 +166,6 @@ impl Affine {
                 *value = scale * (*value - zero);
             }
         }
-    }
-}
-
-fn is_signed(dtype: TensorType) -> bool {
-    matches!(
-        dtype,
-        TensorType::Qint4 | TensorType::Qint8 | TensorType::Qint16
-    )
-}
-
-#[inline(always)]
-fn bits(dtype: TensorType) -> usize {
-    match dtype {
-        TensorType::Qint4 | TensorType::Uint4 => 4,
-        TensorType::Qint8 | TensorType::Uint8 => 8,
-        TensorType::Qint16 | TensorType::Uint16 => 16,
-        _ => 32,
     }
 }
 

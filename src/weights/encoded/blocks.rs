@@ -3,7 +3,7 @@
 //! A line is a run of blocks: a row of an embedding, or a column (one unit) of a kernel. A kernel's
 //! lines are interleaved byte by byte, so that a row of a tile expands from consecutive bytes.
 
-use super::ggml::{Format, Q4_0, Q4K, Q6K, block_bytes};
+use super::ggml::{Format, Q4_0, Q4K, Q6K};
 use super::{Target, Tile};
 use crate::weights::{Role, TensorType, WeightSpec};
 
@@ -16,7 +16,7 @@ pub struct Blocks {
     pub lines: usize,
     pub line_bytes: usize,
     interleaved: bool,
-    bytes: Vec<u8>,
+    pub(super) bytes: Vec<u8>,
 }
 
 impl Blocks {
@@ -28,7 +28,7 @@ impl Blocks {
         } else {
             (rows, columns)
         };
-        let line_bytes = length / dtype.block_length() * block_bytes(dtype);
+        let line_bytes = length / dtype.block_length() * dtype.block_bytes();
         Self {
             dtype,
             lines,

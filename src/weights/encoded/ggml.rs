@@ -29,20 +29,12 @@ pub trait Format {
     fn encode(values: &[f32], block: &mut [u8]);
 }
 
-pub fn block_bytes(dtype: TensorType) -> usize {
-    match dtype {
-        TensorType::Q4_0 => Q4_0::BYTES,
-        TensorType::Q4K => Q4K::BYTES,
-        _ => Q6K::BYTES,
-    }
-}
-
 /// `f16 d; u8 codes[16]`
 pub struct Q4_0;
 
 impl Format for Q4_0 {
     const LENGTH: usize = 32;
-    const BYTES: usize = 18;
+    const BYTES: usize = TensorType::Q4_0.block_bytes();
     const GROUP: usize = 32;
     const CENTER: i32 = 8;
 
@@ -72,7 +64,7 @@ pub struct Q4K;
 
 impl Format for Q4K {
     const LENGTH: usize = 256;
-    const BYTES: usize = 144;
+    const BYTES: usize = TensorType::Q4K.block_bytes();
     const GROUP: usize = 32;
     const CENTER: i32 = 0;
 
@@ -109,7 +101,7 @@ pub struct Q6K;
 
 impl Format for Q6K {
     const LENGTH: usize = 256;
-    const BYTES: usize = 210;
+    const BYTES: usize = TensorType::Q6K.block_bytes();
     const GROUP: usize = 16;
     const CENTER: i32 = 32;
 

@@ -5,6 +5,8 @@ mod blocks;
 mod ggml;
 #[cfg(test)]
 mod tests;
+#[cfg(feature = "gpu")]
+mod words;
 
 use std::convert::Infallible;
 use std::ops::Range;
@@ -14,7 +16,7 @@ use half::slice::HalfFloatSliceExt;
 
 pub(super) use affine::{Affine, Channels};
 pub(super) use blocks::Blocks;
-pub(super) use ggml::{block_bytes, pack_six_bit_pairs, six_bit_pair};
+pub(super) use ggml::{pack_six_bit_pairs, six_bit_pair};
 
 use super::{TensorType, Values, WeightSpec};
 
@@ -88,7 +90,7 @@ impl Encoded {
         let bytes = match spec.dtype {
             TensorType::Fp16 => 2 * spec.size(),
             dtype if dtype.block_length() > 1 => {
-                spec.size() / dtype.block_length() * block_bytes(dtype)
+                spec.size() / dtype.block_length() * dtype.block_bytes()
             }
             _ => Affine::bytes_for(spec, Channels::of(spec.dtype, spec.per_channel)),
         };

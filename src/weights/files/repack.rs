@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::floats::read_vec;
 use crate::diagnostic::Opened;
-use crate::weights::encoded::{Blocks, block_bytes, pack_six_bit_pairs, six_bit_pair};
+use crate::weights::encoded::{Blocks, pack_six_bit_pairs, six_bit_pair};
 use crate::weights::{Role, TensorType, WeightSpec};
 
 /// How many lines share a record.
@@ -20,7 +20,7 @@ pub fn interleave(spec: &WeightSpec) -> usize {
 }
 
 pub fn write(out: &mut dyn Write, spec: &WeightSpec, blocks: &Blocks) -> Result<()> {
-    let (count, size) = (interleave(spec), block_bytes(spec.dtype));
+    let (count, size) = (interleave(spec), spec.dtype.block_bytes());
     for first in (0..blocks.lines).step_by(count) {
         let lines: Vec<_> = (first..first + count)
             .map(|line| blocks.line(line))
@@ -35,7 +35,7 @@ pub fn write(out: &mut dyn Write, spec: &WeightSpec, blocks: &Blocks) -> Result<
 
 pub fn read(file: &Opened, spec: &WeightSpec) -> Result<Blocks> {
     let mut blocks = Blocks::zeros(spec, spec.dtype);
-    let (count, size) = (interleave(spec), block_bytes(spec.dtype));
+    let (count, size) = (interleave(spec), spec.dtype.block_bytes());
     for first in (0..blocks.lines).step_by(count) {
         let records = read_vec::<u8>(file, count * blocks.line_bytes)?;
         for (position, record) in records.chunks(count * size).enumerate() {
@@ -77,7 +77,7 @@ fn merge(dtype: TensorType, blocks: &[&[u8]]) -> Vec<u8> {
         }
     }
     let (start, mask) = codes_start_and_mask(dtype);
-    for chunk in (start..block_bytes(dtype)).step_by(8) {
+    for chunk in (start..dtype.block_bytes()).step_by(8) {
         let codes = blocks.iter().flat_map(|block| &block[chunk..][..8]);
         record.extend(codes.map(|byte| byte ^ mask));
     }
@@ -86,7 +86,7 @@ fn merge(dtype: TensorType, blocks: &[&[u8]]) -> Vec<u8> {
 
 /// One line's block out of a record.
 fn extract(dtype: TensorType, record: &[u8], line: usize) -> Vec<u8> {
-    let count = record.len() / block_bytes(dtype);
+    let count = record.len() / dtype.block_bytes();
     if count == 1 {
         return record.to_vec();
     }

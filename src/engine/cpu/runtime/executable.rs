@@ -73,6 +73,7 @@ impl Executable for Compiled {
             waiting: count * FINISHED_STEP_BYTES + code,
             compiling: count * FINISHED_STEP_BYTES + self.nodes as u64 * NODE_BYTES,
             steps: steps.outer_count() as u64,
+            device: Default::default(),
         }
     }
 }

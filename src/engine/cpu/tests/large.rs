@@ -1,8 +1,9 @@
 //! The paths that only large tensors take, against the reference.
 
-use super::harness::{Net, window};
-use super::ops::{check, convolution};
+use super::check;
 use crate::engine::cpu::rewrites::Kernel;
+use crate::engine::tests::harness::{Net, window};
+use crate::engine::tests::ops::convolution;
 use crate::ir::{Resize, Unary};
 use crate::weights::TensorType;
 

@@ -1,8 +1,81 @@
-//! The compiler and the kernels against the reference evaluator, and gradients against finite differences.
+//! What only the CPU does, against the reference evaluator. `engine/tests` has the cases of every engine.
 
-mod harness;
+mod filters;
 mod large;
 mod math;
-mod ops;
 mod random_graphs;
 mod steps;
+
+use anyhow::Result;
+
+use super::Cpu;
+use super::rewrites::{Kernel, for_kernels, to_program};
+use super::simd::Isa;
+use super::tuning::TARGET;
+use crate::engine::options::Options;
+use crate::engine::target::Target;
+use crate::engine::tests::harness::{Case, Net, Setup, optimizer};
+use crate::graph::Watch;
+use crate::ir::Id;
+
+fn instruction_sets() -> Vec<Isa> {
+    Isa::available()
+        .into_iter()
+        .map(|(_, isa)| isa)
+        .chain([Isa::PortableWide])
+        .collect()
+}
+
+pub fn setups(threads: usize) -> Vec<Setup> {
+    instruction_sets()
+        .into_iter()
+        .map(|isa| setup(isa, threads))
+        .collect()
+}
+
+fn setup(isa: Isa, threads: usize) -> Setup {
+    setup_with(isa, threads, TARGET.large_tensor)
+}
+
+fn setup_with(isa: Isa, threads: usize, large_tensor: usize) -> Setup {
+    let mut setup = Setup::new(
+        format!("{isa:?}, large from {large_tensor}"),
+        move |options| {
+            Box::new(Cpu {
+                isa,
+                target: Target {
+                    large_tensor,
+                    ..TARGET
+                },
+                ..Cpu::new(options.threads).unwrap()
+            })
+        },
+    );
+    setup.options.threads = threads;
+    setup
+}
+
+/// The kernels of a step over the whole batch, each sweep before those inside it.
+fn kernels(case: &Case, large: usize) -> Vec<Kernel> {
+    let (graph, watch) = (
+        case.whole_step(&optimizer(&[("type", "sgd")])),
+        &Watch::default(),
+    );
+    let graph = for_kernels(graph, large, None, watch).unwrap();
+    let program = to_program(&graph, &case.specs, &Options::default(), large, watch).unwrap();
+    let mut kernels = Vec::new();
+    for step in program.steps {
+        kernels.push(step.kernel.clone());
+        if let Kernel::Sweep(sweep) = step.kernel {
+            kernels.extend(sweep.body.steps.into_iter().map(|step| step.kernel));
+        }
+    }
+    kernels
+}
+
+/// Returns the kernels of its training step.
+fn check(name: &str, batch: usize, build: impl Fn(&mut Net) -> Result<Id>) -> Vec<Kernel> {
+    let case = Case::new(name, 1, batch, &build);
+    case.check(&setups(3));
+    kernels(&case, TARGET.large_tensor)
+}

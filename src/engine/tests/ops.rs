@@ -1,21 +1,14 @@
-//! Every op, and every path through a kernel, on each instruction set of this machine.
+//! Every op, and every path through a kernel, on each engine and instruction set of this machine.
 
 use anyhow::Result;
 
-use super::harness::{Case, Net, Setup, instruction_sets, window};
-use crate::engine::cpu::rewrites::Kernel;
+use super::every_setup;
+use super::harness::{Case, Net, window};
 use crate::ir::{Binary, Id, Pooling, Reduction, Resize, Scalar, Unary, Window};
-use crate::weights::TensorType;
+use crate::weights::{Role, TensorType};
 
-/// Returns the kernels of its training step.
-pub fn check(name: &str, batch: usize, build: impl Fn(&mut Net) -> Result<Id>) -> Vec<Kernel> {
-    let setups: Vec<_> = instruction_sets()
-        .into_iter()
-        .map(|isa| Setup::new(isa, 3))
-        .collect();
-    let case = Case::new(name, 1, batch, &build);
-    case.check(&setups);
-    case.kernels(&setups[0])
+fn check(name: &str, batch: usize, build: impl Fn(&mut Net) -> Result<Id>) {
+    Case::new(name, 1, batch, &build).check(&every_setup());
 }
 
 fn positive(net: &mut Net, shape: &[usize]) -> Result<Id> {
@@ -365,6 +358,13 @@ fn convolutions() {
         // Depthwise: with outputs that no tap reaches, and with too many taps to unroll.
         ([7, 8, 10], 10, window([2, 1], [3, 2], [1, 1], [0; 4]), 10),
         ([1, 140, 3], 3, window([1, 131], [1, 1], [1, 1], [0; 4]), 3),
+        // A stride and a dilation with a common factor, and with none.
+        (
+            [11, 13, 2],
+            5,
+            window([3, 3], [4, 3], [2, 2], [3, 1, 0, 2]),
+            1,
+        ),
         ([36, 36, 1], 2, window([2, 2], [1, 1], [1, 1], [0; 4]), 1),
     ];
     for (image, filters, window, groups) in cases {
@@ -381,33 +381,6 @@ fn convolutions() {
             1,
             &[net.rows, 6, 12, 5],
         )
-    });
-}
-
-#[test]
-fn winograd_with_many_channels() {
-    check("Winograd", 2, |net| {
-        convolution(
-            net,
-            [7, 7, 67],
-            70,
-            window([3, 3], [1, 1], [1, 1], [1; 4]),
-            1,
-        )
-    });
-}
-
-#[test]
-fn winograd_with_many_tiles() {
-    check("Winograd", 3, |net| {
-        let y = convolution(
-            net,
-            [31, 30, 11],
-            19,
-            window([3, 3], [1, 1], [1, 1], [2, 0, 0, 1]),
-            1,
-        )?;
-        net.b.unary(Unary::Relu, y)
     });
 }
 
@@ -447,41 +420,8 @@ fn pooling() {
 }
 
 #[test]
-fn a_filter_before_a_max_pool_gets_its_gradient_from_the_winning_patches() {
-    let plain = |size, stride| window(size, stride, [1, 1], [0; 4]);
-    for (image, filters, taps, pool) in [
-        ([19, 28, 1], 6, plain([5, 5], [1, 1]), plain([2, 2], [2, 2])),
-        ([9, 10, 7], 11, plain([2, 5], [1, 1]), plain([3, 2], [3, 2])),
-        (
-            [17, 15, 3],
-            3,
-            window([12, 3], [2, 1], [1, 1], [6, 2, 0, 1]),
-            plain([2, 3], [2, 4]),
-        ),
-        (
-            [11, 14, 2],
-            4,
-            window([3, 4], [1, 2], [2, 1], [1, 0, 2, 1]),
-            plain([3, 3], [3, 3]),
-        ),
-    ] {
-        let kernels = check(&format!("{taps} before {pool}"), 4, |net| {
-            let y = convolution(net, image, filters, taps, 1)?;
-            let positive = net.b.unary(Unary::Relu, y)?;
-            net.b.pool(Pooling::Max, positive, pool)
-        });
-        let is_sparse = |kernel: &Kernel| matches!(kernel, Kernel::PatchSums(_));
-        assert!(kernels.iter().any(is_sparse), "{taps} before {pool}");
-    }
-}
-
-#[test]
 fn gradients_flow_through_encoded_weights() {
-    for dtype in [
-        TensorType::Fp16,
-        TensorType::from_name("Q4_0").unwrap(),
-        TensorType::from_name("QINT8").unwrap(),
-    ] {
+    for dtype in [TensorType::Fp16, TensorType::Q4_0, TensorType::Qint8] {
         check(&format!("a dense layer of {dtype:?}"), 2, |net| {
             let (x, weight) = (net.probe(&[9, 320])?, net.frozen(&[320, 37], dtype)?);
             net.b.matmul(x, weight)
@@ -496,6 +436,21 @@ fn gradients_flow_through_encoded_weights() {
             let (rows, x) = (net.b.gather(table, ids, 0, 0)?, net.probe(&[32, 32])?);
             let product = net.b.mul(x, table)?;
             net.b.add(product, rows)
+        });
+    }
+}
+
+#[test]
+fn every_tensor_type_is_read_as_a_kernel_and_as_a_table() {
+    for (number, dtype) in TensorType::ALL.into_iter().enumerate().skip(1) {
+        check(&format!("a kernel and a table of {dtype}"), 2, |net| {
+            let (table, ids) = (net.frozen(&[3, 512], dtype)?, indices(net, &[4], 3)?);
+            net.specs[0].role = Role::Table;
+            let kernel = net.frozen(&[512, 5], dtype)?;
+            net.specs[1].per_channel = number % 3 > 0;
+            let (rows, scale) = (net.b.gather(table, ids, 0, 0)?, net.weight(&[512])?);
+            let scaled = net.b.mul(rows, scale)?;
+            net.b.matmul(scaled, kernel)
         });
     }
 }

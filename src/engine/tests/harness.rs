@@ -1,20 +1,18 @@
 //! Takes one small network through every check.
 
+use std::fmt;
+use std::rc::Rc;
+
 use anyhow::Result;
 use fastrand::Rng;
 
 use crate::config::Section;
 use crate::diagnostic::{Diagnostics, Span};
 use crate::engine::Engine;
-use crate::engine::cpu::Cpu;
-use crate::engine::cpu::rewrites::{Kernel, for_kernels, to_program};
-use crate::engine::cpu::simd::Isa;
-use crate::engine::cpu::tuning::TARGET;
 use crate::engine::inference::Inference;
 use crate::engine::interface::{Attempt, Batch};
 use crate::engine::options::Options;
 use crate::engine::strategy::Strategy;
-use crate::engine::target::Target;
 use crate::engine::training::{Planner, Training};
 use crate::graph::{Descent, Watch};
 use crate::ir::{
@@ -94,14 +92,6 @@ pub fn optimizer(keys: &[(&str, &str)]) -> Optimizer {
     Optimizer::parse(Some(&section), None, &mut Diagnostics::default()).unwrap()
 }
 
-pub fn instruction_sets() -> Vec<Isa> {
-    Isa::available()
-        .into_iter()
-        .map(|(_, isa)| isa)
-        .chain([Isa::PortableWide])
-        .collect()
-}
-
 type Build<'a> = &'a dyn Fn(&mut Net) -> Result<Id>;
 
 pub struct Case<'a> {
@@ -115,37 +105,36 @@ pub struct Case<'a> {
 }
 
 /// How to run a step.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Setup {
-    pub isa: Isa,
+    name: String,
+    engine: Rc<dyn Fn(&Options) -> Box<dyn Engine>>,
     pub options: Options,
     pub strategy: Option<Strategy>,
-    pub large_tensor: usize,
 }
 
 impl Setup {
-    pub fn new(isa: Isa, threads: usize) -> Self {
+    pub fn new(name: String, engine: impl Fn(&Options) -> Box<dyn Engine> + 'static) -> Self {
         Self {
-            isa,
-            options: Options {
-                threads,
-                ..Options::default()
-            },
+            name,
+            engine: Rc::new(engine),
+            options: Options::default(),
             strategy: None,
-            large_tensor: TARGET.large_tensor,
         }
     }
 
-    pub fn engine(&self) -> Cpu {
-        let target = Target {
-            large_tensor: self.large_tensor,
-            ..TARGET
-        };
-        Cpu {
-            isa: self.isa,
-            target,
-            ..Cpu::new(self.options.threads).unwrap()
-        }
+    pub fn engine(&self) -> Box<dyn Engine> {
+        (self.engine)(&self.options)
+    }
+}
+
+impl fmt::Debug for Setup {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(
+            formatter,
+            "{}, {:?}, {:?}",
+            self.name, self.options, self.strategy
+        )
     }
 }
 
@@ -226,7 +215,7 @@ impl<'a> Case<'a> {
         let lower = |rows| Ok(self.lower(rows)?.0);
         let engine = setup.engine();
         let planner = Planner::new(
-            &engine,
+            &*engine,
             &lower,
             self.batch,
             optimizer,
@@ -239,28 +228,12 @@ impl<'a> Case<'a> {
         }
     }
 
-    /// The kernels of a step over the whole batch, each sweep before those inside it.
-    pub fn kernels(&self, setup: &Setup) -> Vec<Kernel> {
-        let (large, watch) = (setup.large_tensor, &Watch::default());
-        let graph = self.whole_step(&optimizer(&[("type", "sgd")]));
-        let graph = for_kernels(graph, large, None, watch).unwrap();
-        let program = to_program(&graph, &self.specs, &setup.options, large, watch).unwrap();
-        let mut kernels = Vec::new();
-        for step in program.steps {
-            kernels.push(step.kernel.clone());
-            if let Kernel::Sweep(sweep) = step.kernel {
-                kernels.extend(sweep.body.steps.into_iter().map(|step| step.kernel));
-            }
-        }
-        kernels
-    }
-
-    fn whole_step(&self, optimizer: &Optimizer) -> Graph {
+    pub fn whole_step(&self, optimizer: &Optimizer) -> Graph {
         let descent = Descent {
             optimizer,
             weights: &self.specs,
             loss_scaling: false,
-            thin_rows: TARGET.thin_rows,
+            thin_rows: 512,
             over_ranks: false,
         };
         descent
@@ -271,7 +244,7 @@ impl<'a> Case<'a> {
     /// What becomes of a first training step on this engine, and the weights after it.
     pub fn attempt(
         &self,
-        engine: &mut Cpu,
+        engine: &mut dyn Engine,
         optimizer: &Optimizer,
         setup: &Setup,
         loss_scale: f32,
@@ -288,12 +261,17 @@ impl<'a> Case<'a> {
             seed: 0,
             steps: 0,
         };
-        Ok((engine.train(&training.plan, &mut store, &batch)?, store))
+        let attempt = engine.train(&training.plan, &mut store, &batch)?;
+        if let Some(device) = engine.device() {
+            device.fetch(&mut store)?;
+            device.forget();
+        }
+        Ok((attempt, store))
     }
 
     /// The loss and the weights after a first training step.
     pub fn step(&self, optimizer: &Optimizer, setup: &Setup) -> Result<(f32, Store)> {
-        let (attempt, store) = self.attempt(&mut setup.engine(), optimizer, setup, 1.0)?;
+        let (attempt, store) = self.attempt(&mut *setup.engine(), optimizer, setup, 1.0)?;
         assert_eq!(attempt.is_applied, attempt.loss.is_finite());
         Ok((attempt.loss, store))
     }
@@ -378,7 +356,7 @@ impl<'a> Case<'a> {
         for setup in setups {
             let label = format!("{} with {setup:?}", self.name);
             let (mut engine, store) = (setup.engine(), self.store(&descent));
-            let program = Inference::compile(&engine, &forward, &self.specs, &setup.options)
+            let program = Inference::compile(&*engine, &forward, &self.specs, &setup.options)
                 .unwrap()
                 .program;
             let readings = engine

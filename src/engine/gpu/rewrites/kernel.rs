@@ -1,0 +1,198 @@
+//! What a step of the GPU can be.
+
+use super::product::Product;
+use super::sums::Sums;
+use crate::ir::{Pooling, Window};
+use crate::program::{self, Access, Gather, Map, Stash, View, Work};
+
+pub type Program = program::Program<Kernel>;
+pub type Emitter<'a> = program::Emitter<'a, Kernel>;
+pub type Step = program::Step<Kernel>;
+
+const READ: Access = Access::new(false, false);
+const WRITE: Access = Access::new(true, false);
+const ALIGNED_READ: Access = Access::new(false, true);
+const ALIGNED_WRITE: Access = Access::new(true, true);
+
+pub enum Kernel {
+    /// It has reductions only until they become `Sums`.
+    Map(Map),
+    Sums(Sums),
+    Product(Box<Product>),
+    Pool(Pool),
+    Spread(Spread),
+    /// With updates, it adds them to what `out` holds already.
+    Gather(Gather),
+    Stash(Stash),
+    /// Lets no weight change unless the value is finite.
+    Check(View),
+    CheckIndices(Indices),
+    /// No shader: the values go through the host.
+    Exchange(View),
+}
+
+pub struct Pool {
+    pub kind: Pooling,
+    pub window: Window,
+    pub image: View,
+    /// In place of each maximum, `out` gets the number of its pixel.
+    pub gives_winners: bool,
+    pub out: View,
+}
+
+/// The gradient of a pooled image.
+pub struct Spread {
+    pub window: Window,
+    pub gradient: View,
+    /// Those of a maximum. Without them, it is of an average.
+    pub winners: Option<View>,
+    pub out: View,
+}
+
+/// Contiguous integers, which must be below `limit`.
+pub struct Indices {
+    pub values: View,
+    pub limit: usize,
+    pub per_sample: usize,
+}
+
+fn of_map(map: &mut Map) -> Vec<(&mut View, Access)> {
+    let reads = map.operands.iter_mut().map(|view| (view, ALIGNED_READ));
+    let stores = map.stores.iter_mut().map(|(_, view)| (view, ALIGNED_WRITE));
+    let sums = map.reductions.iter_mut().map(|(_, _, view)| (view, WRITE));
+    reads.chain(stores).chain(sums).collect()
+}
+
+impl Work for Kernel {
+    fn views(&mut self) -> Vec<(&mut View, Access)> {
+        match self {
+            Kernel::Map(map) | Kernel::Sums(Sums { map, .. }) => of_map(map),
+            Kernel::Product(product) => {
+                let Product {
+                    a,
+                    b,
+                    out,
+                    epilogue,
+                    ..
+                } = &mut **product;
+                let mut views = vec![
+                    (&mut a.view, READ),
+                    (&mut b.view, READ),
+                    (&mut out.view, ALIGNED_WRITE),
+                ];
+                views.extend(epilogue.factor.as_mut().map(|view| (view, READ)));
+                views.extend(epilogue.addend.as_mut().map(|view| (view, ALIGNED_READ)));
+                views
+            }
+            Kernel::Pool(Pool { image, out, .. }) => vec![(image, READ), (out, WRITE)],
+            Kernel::Spread(Spread {
+                gradient,
+                winners,
+                out,
+                ..
+            }) => {
+                let reads = [gradient].into_iter().chain(winners);
+                reads
+                    .map(|view| (view, READ))
+                    .chain([(out, WRITE)])
+                    .collect()
+            }
+            Kernel::Gather(Gather {
+                data,
+                indices,
+                updates,
+                out,
+                ..
+            }) => {
+                let reads = [data, indices].into_iter().chain(updates);
+                reads
+                    .map(|view| (view, READ))
+                    .chain([(out, WRITE)])
+                    .collect()
+            }
+            Kernel::Stash(Stash {
+                floats,
+                halves,
+                restore,
+                ..
+            }) => {
+                let halves = halves
+                    .iter_mut()
+                    .map(|view| (view, Access::new(!*restore, false)));
+                halves
+                    .chain([(floats, Access::new(*restore, false))])
+                    .collect()
+            }
+            Kernel::Check(values) | Kernel::CheckIndices(Indices { values, .. }) => {
+                vec![(values, READ)]
+            }
+            Kernel::Exchange(values) => vec![(values, WRITE)],
+        }
+    }
+
+    fn name(&self) -> &'static str {
+        match self {
+            Kernel::Map(map) if map.formulas.is_empty() => "copy",
+            Kernel::Map(_) => "pointwise",
+            Kernel::Sums(_) => "sums",
+            Kernel::Product(_) => "product",
+            Kernel::Pool(_) | Kernel::Spread(_) => "pool",
+            Kernel::Gather(_) => "gather",
+            Kernel::Stash(_) => "stash",
+            Kernel::Check(_) | Kernel::CheckIndices(_) => "check",
+            Kernel::Exchange(_) => "exchange",
+        }
+    }
+
+    fn of_map(map: Map) -> Self {
+        Kernel::Map(map)
+    }
+
+    fn of_stash(stash: Stash) -> Self {
+        Kernel::Stash(stash)
+    }
+
+    /// Every shader decodes a weight as it reads it.
+    fn of_expansion(encoded: View, out: View) -> Self {
+        Kernel::Map(Map::copy(&encoded, &out))
+    }
+
+    fn of_check(value: View) -> Self {
+        Kernel::Check(value)
+    }
+
+    fn of_exchange(values: View) -> Self {
+        Kernel::Exchange(values)
+    }
+
+    fn as_map(&self) -> Option<&Map> {
+        match self {
+            Kernel::Map(map) => Some(map),
+            _ => None,
+        }
+    }
+
+    /// Indices are checked in the forward pass, so the check of the loss follows theirs.
+    fn is_check(&self) -> bool {
+        matches!(self, Kernel::Check(_))
+    }
+
+    fn body(&mut self) -> Option<&mut Program> {
+        None
+    }
+}
+
+impl Kernel {
+    /// With a multiply-add as two, and any pointwise function as one.
+    pub fn flops(&self) -> u64 {
+        let of_map = |map: &Map| {
+            (map.formulas.len() + map.reductions.len()) as u64
+                * map.shape().iter().product::<usize>() as u64
+        };
+        match self {
+            Kernel::Map(map) | Kernel::Sums(Sums { map, .. }) => of_map(map),
+            Kernel::Product(product) => product.flops(),
+            _ => 0,
+        }
+    }
+}
