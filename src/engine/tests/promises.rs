@@ -134,7 +134,7 @@ fn an_index_out_of_range_is_an_error_that_names_its_row() {
         let (table, ids) = (net.weight(&[50, 4])?, indices(net, &[8], 53)?);
         net.b.gather(table, ids, 0, 0)
     };
-    let case = Case::new("gather", 0, 4, &build);
+    let case = Case::new("gather", 1, 4, &build);
     let mut drawn = [0.0; 32];
     case.fill()(0..4, &mut [&mut drawn]).unwrap();
     let ids = drawn.map(|x| (x.abs() * 52.99) as i32);

@@ -144,12 +144,13 @@ fn declare_finish(shader: &mut Shader, product: &Product) {
 }
 
 /// Opens the loop of `k` over this part's share of the depth.
-fn open_depth(body: &mut String, product: &Product, step: usize) {
-    let depth = product.axes.size(Group::Depth);
-    let length = depth
+fn open_depth(body: &mut String, product: &Product, depth: &str, step: usize) {
+    let length = product
+        .axes
+        .size(Group::Depth)
         .div_ceil(product.axes.size(Group::Part))
         .next_multiple_of(step);
-    put!(body, "let end = min({depth}u, (part + 1u) * {length}u);");
+    put!(body, "let end = min({depth}, (part + 1u) * {length}u);");
     put!(
         body,
         "for (var k = part * {length}u; k < end; k += {step}u) {{"
@@ -167,6 +168,7 @@ fn direct(shader: &mut Shader, product: &Product) {
     let axes = order.map(|(name, group)| (name, product.axes.size(group)));
     shader.each(axes.iter().map(|(_, size)| size).product());
     shader.unravel("i", &axes);
+    let depth = shader.bound(product.axes.size(Group::Depth));
     let (body, [a, b]) = (
         &mut shader.body,
         [&product.a, &product.b].map(|factor| Finder::new(product, factor)),
@@ -178,7 +180,7 @@ fn direct(shader: &mut Shader, product: &Product) {
         &[(Group::Batch, "batch"), (Group::Columns, "column")],
     );
     put!(body, "var sum = 0.0;");
-    open_depth(body, product, 1);
+    open_depth(body, product, &depth, 1);
     a.declare(body, "ak", &[(Group::Depth, "k")]);
     b.declare(body, "bk", &[(Group::Depth, "k")]);
     let [left, right] = [a.join(&["a", "ak"], &[]), b.join(&["b", "bk"], &[])]
@@ -287,6 +289,8 @@ fn tiled(shader: &mut Shader, product: &Product, tile: Tile) {
         "local",
         &[("left_own", across[0]), ("right_own", across[1])],
     );
+    let [levels, turns] = [tile.depth, tile.block[0]].map(|count| shader.bound(count));
+    let depth = shader.bound(product.axes.size(Group::Depth));
     let (body, mut loading, mut operands) = (&mut shader.body, Loading::default(), String::new());
     for (side, (name, _)) in SIDES.into_iter().enumerate() {
         let row = tile.size[side] / 4 + 1;
@@ -315,7 +319,7 @@ fn tiled(shader: &mut Shader, product: &Product, tile: Tile) {
     *body += &loading.before_loop;
     sums.iter()
         .for_each(|(row, quad)| put!(body, "var sum{row}_{quad} = vec4(0.0);"));
-    open_depth(body, product, tile.depth);
+    open_depth(body, product, &depth, tile.depth);
     put!(
         body,
         "{}workgroupBarrier();\n{}workgroupBarrier();",
@@ -324,8 +328,7 @@ fn tiled(shader: &mut Shader, product: &Product, tile: Tile) {
     );
     put!(
         body,
-        "for (var level = 0u; level < {}u; level++) {{\n{operands}",
-        tile.depth
+        "for (var level = 0u; level < {levels}; level++) {{\n{operands}"
     );
     for (row, quad) in &sums {
         put!(
@@ -336,20 +339,32 @@ fn tiled(shader: &mut Shader, product: &Product, tile: Tile) {
         );
     }
     put!(body, "}} }}");
-    for (row, quad) in sums {
-        let at_row = format!(
-            "left_first + left_own * 4u + {}u",
-            row / 4 * 4 * across[0] + row % 4
-        );
+    put!(body, "for (var turn = 0u; turn < {turns}; turn++) {{");
+    store_row(body, tile, across);
+    put!(body, "}}");
+}
+
+/// One turn of a loop over the block's rows, since a copy of the epilogue for every sum takes long to compile.
+/// It moves the rows up by one, because an array with a varying index would leave the registers.
+fn store_row(body: &mut String, tile: Tile, across: [usize; 2]) {
+    let [rows, quads] = [tile.block[0], tile.block[1] / 4];
+
+    put!(
+        body,
+        "let row = left_first + (left_own + turn / 4u * {}u) * 4u + turn % 4u;",
+        across[0]
+    );
+    for quad in 0..quads {
         for lane in 0..4 {
-            let at_column = format!(
+            let column = format!(
                 "right_first + right_own * 4u + {}u",
                 quad * 4 * across[1] + lane
             );
             put!(
                 body,
-                "finish(part, batch, {at_row}, {at_column}, sum{row}_{quad}[{lane}]);"
+                "finish(part, batch, row, {column}, sum0_{quad}[{lane}]);"
             );
         }
+        (1..rows).for_each(|row| put!(body, "sum{}_{quad} = sum{row}_{quad};", row - 1));
     }
 }

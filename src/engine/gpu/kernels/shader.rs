@@ -98,6 +98,15 @@ impl<'a, 'b> Shader<'a, 'b> {
         format!("table[{}][{}]", at / 4, at % 4)
     }
 
+    /// A loop's bound, which a driver sees only if it should unroll the loop.
+    pub fn bound(&mut self, count: usize) -> String {
+        if self.limits.unrolls {
+            format!("{count}u")
+        } else {
+            self.word(count as u32)
+        }
+    }
+
     fn page(&mut self, page: Page) -> String {
         let known = self.pages.iter().position(|&it| it == page);
         let binding = known.unwrap_or_else(|| {

@@ -72,7 +72,7 @@ pub fn write(shader: &mut Shader, sums: &Sums) {
         let total = format!("total{index}");
         match shader.uses_subgroups {
             true => meet_in_subgroups(&mut shader.body, *kind, &total),
-            false if lanes > 1 => meet_in_pairs(&mut shader.body, *kind, &total, lanes, distance),
+            false if lanes > 1 => meet_in_pairs(shader, *kind, &total, lanes, distance),
             false => {}
         }
         let (writer, divisor) = (
@@ -97,15 +97,15 @@ fn joined(kind: Reduction, a: &str, b: &str) -> String {
 }
 
 /// Both of these leave the whole in lane 0's `total`, and `meeting` free again.
-fn meet_in_pairs(body: &mut String, kind: Reduction, total: &str, lanes: usize, distance: usize) {
+fn meet_in_pairs(shader: &mut Shader, kind: Reduction, total: &str, lanes: usize, distance: usize) {
     let other = format!("meeting[local + half * {distance}u]");
+    let first = shader.bound(lanes / 2);
     put!(
-        body,
-        "for (var half = {}u; half > 0u; half /= 2u) {{
+        shader.body,
+        "for (var half = {first}; half > 0u; half /= 2u) {{
         meeting[local] = {total}; workgroupBarrier();
         if (lane < half) {{ {total} = {}; }}
         workgroupBarrier(); }}",
-        lanes / 2,
         joined(kind, total, &other)
     );
 }

@@ -131,6 +131,7 @@ fn every_tile_is_chosen_for_some_shape_and_is_right() {
         (32, [125, 19, 15]),
         (32, [15, 19, 125]),
         (32, [30, 19, 15]),
+        (32, [15, 19, 30]),
     ] {
         let Some(setup) = within(Limits {
             busy_threads,
