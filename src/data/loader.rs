@@ -62,16 +62,23 @@ impl Set {
 
     /// Every sample once, as it is.
     pub fn in_order(&self, batch: usize) -> Loader {
-        self.whole(batch, None)
+        self.some_in_order(0..self.len(), batch)
+    }
+
+    pub fn some_in_order(&self, samples: Range<usize>, batch: usize) -> Loader {
+        self.unchanged(samples, batch, None)
     }
 
     /// Every sample once, as it is, in a random order.
     pub fn shuffled(&self, batch: usize, seed: u64) -> Loader {
-        self.whole(batch, Some(Permutation::new(self.len(), seed)))
+        self.unchanged(
+            0..self.len(),
+            batch,
+            Some(Permutation::new(self.len(), seed)),
+        )
     }
 
-    fn whole(&self, batch: usize, order: Option<Permutation>) -> Loader {
-        let rest = 0..self.len();
+    fn unchanged(&self, rest: Range<usize>, batch: usize, order: Option<Permutation>) -> Loader {
         Loader::new(
             Reader::new(self.clone(), order, None),
             Batches {

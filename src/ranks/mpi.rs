@@ -173,16 +173,16 @@ fn check(code: c_int) -> Result<()> {
 }
 
 #[cfg(all(feature = "mpi", unix))]
-struct Library(libloading::os::unix::Library);
+struct Library(&'static libloading::os::unix::Library);
 
 #[cfg(all(feature = "mpi", unix))]
 impl Library {
     fn open(path: &Path) -> Result<Self> {
         use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
         // Open MPI's plug-ins look for its symbols among the program's own.
-        Ok(Self(unsafe {
-            Library::open(Some(path), RTLD_NOW | RTLD_GLOBAL)?
-        }))
+        let library = unsafe { Library::open(Some(path), RTLD_NOW | RTLD_GLOBAL)? };
+        // It is never unloaded, since it leaves functions to be called at exit.
+        Ok(Self(Box::leak(library.into())))
     }
 
     /// Safety: `T` is a pointer to what the library has under that name.

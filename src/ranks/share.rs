@@ -31,6 +31,11 @@ impl Share {
         self.first_row..self.first_row + self.rows
     }
 
+    /// The same, but for an idle rank none.
+    pub fn counted(self) -> Range<usize> {
+        if self.is_idle { 0..0 } else { self.range() }
+    }
+
     pub fn has_others(self) -> bool {
         !self.ranks.is_alone()
     }

@@ -6,6 +6,7 @@ mod data;
 mod export;
 mod finetune;
 mod folders;
+mod gpu;
 mod gradients;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod header;
@@ -17,10 +18,13 @@ mod library;
 mod media;
 mod memory;
 mod metrics;
+mod mixed_model;
 mod outputs;
 mod passes;
 mod provenance;
 mod quantize;
+#[cfg(unix)]
+mod ranks;
 mod resume;
 mod samples;
 mod statistics;

@@ -12,7 +12,7 @@ use crate::engine::{Compiler, Demand, Options, Readings, within_memory};
 use crate::layers::{Loss, Mode};
 use crate::learner::Learner;
 use crate::model::{Label, Model, Port};
-use crate::ranks::Ranks;
+use crate::ranks::{Ranks, Share};
 use crate::run::events::{Listener, Stage};
 
 #[derive(Clone, Debug)]
@@ -59,6 +59,8 @@ pub struct Evaluator {
     pub front: Option<Front>,
     pub targets: Vec<Target>,
     pass: Pass,
+    /// Each measures its share of the set, and all get the same result.
+    ranks: Ranks,
 }
 
 impl Evaluator {
@@ -103,11 +105,12 @@ impl Evaluator {
                 engine,
                 &|rows| lowering.rest(rows),
                 most_rows,
-                set.len(),
+                Share::new(options.ranks, set.len()).rows,
                 &model.weights,
                 options,
             )?,
             targets: targets(model, fitted, set)?,
+            ranks: options.ranks,
             feed,
         })
     }
@@ -126,23 +129,13 @@ impl Evaluator {
         learner: &mut Learner,
         listener: Listener,
     ) -> Result<Evaluation> {
-        self.run_with(Ranks::default(), model, learner, listener)
-    }
-
-    /// Each rank measures some of the set, and all get the same result.
-    pub fn run_with(
-        &self,
-        ranks: Ranks,
-        model: &Model,
-        learner: &mut Learner,
-        listener: Listener,
-    ) -> Result<Evaluation> {
+        let (ranks, samples) = (self.ranks, self.feed.set.len());
         let mut scorers: Vec<_> = self.targets.iter().map(Scorer::new).collect();
         let mut loss_sum = 0.0;
         self.pass.run(
             learner,
             &self.feed,
-            ranks,
+            Share::new(ranks, samples).counted(),
             Stage::Evaluating,
             listener,
             |samples, Readings { scoring, outputs }| {
@@ -161,7 +154,6 @@ impl Evaluator {
         scorers
             .iter_mut()
             .try_for_each(|scorer| scorer.add_others(ranks))?;
-        let samples = self.feed.set.len();
         Ok(Evaluation {
             loss: loss_sum / samples as f64,
             samples,

@@ -15,7 +15,6 @@ use crate::ir::Graph;
 use crate::layers::{Mode, Optimizer};
 use crate::learner::Learner;
 use crate::model::Model;
-use crate::ranks::Ranks;
 use crate::run::events::{Listener, Stage};
 
 /// Past this, recomputing the frozen layers is kinder than filling the disk.
@@ -131,7 +130,7 @@ impl Front {
         self.0.run(
             learner,
             feed,
-            Ranks::default(),
+            0..feed.set.len(),
             stage,
             listener,
             |samples, readings| {

@@ -1,4 +1,4 @@
-//! One run of a model over every sample of a set, in order, with no weight changed.
+//! One run of a model over samples of a set, in order, with no weight changed.
 
 use std::ops::Range;
 
@@ -7,7 +7,6 @@ use anyhow::Result;
 use super::feed::Feed;
 use crate::engine::{Compiler, Demand, Inference, Lower, Options, Readings};
 use crate::learner::Learner;
-use crate::ranks::Ranks;
 use crate::run::events::{Event, Listener, Stage};
 use crate::weights::WeightSpec;
 
@@ -43,29 +42,24 @@ impl Pass {
             .collect()
     }
 
-    /// Gives `visit` each batch's place in the set, and the graph's readings for it. Ranks take the
-    /// batches in turn.
+    /// Gives `visit` each batch's place among those samples, and the graph's readings for it.
     pub fn run(
         &self,
         learner: &mut Learner,
         feed: &Feed,
-        ranks: Ranks,
+        own: Range<usize>,
         stage: Stage,
         listener: Listener,
         mut visit: impl FnMut(Range<usize>, &Readings) -> Result<()>,
     ) -> Result<()> {
-        let (mut done, samples) = (0, feed.set.len());
+        let (mut done, samples) = (0, own.len());
         listener(Event::Pass {
             stage,
             done,
             samples,
         })?;
-        let mut loader = feed.set.in_order(self.full.rows);
+        let mut loader = feed.set.some_in_order(own, self.full.rows);
         while let Some(rows) = loader.advance()? {
-            if done / self.full.rows % ranks.count() != ranks.index() {
-                done += rows;
-                continue;
-            }
             let remainder = self.remainder.as_ref().filter(|_| rows < self.full.rows);
             let program = remainder.unwrap_or(&self.full);
             let readings = learner.infer(program, &|_, slots| {

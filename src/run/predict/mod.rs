@@ -19,7 +19,6 @@ use crate::engine::{Compiler, Options, within_memory};
 use crate::layers::Mode;
 use crate::learner::Learner;
 use crate::model::Model;
-use crate::ranks::Ranks;
 
 /// What to predict from, and where the answers go.
 #[derive(Clone, Debug, Default)]
@@ -142,7 +141,7 @@ pub fn predict_each(
     pass.run(
         learner,
         &Feed::new(set),
-        Ranks::default(),
+        0..set.len(),
         Stage::Predicting,
         listener,
         |samples, readings| {

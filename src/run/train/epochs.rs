@@ -200,12 +200,7 @@ impl Run<'_> {
         self.check_progress()?;
         let mut has_rare_class = false;
         if let Some(validation) = &self.programs.validation {
-            let evaluation = validation.run_with(
-                self.settings.ranks,
-                self.model,
-                &mut self.state.learner,
-                listener,
-            )?;
+            let evaluation = validation.run(self.model, &mut self.state.learner, listener)?;
             let loss = evaluation.loss;
             ensure!(
                 loss.is_finite(),

@@ -349,11 +349,11 @@ fn conclude(
 
 /// Measures the best weights, which replace the run's own, on the test or validation set.
 fn measure(run: &mut Run, directory: &LockedRun, listener: Listener) -> Result<Option<Measured>> {
-    if run.programs.test.is_none() && run.programs.validation.is_some() {
+    if run.programs.last.is_none() && run.programs.validation.is_some() {
         run.cache_fronts(listener)?;
     }
-    let (split, evaluator) = match (&run.programs.test, &run.programs.validation) {
-        (Some(test), _) => (Split::Test, test),
+    let (split, evaluator) = match (&run.programs.last, &run.programs.validation) {
+        (Some((split, last)), _) => (*split, last),
         (None, Some(validation)) => (Split::Valid, validation),
         (None, None) => return Ok(None),
     };

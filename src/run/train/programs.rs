@@ -2,12 +2,13 @@
 
 use anyhow::{Context, Result, bail};
 
-use crate::data::{self, Set, Sets};
+use crate::data::{self, Set, Sets, Split};
 use crate::engine::{Compiler, Demand, MemoryUse, Options, Training, within_memory};
 use crate::graph::{Samples, samples_in};
 use crate::ir::{Id, Node, Op};
 use crate::layers::{Mode, OF_MODEL, Optimizer};
 use crate::model::Model;
+use crate::ranks::Ranks;
 use crate::run::keys::RUN;
 use crate::run::measure::{Evaluator, Feed, Front, Lowering, require_loss};
 use crate::weights::Role;
@@ -74,7 +75,8 @@ pub struct Programs {
     /// Until it has run.
     pub front: Option<Front>,
     pub validation: Option<Evaluator>,
-    pub test: Option<Evaluator>,
+    /// For the best weights, on the first rank alone. Without it, `validation` measures them.
+    pub last: Option<(Split, Evaluator)>,
 }
 
 impl Programs {
@@ -99,7 +101,7 @@ impl Programs {
         let measuring = self
             .validation
             .iter()
-            .chain(&self.test)
+            .chain(self.last.iter().map(|(_, it)| it))
             .flat_map(Evaluator::demands);
         let caching = self.front.iter().flat_map(|front| front.0.demands());
         self.training
@@ -132,18 +134,30 @@ impl Programs {
         let options = beside(training[0].demand.actual.optimizer, options);
         // With no more rows than training takes at once, measuring never sets the peak.
         let rows = training[0].strategy.rows;
-        let evaluator = |set: &Option<Set>, may_cut| {
-            set.as_ref()
-                .map(|set| {
-                    Evaluator::new(engine, model, &sets.fitted, set, rows, may_cut, &options)
-                })
-                .transpose()
+        let evaluator = |set: &Set, may_cut, ranks| {
+            let options = Options {
+                ranks,
+                ..options.clone()
+            };
+            Evaluator::new(engine, model, &sets.fitted, set, rows, may_cut, &options)
         };
+        let shared = sets.valid.as_ref().filter(|_| !options.ranks.is_alone());
+        let last = sets
+            .test
+            .as_ref()
+            .map(|set| (Split::Test, set))
+            .or(shared.map(|set| (Split::Valid, set)));
         Ok(Self {
             front: lowering.front(samples, &options)?,
-            validation: evaluator(&sets.valid, may_cut)?,
-            // The test set is read once, so a cache would gain nothing.
-            test: evaluator(&sets.test, false)?,
+            validation: sets
+                .valid
+                .as_ref()
+                .map(|set| evaluator(set, may_cut, options.ranks))
+                .transpose()?,
+            // That set is read once, so a cache would gain nothing.
+            last: last
+                .map(|(split, set)| evaluator(set, false, Ranks::default()).map(|it| (split, it)))
+                .transpose()?,
             optimizer,
             training,
             feed,
