@@ -22,6 +22,9 @@ typedef struct trainer_file {
   size_t size;
 } trainer_file;
 
+// What a model runs on.
+typedef int trainer_engine;
+
 // All zeros are the defaults.
 typedef struct trainer_options {
   // 0 is one per core. Results do not depend on it.
@@ -36,6 +39,10 @@ typedef struct trainer_options {
   // .tflite backbones, each under the name that the model file gives it.
   const struct trainer_file *backbones;
   size_t backbone_count;
+  // It replaces the model file's `engine`.
+  trainer_engine engine;
+  // Which GPU; they are counted from the best.
+  size_t device;
 } trainer_options;
 
 // What weights are loaded for.
@@ -124,6 +131,18 @@ typedef int trainer_quantization;
 
 // A bug in the library. The model is only fit to be closed.
 #define TRAINER_INTERNAL 5
+
+// There is no such GPU, or it has failed.
+#define TRAINER_NO_DEVICE 6
+
+// What its file says, which by default is the CPU.
+#define TRAINER_AS_IN_FILE 0
+
+// The processor's cores.
+#define TRAINER_CPU 1
+
+// A device of Vulkan or Metal.
+#define TRAINER_GPU 2
 
 // `float`.
 #define TRAINER_FLOATS 0

@@ -13,8 +13,8 @@ pub struct Limits {
     pub threads: usize,
     pub busy_threads: usize,
     pub has_subgroups: bool,
-    /// Whether short loops are worth unrolling. For a software device, that only makes compiling slow.
-    pub unrolls: bool,
+    /// It runs on the processor, in its memory.
+    pub is_software: bool,
     /// The memory that the driver itself takes.
     pub driver_bytes: u64,
 }
@@ -42,7 +42,7 @@ impl Limits {
                 _ => integrated,
             },
             has_subgroups: false,
-            unrolls: kind != wgpu::DeviceType::Cpu,
+            is_software: kind == wgpu::DeviceType::Cpu,
             driver_bytes: COMPILER_BYTES,
         }
     }

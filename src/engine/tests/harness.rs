@@ -104,11 +104,13 @@ pub struct Case<'a> {
     data: Vec<Vec<f32>>,
 }
 
+type MakeEngine = dyn Fn(&Options) -> Box<dyn Engine>;
+
 /// How to run a step.
 #[derive(Clone)]
 pub struct Setup {
     name: String,
-    engine: Rc<dyn Fn(&Options) -> Box<dyn Engine>>,
+    engine: Rc<MakeEngine>,
     pub options: Options,
     pub strategy: Option<Strategy>,
 }

@@ -98,12 +98,12 @@ impl<'a, 'b> Shader<'a, 'b> {
         format!("table[{}][{}]", at / 4, at % 4)
     }
 
-    /// A loop's bound, which a driver sees only if it should unroll the loop.
+    /// A loop's bound. A software device does not see it, since unrolling would only make its compiling slow.
     pub fn bound(&mut self, count: usize) -> String {
-        if self.limits.unrolls {
-            format!("{count}u")
-        } else {
+        if self.limits.is_software {
             self.word(count as u32)
+        } else {
+            format!("{count}u")
         }
     }
 

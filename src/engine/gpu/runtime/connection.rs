@@ -2,11 +2,12 @@
 
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 
 use super::adapters::{Description, adapters};
 use crate::diagnostic::Failure;
 use crate::engine::gpu::limits::Limits;
+use crate::engine::gpu::tuning::DRIVER_STEP_BYTES;
 use crate::engine::machine::resident_bytes;
 
 const NO_GPU: &str = "no GPU was found: there is no Vulkan or Metal driver, or it has no device\n\
@@ -59,7 +60,7 @@ impl Connection {
         // Rounded, so that a plan within a memory limit repeats.
         limits.driver_bytes += resident_bytes()
             .saturating_sub(before)
-            .next_multiple_of(16 << 20);
+            .next_multiple_of(DRIVER_STEP_BYTES);
         let connection = Self {
             device,
             queue,
@@ -98,6 +99,10 @@ impl Connection {
 
     /// It may be used at once if `usage` lets the host write it.
     pub fn buffer(&self, words: usize, usage: wgpu::BufferUsages) -> Result<wgpu::Buffer> {
+        // Lavapipe reports success where the process has no address space left, and then crashes.
+        let has_room =
+            || memmap2::MmapMut::map_anon(4 * words + DRIVER_STEP_BYTES as usize).is_ok();
+        ensure!(!self.limits.is_software || has_room(), out_of_memory());
         let buffer = self.device.create_buffer(&wgpu::BufferDescriptor {
             label: None,
             size: 4 * words as u64,
@@ -146,9 +151,14 @@ fn lost(cause: &str) -> Failure {
 
 fn failure(error: wgpu::Error) -> Failure {
     match error {
-        wgpu::Error::OutOfMemory { .. } => Failure::Memory(
-            "the GPU has run out of memory\nhelp: give a --memory-limit that it can meet, use a smaller batch, or --engine cpu".to_owned(),
-        ),
-        other => Failure::Device(format!("the GPU refused its work: {}\nhelp: update its driver, or use --engine cpu", other.to_string().trim())),
+        wgpu::Error::OutOfMemory { .. } => out_of_memory(),
+        other => Failure::Device(format!(
+            "the GPU refused its work: {}\nhelp: update its driver, or use --engine cpu",
+            other.to_string().trim()
+        )),
     }
+}
+
+fn out_of_memory() -> Failure {
+    Failure::Memory("the GPU has run out of memory\nhelp: give a --memory-limit that it can meet, use a smaller batch, or --engine cpu".to_owned())
 }

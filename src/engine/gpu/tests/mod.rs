@@ -24,7 +24,7 @@ fn within(limits: Limits) -> Option<Setup> {
     let mut connection = SHARED.clone()?;
     connection.limits = Limits {
         has_subgroups: limits.has_subgroups && connection.limits.has_subgroups,
-        unrolls: connection.limits.unrolls,
+        is_software: connection.limits.is_software,
         ..limits
     };
     Some(Setup::new(format!("{limits:?}"), move |_| {
