@@ -105,15 +105,31 @@ fn the_binary_includes_no_file_of_the_library() {
 }
 
 #[test]
-fn only_the_cpu_engine_knows_its_own_numbers() {
+fn only_an_engine_knows_its_own_numbers() {
     let root = PathBuf::from(repository("src"));
-    for file in sources(&root)
-        .iter()
-        .filter(|it| !it.starts_with(root.join("engine/cpu")))
-    {
-        let text = fs::read_to_string(file).unwrap();
-        for word in ["tuning::", "Winograd", "AVX", "L1 cache", "L2 cache", "Isa"] {
-            assert!(!text.contains(word), "{file:?} speaks of {word}");
+    let own_words = [
+        (
+            "engine/cpu",
+            &[
+                "cpu::tuning",
+                "Winograd",
+                "AVX",
+                "L1 cache",
+                "L2 cache",
+                "Isa",
+            ][..],
+        ),
+        ("engine/gpu", &["gpu::tuning", "wgpu", "workgroup"]),
+    ];
+    for (folder, words) in own_words {
+        for file in sources(&root)
+            .iter()
+            .filter(|it| !it.starts_with(root.join(folder)))
+        {
+            let text = fs::read_to_string(file).unwrap();
+            for word in words {
+                assert!(!text.contains(word), "{file:?} speaks of {word}");
+            }
         }
     }
 }
@@ -125,6 +141,8 @@ fn files_do_not_hold_each_other() {
         "program",
         "engine/cpu/rewrites",
         "engine/cpu/runtime",
+        "engine/gpu/rewrites",
+        "engine/gpu/runtime",
         "run/export",
         "run/measure",
         "run/record",
