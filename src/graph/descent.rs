@@ -191,9 +191,12 @@ impl<'a> Updater<'a> {
             return self.apply(index, weight, gradient);
         }
         if self.descent.loss_scaling {
-            // Whatever FP16 cannot hold becomes infinite, and infinity times 0 is NaN.
-            let stretched = b.scale(gradient, f32::MAX / half::f16::MAX.to_f32())?;
-            let flags = b.scale(stretched, 0.0)?;
+            // By comparing, since a GPU's compiler may regroup a product that was meant to overflow.
+            let [beyond, zero, infinity] =
+                [half::f16::MAX.to_f32().next_up(), 0.0, f32::INFINITY].map(|it| b.scalar(it));
+            let size = b.unary(Unary::Abs, gradient)?;
+            let fits = b.binary(Binary::Less, size, beyond)?;
+            let flags = b.select(fits, zero, infinity)?;
             let (flag, overflow) = (b.sum_all(flags)?, self.scoring.overflow);
             self.scoring.overflow = Some(overflow.map_or(Ok(flag), |sum| b.add(sum, flag))?);
         }

@@ -1,7 +1,7 @@
 //! What `mpirun` and its like tell the processes that they start, and where their library is.
 
-use std::env;
 use std::path::{Path, PathBuf};
+use std::{env, fs};
 
 /// It names the library, or is `none` for jobs that are meant to be separate.
 pub const LIBRARY_VARIABLE: &str = "TRAINER_MPI";
@@ -65,7 +65,7 @@ impl Launcher {
             .find_map(|folder| beside(folder.join("mpirun")));
         let folders = [
             env::var_os("OMPI_LIBDIR_LOC").map(PathBuf::from),
-            parent_program().and_then(beside),
+            launching_program().and_then(beside),
             Some(PathBuf::new()),
             on_path,
         ];
@@ -80,12 +80,25 @@ impl Launcher {
     }
 }
 
-#[cfg(target_os = "linux")]
-fn parent_program() -> Option<PathBuf> {
-    Some(format!("/proc/{}/exe", std::os::unix::process::parent_id()).into())
-}
-
-#[cfg(not(target_os = "linux"))]
-fn parent_program() -> Option<PathBuf> {
-    None
+/// The nearest process above this one that belongs to a launcher. There may be a script or a profiler between.
+fn launching_program() -> Option<PathBuf> {
+    const NAMES: [&str; 5] = ["hydra", "mpiexec", "mpirun", "orte", "prte"];
+    let parent = |process: &String| {
+        let status = fs::read_to_string(format!("/proc/{process}/status")).ok()?;
+        Some(
+            status
+                .lines()
+                .find_map(|line| line.strip_prefix("PPid:"))?
+                .trim()
+                .to_owned(),
+        )
+    };
+    let is_launcher = |program: &PathBuf| {
+        let name = program.file_name().unwrap_or_default().to_string_lossy();
+        NAMES.iter().any(|start| name.starts_with(start))
+    };
+    let processes = std::iter::successors(Some("self".to_owned()), parent);
+    processes
+        .filter_map(|process| fs::read_link(format!("/proc/{process}/exe")).ok())
+        .find(is_launcher)
 }

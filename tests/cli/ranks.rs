@@ -115,6 +115,13 @@ fn any_number_of_ranks_gives_the_run_of_one() {
                 "-n 1 @ train --out mixed --engine gpu : -n 1 @ train --out mixed",
             );
             assert_same_run(&project, "mixed", "alone");
+            let train = "@ train --set Optimizer.learning_rate=3e38";
+            fails(
+                &project,
+                launcher,
+                &format!("-n 1 {train} --engine gpu : -n 1 {train}"),
+                "training diverged",
+            );
         }
     }
 }
@@ -146,8 +153,9 @@ fn class_means_count_the_samples_of_every_rank() {
     for launcher in &launchers() {
         let project = Project::with_model(ini);
         project.write_floats("train.dat", &samples(0, 33));
+        project.write("wrapper.sh", "\"$@\"; exit $?");
         project.ok(&words("train --out alone"));
-        ok(&project, launcher, "-n 2 @ train --out two");
+        ok(&project, launcher, "-n 2 sh wrapper.sh @ train --out two");
         assert_same_run(&project, "two", "alone");
     }
 }
@@ -216,7 +224,11 @@ fn a_signal_to_one_rank_ends_the_job_with_a_whole_checkpoint() {
                 Some(0)
             );
             let ended = Finished::from(job.wait_with_output().unwrap());
-            assert_ne!(ended.code, Some(0));
+            assert!(
+                ended.code != Some(0) && (signal == "KILL" || ended.code == Some(143)),
+                "{:?}",
+                ended.code
+            );
             project.ok(&words("train --resume --set Model.epochs=1"));
         }
     }

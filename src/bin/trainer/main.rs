@@ -182,7 +182,9 @@ fn main() -> ExitCode {
         Err(error)
             if error.downcast_ref().map(trainer::Error::kind) == Some(ErrorKind::Cancelled) =>
         {
-            signals::exit_status().map_or(ExitCode::FAILURE, ExitCode::from)
+            // Without a signal, it has stopped with another rank, whose status the launcher passes on.
+            signals::exit_status()
+                .map_or(ExitCode::from(u8::from(ranks.count() == 1)), ExitCode::from)
         }
         Err(error) => {
             let mut place = String::new();

@@ -1,6 +1,6 @@
 //! What compiling must know of a device.
 
-use super::tuning::{BUSY_THREADS, COMPILER_BYTES};
+use super::tuning::{BUSY_THREADS, COMPILER_BYTES, DRIVER_BYTES};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
@@ -43,7 +43,7 @@ impl Limits {
             },
             has_subgroups: false,
             is_software: kind == wgpu::DeviceType::Cpu,
-            driver_bytes: COMPILER_BYTES,
+            driver_bytes: DRIVER_BYTES + COMPILER_BYTES,
         }
     }
 }

@@ -90,12 +90,12 @@ pub const PART_TERMS: usize = 16;
 
 /// Weights pass to the device and back in pieces, so that they never exist a third time.
 pub const TRANSFER_BYTES: usize = 4 << 20;
-/// What a driver takes to start is measured, and counted in steps of this. It is also the most that wgpu
-/// asks of it for a small buffer.
-pub const DRIVER_STEP_BYTES: u64 = 64 << 20;
-/// What a driver takes once it compiles shaders, beyond what it took to start. Measured on lavapipe, as
-/// are the next: for each shader, each dispatch, and each node of a graph while it is compiled.
-pub const COMPILER_BYTES: u64 = 48 << 20;
+/// The most that wgpu asks of a driver for a small buffer.
+pub const BLOCK_BYTES: u64 = 64 << 20;
+/// What a driver takes to start, unless it is measured to take more, and then to compile shaders. These were
+/// measured on lavapipe, as were the next: for each shader, each dispatch, and each node while it is compiled.
+pub const DRIVER_BYTES: u64 = 96 << 20;
+pub const COMPILER_BYTES: u64 = 32 << 20;
 pub const SHADER_BYTES: u64 = 640 << 10;
 pub const DISPATCH_BYTES: u64 = 4 << 10;
 pub const NODE_BYTES: u64 = 1 << 10;

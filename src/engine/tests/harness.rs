@@ -92,6 +92,11 @@ pub fn optimizer(keys: &[(&str, &str)]) -> Optimizer {
     Optimizer::parse(Some(&section), None, &mut Diagnostics::default()).unwrap()
 }
 
+/// Under an emulator, only what depends on the processor is worth its time.
+pub fn is_emulated() -> bool {
+    std::env::var_os("TRAINER_TEST_EMULATED").is_some()
+}
+
 type Build<'a> = &'a dyn Fn(&mut Net) -> Result<Id>;
 
 pub struct Case<'a> {
@@ -325,7 +330,7 @@ impl<'a> Case<'a> {
         for (index, gradient) in gradients
             .iter()
             .enumerate()
-            .filter(|&(index, _)| self.specs[index].trainable)
+            .filter(|&(index, _)| self.specs[index].trainable && !is_emulated())
         {
             const EPSILON: f64 = 1e-8;
             let direction: Vec<_> = gradient.iter().map(|_| 2.0 * rng.f64() - 1.0).collect();

@@ -95,3 +95,13 @@ fn what_is_no_index_stays_out_of_range_as_an_integer() {
         assert!(found[7] > 2e9);
     }
 }
+
+#[test]
+fn a_nan_comes_through_a_relu() {
+    for setup in &every_setup() {
+        assert!(
+            apply(setup, Unary::Relu, &[f32::NAN; 2])[0].is_nan(),
+            "{setup:?}"
+        );
+    }
+}

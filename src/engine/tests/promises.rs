@@ -134,12 +134,14 @@ fn an_index_out_of_range_is_an_error_that_names_its_row() {
         let (table, ids) = (net.weight(&[50, 4])?, indices(net, &[8], 53)?);
         net.b.gather(table, ids, 0, 0)
     };
-    let case = Case::new("gather", 1, 4, &build);
-    let mut drawn = [0.0; 32];
-    case.fill()(0..4, &mut [&mut drawn]).unwrap();
-    let ids = drawn.map(|x| (x.abs() * 52.99) as i32);
-    let first = ids.iter().position(|&id| id >= 50).unwrap();
-    assert!(first >= 8);
+    let with_late_culprit = |seed| {
+        let (case, mut drawn) = (Case::new("gather", seed, 4, &build), [0.0; 32]);
+        case.fill()(0..4, &mut [&mut drawn]).unwrap();
+        let ids = drawn.map(|x| (x.abs() * 52.99) as i32);
+        let first = ids.iter().position(|&id| id >= 50).filter(|&at| at >= 8)?;
+        Some((case, ids, first))
+    };
+    let (case, ids, first) = (0..).find_map(with_late_culprit).unwrap();
     for setup in whole_and_split() {
         let error = case.step(&momentum(), &setup).unwrap_err();
         let error = error.downcast::<IndexOutOfRange>().unwrap();

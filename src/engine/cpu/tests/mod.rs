@@ -14,15 +14,17 @@ use super::simd::Isa;
 use super::tuning::TARGET;
 use crate::engine::options::Options;
 use crate::engine::target::Target;
-use crate::engine::tests::harness::{Case, Net, Setup, optimizer};
+use crate::engine::tests::harness::{Case, Net, Setup, is_emulated, optimizer};
 use crate::graph::Watch;
 use crate::ir::Id;
 
+/// The best first.
 fn instruction_sets() -> Vec<Isa> {
-    Isa::available()
+    let all = Isa::available()
         .into_iter()
         .map(|(_, isa)| isa)
-        .chain([Isa::PortableWide])
+        .chain([Isa::PortableWide]);
+    all.take(if is_emulated() { 1 } else { usize::MAX })
         .collect()
 }
 

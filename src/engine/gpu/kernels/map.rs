@@ -150,8 +150,9 @@ fn binary(kind: Binary, a: &str, b: &str) -> String {
         Binary::Sub => format!("{a} - {b}"),
         Binary::Mul => format!("{a} * {b}"),
         Binary::Div => format!("{a} / {b}"),
-        Binary::Max => format!("max({a}, {b})"),
-        Binary::Min => format!("min({a}, {b})"),
+        // With a NaN, these give `a` as the CPU does, where `max` and `min` may give either.
+        Binary::Max => format!("select({a}, {b}, ({a}) < ({b}))"),
+        Binary::Min => format!("select({a}, {b}, ({b}) < ({a}))"),
         Binary::Pow => format!("power({a}, {b})"),
         Binary::Less => format!("f32(({a}) < ({b}))"),
         Binary::Equal => format!("f32({a} == {b})"),

@@ -222,7 +222,7 @@ impl Loading {
             } else {
                 (quads, tile.depth)
             };
-            // With more threads than vectors, the spare ones repeat the others' work.
+            // With more threads than vectors, the spare ones read the others' and store nothing.
             let [fast, slow] = [
                 format!("local % {inner}u"),
                 format!(
@@ -262,7 +262,8 @@ impl Loading {
             put!(self.reads, "let {own} = vec4({});", values.join(", "));
             put!(
                 self.stores,
-                "{name}_tile[{own}_level * {}u + {own}_quad] = {own};",
+                "if (local < {}u) {{ {name}_tile[{own}_level * {}u + {own}_quad] = {own}; }}",
+                quads * tile.depth,
                 quads + 1
             );
         }

@@ -37,7 +37,7 @@ pub struct Shader<'a, 'b> {
     /// What comes before the entry point, and what is inside it.
     pub declarations: String,
     pub body: String,
-    /// The entry point has `subgroup` and `subgroups` too.
+    /// The entry point has `subgroup`, `subgroups` and `in_subgroup` too.
     pub uses_subgroups: bool,
     pub limits: &'a Limits,
     places: &'a mut Places<'b>,
@@ -160,7 +160,7 @@ impl<'a, 'b> Shader<'a, 'b> {
         );
         let give = |word: &str| format!("return {word};");
         let body = match (buffer.literal(view), &buffer.storage) {
-            // As a word of the table, a constant cannot be folded: infinity times 0 must give NaN.
+            // A shader's text cannot hold an infinity.
             (Some(value), _) => give(&self.word(value.to_bits())),
             (_, &Storage::Encoded(weight)) => {
                 let (heap, words) = self.places.of(view.buffer);
@@ -240,7 +240,9 @@ impl<'a, 'b> Shader<'a, 'b> {
             );
         }
         let subgroups = match self.uses_subgroups {
-            true => ", @builtin(subgroup_id) subgroup: u32, @builtin(num_subgroups) subgroups: u32",
+            true => {
+                ", @builtin(subgroup_id) subgroup: u32, @builtin(num_subgroups) subgroups: u32, @builtin(subgroup_invocation_id) in_subgroup: u32"
+            }
             false => "",
         };
         put!(text, "{declarations}@compute @workgroup_size({threads})");

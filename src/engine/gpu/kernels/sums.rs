@@ -118,7 +118,9 @@ fn meet_in_subgroups(body: &mut String, kind: Reduction, total: &str) {
     };
     put!(
         body,
-        "meeting[subgroup] = {within}({total}); workgroupBarrier();
+        "{total} = {within}({total});
+        if (in_subgroup == 0u) {{ meeting[subgroup] = {total}; }}
+        workgroupBarrier();
         {total} = meeting[0];
         for (var other = 1u; other < subgroups; other++) {{ {total} = {}; }}
         workgroupBarrier();",

@@ -7,7 +7,7 @@ use anyhow::{Result, bail, ensure};
 use super::adapters::{Description, adapters};
 use crate::diagnostic::Failure;
 use crate::engine::gpu::limits::Limits;
-use crate::engine::gpu::tuning::DRIVER_STEP_BYTES;
+use crate::engine::gpu::tuning::{BLOCK_BYTES, DRIVER_BYTES};
 use crate::engine::machine::resident_bytes;
 
 const NO_GPU: &str = "no GPU was found: there is no Vulkan or Metal driver, or it has no device\n\
@@ -59,8 +59,8 @@ impl Connection {
         limits.has_subgroups = description.subgroups;
         // Rounded, so that a plan within a memory limit repeats.
         limits.driver_bytes += resident_bytes()
-            .saturating_sub(before)
-            .next_multiple_of(DRIVER_STEP_BYTES);
+            .saturating_sub(before + DRIVER_BYTES)
+            .next_multiple_of(BLOCK_BYTES);
         let connection = Self {
             device,
             queue,
@@ -100,8 +100,7 @@ impl Connection {
     /// It may be used at once if `usage` lets the host write it.
     pub fn buffer(&self, words: usize, usage: wgpu::BufferUsages) -> Result<wgpu::Buffer> {
         // Lavapipe reports success where the process has no address space left, and then crashes.
-        let has_room =
-            || memmap2::MmapMut::map_anon(4 * words + DRIVER_STEP_BYTES as usize).is_ok();
+        let has_room = || memmap2::MmapMut::map_anon(4 * words + BLOCK_BYTES as usize).is_ok();
         ensure!(!self.limits.is_software || has_room(), out_of_memory());
         let buffer = self.device.create_buffer(&wgpu::BufferDescriptor {
             label: None,

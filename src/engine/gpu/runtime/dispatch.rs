@@ -44,12 +44,7 @@ impl Timing {
 }
 
 impl Dispatcher<'_> {
-    pub fn upload<T: bytemuck::Pod>(
-        &mut self,
-        heap: Heap,
-        start: usize,
-        values: &[T],
-    ) -> Result<()> {
+    fn upload<T: bytemuck::Pod>(&mut self, heap: Heap, start: usize, values: &[T]) -> Result<()> {
         self.recording.upload(
             &self.memory.heaps[&heap],
             start,
@@ -90,7 +85,13 @@ impl Dispatcher<'_> {
                     self.dispatch(program, first, &std::mem::take(&mut pending), &record)?;
                     first = index + 1;
                     let download = self.download(*heap, words.clone())?;
+                    let stopped =
+                        self.download(Heap::Status, status::STOPPED..status::STOPPED + 1)?;
                     self.recording.complete()?;
+                    // The other ranks have stopped at the same loss, or will be ended by this one's error.
+                    if stopped.read::<u32>()?[0] != 0 {
+                        return Ok(());
+                    }
                     let mut values = download.read()?;
                     batch.share.sum(&mut values)?;
                     self.upload(*heap, words.start, &values)?;

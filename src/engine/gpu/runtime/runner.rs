@@ -269,7 +269,7 @@ fn run_in_parts(
         known_loss = [sum(std::mem::take(&mut losses))?];
         batch.share.sum(&mut known_loss)?;
         if !known_loss[0].is_finite() {
-            dispatcher.upload(Heap::Status, status::STOPPED, &[status::NOT_FINITE])?;
+            return Ok((known_loss[0], losses));
         }
     }
     dispatcher.run(Compiled::of(&*split.update), batch, own)?;
