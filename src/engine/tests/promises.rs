@@ -58,7 +58,7 @@ pub fn assert_same_gradients(found: &Store, expected: &Store, tolerance: f64) {
 }
 
 fn each_engine() -> Vec<Setup> {
-    let setups = crate::engine::cpu::tests::setups(2).into_iter().take(1);
+    let setups = std::iter::once(crate::engine::cpu::tests::best_setup(2));
     #[cfg(feature = "gpu")]
     let setups = setups.chain(crate::engine::gpu::tests::setups().pop());
     setups.collect()

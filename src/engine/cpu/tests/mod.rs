@@ -18,14 +18,19 @@ use crate::engine::tests::harness::{Case, Net, Setup, is_emulated, optimizer};
 use crate::graph::Watch;
 use crate::ir::Id;
 
-/// The best first.
 fn instruction_sets() -> Vec<Isa> {
-    let all = Isa::available()
+    if is_emulated() {
+        return vec![Isa::detect().unwrap()];
+    }
+    Isa::available()
         .into_iter()
         .map(|(_, isa)| isa)
-        .chain([Isa::PortableWide]);
-    all.take(if is_emulated() { 1 } else { usize::MAX })
+        .chain([Isa::PortableWide])
         .collect()
+}
+
+pub fn best_setup(threads: usize) -> Setup {
+    setup(Isa::detect().unwrap(), threads)
 }
 
 pub fn setups(threads: usize) -> Vec<Setup> {

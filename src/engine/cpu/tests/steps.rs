@@ -2,16 +2,12 @@
 
 use anyhow::Result;
 
+use super::best_setup as setup;
 use crate::engine::cpu::Cpu;
-use crate::engine::cpu::simd::Isa;
 use crate::engine::strategy::Strategy;
 use crate::engine::tests::harness::{Case, Net, Setup, optimizer, window};
 use crate::engine::tests::promises::{assert_same_gradients, momentum, residual_net};
 use crate::ir::{Id, Unary};
-
-fn setup(threads: usize) -> Setup {
-    super::setup(Isa::detect().unwrap(), threads)
-}
 
 #[test]
 fn the_bits_do_not_depend_on_threads_or_swapping() {
