@@ -10,7 +10,7 @@ use crate::diagnostic::Failure;
 use crate::weights::WeightSpec;
 
 /// The resident code, stacks and heap of a run with the smallest model.
-pub const PROCESS_BYTES: u64 = 11 << 20;
+pub const PROCESS_BYTES: u64 = 12 << 20;
 /// The part of that which is heap by the time that the data has been read.
 const USUAL_HEAP_BYTES: u64 = 1 << 20;
 /// The programs of a small model that wait for their turn fit within `PROCESS_BYTES`.

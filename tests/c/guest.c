@@ -87,6 +87,11 @@ static void wrong_sizes_and_values(void) {
   trainer_tensor tensor;
   INVALID(trainer_open_text("[Model]\n[x]\ntype = fuly_connected\n", NULL, &model), "model.ini:3");
   INVALID(trainer_open("absent.ini", NULL, &model), "cannot read absent.ini");
+  INVALID(trainer_open_text(INI, &(trainer_options){.engine = 9}, &model), "no engine 9");
+  setenv("VK_DRIVER_FILES", "absent.json", 1);
+  OK(trainer_open_text(INI, &(trainer_options){.engine = TRAINER_GPU, .device = 99}, &model));
+  FAILS(trainer_step(model, &SAMPLES, NULL), TRAINER_NO_DEVICE, "help");
+  trainer_close(model);
   OK(trainer_open_text(INI, &(trainer_options){.memory_limit = 1 << 20}, &model));
   FAILS(trainer_fit(model, &SAMPLES, 1, NULL, NULL), TRAINER_NO_MEMORY, "already take");
   trainer_close(model);

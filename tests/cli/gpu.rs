@@ -207,3 +207,15 @@ fn a_choice_that_cannot_be_met_is_refused() {
         );
     }
 }
+
+#[test]
+fn a_weight_of_several_buffers_is_planned_within_the_default_limits() {
+    let ini = "[Model]\nloss = mse\nbatch_size = 4\nclip_grad_by_norm = 1\n[Optimizer]\ntype = adam
+        [wide]\ntype = fully_connected\ninput_shape = 11000\nunit = 11000";
+    let project = Project::with_model(ini);
+    project.ok(&words("inspect --engine gpu"));
+    project.fails(
+        &words("inspect --engine gpu --set wide.unit=30000"),
+        &["`wide` is too large for this GPU"],
+    );
+}

@@ -146,12 +146,7 @@ impl Compiled {
         let (mut shaders, mut page_lists) = (Numbering(HashMap::new()), Numbering(HashMap::new()));
         let (mut actions, mut tables) = (Vec::new(), Vec::new());
         for mut step in program.steps {
-            if step
-                .kernel
-                .views()
-                .iter()
-                .any(|(view, _)| view.size() > MOST_ELEMENTS)
-            {
+            if step.kernel.elements() > MOST_ELEMENTS {
                 return Err(step.layer);
             }
             if let Kernel::Exchange(values) = &step.kernel {

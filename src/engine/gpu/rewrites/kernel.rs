@@ -183,14 +183,25 @@ impl Work for Kernel {
 }
 
 impl Kernel {
+    /// The most that it counts through.
+    pub fn elements(&mut self) -> usize {
+        match self {
+            // The views of its results may have an axis of parts besides.
+            Kernel::Sums(sums) => sums.count * sums.terms,
+            other => other
+                .views()
+                .iter()
+                .map(|(view, _)| view.size())
+                .fold(0, usize::max),
+        }
+    }
+
     /// With a multiply-add as two, and any pointwise function as one.
     pub fn flops(&self) -> u64 {
-        let of_map = |map: &Map| {
-            (map.formulas.len() + map.reductions.len()) as u64
-                * map.shape().iter().product::<usize>() as u64
-        };
+        let operations = |map: &Map| (map.formulas.len() + map.reductions.len()) as u64;
         match self {
-            Kernel::Map(map) | Kernel::Sums(Sums { map, .. }) => of_map(map),
+            Kernel::Map(map) => operations(map) * map.shape().iter().product::<usize>() as u64,
+            Kernel::Sums(sums) => operations(&sums.map) * (sums.count * sums.terms) as u64,
             Kernel::Product(product) => product.flops(),
             _ => 0,
         }
