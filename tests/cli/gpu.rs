@@ -9,8 +9,12 @@ use crate::mixed_model::{assert_same_run, project};
 use crate::{Finished, Project, assert_close, words};
 
 pub fn has_gpu() -> bool {
-    static FOUND: LazyLock<bool> =
-        LazyLock::new(|| Project::new().json(&["devices"])[0]["devices"][0]["name"].is_string());
+    static FOUND: LazyLock<bool> = LazyLock::new(|| {
+        project()
+            .run(&words("train --engine gpu --max-steps 0"))
+            .code
+            == Some(0)
+    });
     assert!(
         *FOUND || std::env::var_os("TRAINER_TEST_GPU").is_none(),
         "there is no GPU"
@@ -201,6 +205,7 @@ fn a_choice_that_cannot_be_met_is_refused() {
         &["the engine is the CPU"],
     );
     if has_gpu() {
+        assert_eq!(project.json(&["devices"])[0]["devices"][0]["device"], 0);
         project.fails(
             &words("train --device 99"),
             &["there is no device 99", "trainer devices"],

@@ -4,12 +4,12 @@ use crate::{Project, assert_close, random_floats};
 
 const MEGABYTE: u64 = 1 << 20;
 
-/// Eight convolutions on 128 images, with or without the batch norms that couple the samples.
+/// Eight convolutions on eight large images, with or without the batch norms that couple the samples.
 fn project(normalized: bool) -> Project {
-    let mut ini = "[Model]\nloss = mse\nbatch_size = 128\nsave_path = out.bin\n\
+    let mut ini = "[Model]\nloss = mse\nbatch_size = 8\nsave_path = out.bin\n\
                    [Optimizer]\ntype = sgd\nlearning_rate = 0.1\n\
                    [train_set]\ntype = file\npath = train.dat\n\
-                   [x]\ntype = input\ninput_shape = 2:32:32\n"
+                   [x]\ntype = input\ninput_shape = 2:128:128\n"
         .to_owned();
     for block in 0..8 {
         ini += &format!(
@@ -23,7 +23,7 @@ fn project(normalized: bool) -> Project {
     }
     ini += "[pool]\ntype = pooling2d\npooling = global_average\n";
     let project = Project::with_model(&ini);
-    project.write_floats("train.dat", &random_floats(0, 256 * (2 * 32 * 32 + 8)));
+    project.write_floats("train.dat", &random_floats(0, 16 * (2 * 128 * 128 + 8)));
     project
 }
 

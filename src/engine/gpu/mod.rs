@@ -5,6 +5,7 @@ mod compile;
 mod heaps;
 mod kernels;
 mod limits;
+mod probe;
 mod rewrites;
 mod runtime;
 #[cfg(test)]
@@ -36,12 +37,11 @@ impl Gpu {
     /// its best devices in `turn`.
     pub fn open(number: Option<usize>, turn: usize) -> Result<(Self, Description)> {
         let (connection, description) = Connection::open(number, turn)?;
-        Ok((
-            Self {
-                runner: Runner::new(connection),
-            },
-            description,
-        ))
+        let mut runner = Runner::new(connection);
+        if description.is_software() {
+            probe::check_long_loops(&mut runner, &description.driver)?;
+        }
+        Ok((Self { runner }, description))
     }
 }
 
