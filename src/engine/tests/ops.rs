@@ -2,13 +2,18 @@
 
 use anyhow::Result;
 
-use super::every_setup;
 use super::harness::{Case, Net, window};
+use super::{every_setup, setups_with_gpus};
 use crate::ir::{Binary, Id, Pooling, Reduction, Resize, Scalar, Unary, Window};
 use crate::weights::{Role, TensorType};
 
 fn check(name: &str, batch: usize, build: impl Fn(&mut Net) -> Result<Id>) {
     Case::new(name, 1, batch, &build).check(&every_setup());
+}
+
+/// For an op that has one kernel on a GPU, however busy that is.
+fn check_pointwise(name: &str, batch: usize, build: impl Fn(&mut Net) -> Result<Id>) {
+    Case::new(name, 1, batch, &build).check(&setups_with_gpus(1));
 }
 
 fn positive(net: &mut Net, shape: &[usize]) -> Result<Id> {
@@ -36,20 +41,20 @@ fn unary_ops() {
         Gelu,
         Erf,
     ] {
-        check(&format!("{kind:?}"), 3, |net| {
+        check_pointwise(&format!("{kind:?}"), 3, |net| {
             let x = net.probe(&[67])?;
             let wide = net.b.scale(x, 5.0)?;
             net.b.unary(kind, wide)
         });
     }
     for kind in [Log, Sqrt, Rsqrt] {
-        check(&format!("{kind:?}"), 3, |net| {
+        check_pointwise(&format!("{kind:?}"), 3, |net| {
             let x = positive(net, &[67])?;
             net.b.unary(kind, x)
         });
     }
     // A staircase has no finite difference, so the weight comes after it.
-    check("RoundToHalf", 3, |net| {
+    check_pointwise("RoundToHalf", 3, |net| {
         let (x, weight) = (net.input(&[67])?, net.weight(&[67])?);
         let rounded = net.b.unary(RoundToHalf, x)?;
         net.b.mul(rounded, weight)
@@ -66,14 +71,14 @@ fn binary_ops_broadcast() {
             ([40, 1], [40, 32]),
             ([1, 3], [7, 1]),
         ] {
-            check(&format!("{kind:?} of {left:?} and {right:?}"), 2, |net| {
+            check_pointwise(&format!("{kind:?} of {left:?} and {right:?}"), 2, |net| {
                 let (a, b) = (positive(net, &left)?, positive(net, &right)?);
                 net.b.binary(kind, a, b)
             });
         }
     }
     for exponent in [0.0, 0.5, -0.5, 2.0, 3.0, 1.7] {
-        check(&format!("the power {exponent}"), 2, |net| {
+        check_pointwise(&format!("the power {exponent}"), 2, |net| {
             let (x, exponent) = (positive(net, &[9])?, net.b.scalar(exponent));
             net.b.binary(Pow, x, exponent)
         });

@@ -6,7 +6,7 @@ mod tflite;
 use anyhow::{Result, bail, ensure};
 use serde_json::{Value, json};
 
-use super::job::{EXTENSIONS, Job, ModelFile};
+use super::job::{EXTENSIONS, Engine, Job, ModelFile};
 use super::measure::engine_options;
 use super::tflite_file::is_tflite;
 use super::train::memory_use;
@@ -20,6 +20,8 @@ use crate::model::{LayerSummary, Model, pass_names};
 use dot::dot;
 
 const LOWER: &str = "lower";
+/// Only the GPU has this stage, so asking for it chooses that engine.
+const SHADERS: &str = "shaders";
 
 /// What `inspect` can stop after, in order.
 pub fn stages() -> Vec<&'static str> {
@@ -27,7 +29,7 @@ pub fn stages() -> Vec<&'static str> {
         .chain([LOWER])
         .chain(GRAPH_STAGES)
         .chain(Cpu::STAGES.iter().copied())
-        .chain(["shaders"])
+        .chain([SHADERS])
         .collect()
 }
 
@@ -66,8 +68,11 @@ pub fn inspect(job: &Job, after: Option<&str>, format: Format) -> Result<String>
 
 /// Of the training step that `train` would choose.
 fn show_stage(file: &ModelFile, stage: &str, format: Format) -> Result<String> {
-    let model = file.load(&[])?;
-    let compiler = file.options.compiler(&model)?;
+    let (model, mut wishes) = (file.load(&[])?, file.options.clone());
+    if stage == SHADERS {
+        wishes.engine.get_or_insert(Engine::Gpu);
+    }
+    let compiler = wishes.compiler(&model)?;
     let model = with_loss(file, &model)?.unwrap_or(model);
     let (batch, classes) = (model.settings.batch_size, usual_class_labels(&model));
     let lower = |rows| model.lower_with_classes(Mode::Train { batch }, rows, &classes);

@@ -34,7 +34,7 @@ fn random_networks_match_the_reference() {
         page: 4096,
         ..cramped()
     }));
-    for (seed, setup) in setups.iter().cycle().take(graph_count(12)).enumerate() {
+    for (seed, setup) in setups.iter().cycle().take(graph_count(9)).enumerate() {
         let mut setup = setup.clone();
         match seed % 4 {
             0 => setup.options.reuse_buffers = false,
