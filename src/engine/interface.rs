@@ -101,6 +101,15 @@ impl Traffic {
 /// Only the engine that made it can run it.
 pub trait Executable: Any + Send + Sync {
     fn cost(&self) -> Cost;
+
+    fn of(executable: &dyn Executable) -> &Self
+    where
+        Self: Sized,
+    {
+        (executable as &dyn Any)
+            .downcast_ref()
+            .expect("an engine runs only what it has compiled")
+    }
 }
 
 /// The memory of one executable, in bytes.
@@ -146,6 +155,14 @@ pub struct Split {
     /// The last part, if it is shorter.
     pub remainder: Option<Box<dyn Executable>>,
     pub update: Box<dyn Executable>,
+}
+
+impl Split {
+    /// The program for a part of so many rows.
+    pub fn part_of(&self, rows: usize) -> &dyn Executable {
+        let remainder = self.remainder.as_deref().filter(|_| rows < self.rows);
+        remainder.unwrap_or(&*self.part)
+    }
 }
 
 impl Plan {

@@ -1,6 +1,6 @@
 //! A fused step: pointwise formulas over one shape, whose results are stored or reduced.
 
-use super::view::View;
+use super::view::{Access, View};
 use crate::ir::{Binary, Reduction, Unary};
 
 /// Every view has the step's shape, with stride 0 where it is broadcast or reduced.
@@ -41,6 +41,22 @@ impl Map {
         let reduced = self.reductions.iter().map(|(.., view)| view);
         let mut views = reduced.chain(self.stores.iter().map(|(_, view)| view));
         views.next().map_or(&[], |view| &view.shape)
+    }
+
+    pub fn views(&mut self) -> Vec<(&mut View, Access)> {
+        let reads = self
+            .operands
+            .iter_mut()
+            .map(|view| (view, Access::ALIGNED_READ));
+        let stores = self
+            .stores
+            .iter_mut()
+            .map(|(_, view)| (view, Access::ALIGNED_WRITE));
+        let sums = self
+            .reductions
+            .iter_mut()
+            .map(|(.., view)| (view, Access::WRITE));
+        reads.chain(stores).chain(sums).collect()
     }
 
     pub fn is_copy_onto_itself(&self) -> bool {
@@ -112,6 +128,15 @@ pub struct Epilogue {
 }
 
 impl Epilogue {
+    pub fn views(&mut self) -> impl Iterator<Item = (&mut View, Access)> {
+        let factor = self.factor.iter_mut().map(|view| (view, Access::READ));
+        factor.chain(
+            self.addend
+                .iter_mut()
+                .map(|view| (view, Access::ALIGNED_READ)),
+        )
+    }
+
     /// For a result whose axes are changed in this way.
     pub fn arranged(&self, arrange: impl Fn(&View) -> View) -> Self {
         Self {

@@ -16,7 +16,6 @@ pub use emit::{Kernels, emit};
 pub use emitter::Emitter;
 pub use in_place::overwrite_dead_operands;
 pub use map::{Epilogue, Formula, Map, Operand};
-
 pub use stash::{Medium, stash};
-pub use steps::{Access, Buffer, Ends, Gather, Program, Stash, Step, Storage, Work};
-pub use view::View;
+pub use steps::{Buffer, Ends, Gather, Program, Stash, Step, Storage, Work};
+pub use view::{Access, View};

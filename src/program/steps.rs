@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::map::Map;
-use super::view::View;
+use super::view::{Access, View};
 use crate::ir::{Knob, ParamRef, Scoring};
 
 #[derive(Clone)]
@@ -119,17 +119,12 @@ pub struct Stash {
     pub restore: bool,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-pub struct Access {
-    pub writes: bool,
-    /// The step handles this view in lockstep with its other aligned views, so an aligned write may
-    /// land on an aligned read of the same layout.
-    pub aligned: bool,
-}
-
-impl Access {
-    pub const fn new(writes: bool, aligned: bool) -> Self {
-        Self { writes, aligned }
+impl Stash {
+    pub fn views(&mut self) -> Vec<(&mut View, Access)> {
+        let mut views = vec![(&mut self.floats, Access::new(self.restore, false))];
+        let of_halves = Access::new(!self.restore, false);
+        views.extend(self.halves.as_mut().map(|view| (view, of_halves)));
+        views
     }
 }
 

@@ -168,3 +168,22 @@ impl View {
         Some(self.with_axes(axes.into_iter().rev()))
     }
 }
+
+#[derive(Clone, Copy, PartialEq)]
+pub struct Access {
+    pub writes: bool,
+    /// The step handles this view in lockstep with its other aligned views, so an aligned write may
+    /// land on an aligned read of the same layout.
+    pub aligned: bool,
+}
+
+impl Access {
+    pub const READ: Self = Self::new(false, false);
+    pub const WRITE: Self = Self::new(true, false);
+    pub const ALIGNED_READ: Self = Self::new(false, true);
+    pub const ALIGNED_WRITE: Self = Self::new(true, true);
+
+    pub(super) const fn new(writes: bool, aligned: bool) -> Self {
+        Self { writes, aligned }
+    }
+}

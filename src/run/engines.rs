@@ -11,18 +11,26 @@ use crate::ranks::Ranks;
 
 pub use on_gpu::devices;
 
+enum Choice<'a> {
+    Cpu,
+    Gpu { for_layer: Option<&'a str> },
+}
+
 impl Options {
-    /// The options come before the model file. `Some` if that is the GPU, with any layer that has moved it there.
-    fn gpu<'a>(&self, model: Option<&'a Model>) -> Result<Option<Option<&'a str>>> {
+    /// The options come before the model file.
+    fn choice<'a>(&self, model: Option<&'a Model>) -> Result<Choice<'a>> {
         ensure!(
             self.device.is_none() || self.engine != Some(Engine::Cpu),
             "a device was chosen, but the engine is the CPU\nhelp: leave out one of --device and --engine cpu"
         );
-        Ok(match (self.engine, model) {
-            (Some(Engine::Cpu), _) => None,
-            _ if self.engine.is_some() || self.device.is_some() => Some(None),
-            (_, Some(model)) if model.settings.on_gpu => Some(None),
-            _ => model.and_then(Model::layer_on_gpu).map(Some),
+        let is_asked_for = self.engine.is_some()
+            || self.device.is_some()
+            || model.is_some_and(|it| it.settings.on_gpu);
+        Ok(match model.and_then(Model::layer_on_gpu) {
+            _ if self.engine == Some(Engine::Cpu) => Choice::Cpu,
+            _ if is_asked_for => Choice::Gpu { for_layer: None },
+            None => Choice::Cpu,
+            for_layer => Choice::Gpu { for_layer },
         })
     }
 
@@ -33,10 +41,10 @@ impl Options {
 
     pub(crate) fn learner_among(&self, model: Option<&Model>, ranks: Ranks) -> Result<Learner> {
         let threads = self.for_engine()?.threads;
-        let mut learner = Learner::new(match self.gpu(model)? {
-            None => Box::new(Cpu::new(threads)?),
-            Some(layer) => {
-                if let Some(layer) = layer {
+        let mut learner = Learner::new(match self.choice(model)? {
+            Choice::Cpu => Box::new(Cpu::new(threads)?),
+            Choice::Gpu { for_layer } => {
+                if let Some(layer) = for_layer {
                     info!("[{layer}] has `engine = gpu`, so the whole model runs on the GPU");
                 }
                 on_gpu::open(self.device, ranks.local()[0])?
@@ -46,11 +54,11 @@ impl Options {
         Ok(learner)
     }
 
-    /// It loads no driver, so a GPU has the limits that any does.
+    /// It loads no driver, so a GPU has the default limits.
     pub(crate) fn compiler(&self, model: &Model) -> Result<Box<dyn Compiler>> {
-        match self.gpu(Some(model))? {
-            None => Ok(Box::new(Cpu::new(self.for_engine()?.threads)?)),
-            Some(_) => on_gpu::compiler(),
+        match self.choice(Some(model))? {
+            Choice::Cpu => Ok(Box::new(Cpu::new(self.for_engine()?.threads)?)),
+            Choice::Gpu { .. } => on_gpu::compiler(),
         }
     }
 }

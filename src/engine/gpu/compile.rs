@@ -1,6 +1,5 @@
 //! A graph as a list of dispatches. Making it needs a device's limits, and no device.
 
-use std::any::Any;
 use std::collections::{BTreeMap, HashMap};
 use std::hash::Hash;
 use std::ops::Range;
@@ -211,12 +210,6 @@ impl Compiled {
             driver_bytes: limits.driver_bytes,
             nodes: graph.nodes.len(),
         })
-    }
-
-    pub fn of(executable: &dyn Executable) -> &Self {
-        (executable as &dyn Any)
-            .downcast_ref()
-            .expect("an engine runs only what it has compiled")
     }
 
     pub fn dispatches(&self) -> impl Iterator<Item = (usize, &Dispatch)> {

@@ -7,6 +7,7 @@ use super::limits::Limits;
 use super::runtime::Runner;
 use crate::diagnostic::Failure;
 use crate::engine::inference::Inference;
+use crate::engine::interface::Executable;
 use crate::engine::options::Options;
 use crate::ir::Builder;
 use crate::weights::Store;

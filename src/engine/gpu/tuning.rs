@@ -92,10 +92,11 @@ pub const PART_TERMS: usize = 16;
 pub const TRANSFER_BYTES: usize = 4 << 20;
 /// The most that wgpu asks of a driver for a small buffer.
 pub const BLOCK_BYTES: u64 = 64 << 20;
-/// What a driver takes to start, unless it is measured to take more, and then to compile shaders. These were
-/// measured on lavapipe, as were the next: for each shader, each dispatch, and each node while it is compiled.
+/// What a driver takes to start, unless it is measured to take more, and then to compile shaders. These, and
+/// the bytes for each shader, were measured on lavapipe.
 pub const DRIVER_BYTES: u64 = 96 << 20;
 pub const COMPILER_BYTES: u64 = 32 << 20;
 pub const SHADER_BYTES: u64 = 640 << 10;
+/// Estimates, for each dispatch and for each node while it is compiled.
 pub const DISPATCH_BYTES: u64 = 4 << 10;
 pub const NODE_BYTES: u64 = 1 << 10;

@@ -12,11 +12,11 @@ use crate::run::events::{Event, Listener};
 /// The threads of one rank, if it shares its machine. A launcher may have bound it to fewer cores already.
 pub fn fair_threads(ranks: Ranks) -> Option<usize> {
     let [_, neighbours] = ranks.local();
-    let (own, all) = (
-        std::thread::available_parallelism().ok()?.get(),
-        (neighbours > 1).then(online_cores)?,
-    );
-    Some(own.min(all / neighbours).max(1))
+    if neighbours == 1 {
+        return None;
+    }
+    let own = std::thread::available_parallelism().ok()?.get();
+    Some(own.min(online_cores() / neighbours).max(1))
 }
 
 fn online_cores() -> usize {

@@ -7,11 +7,6 @@ pub type Program = program::Program<Kernel>;
 pub type Emitter<'a> = program::Emitter<'a, Kernel>;
 pub type Step = program::Step<Kernel>;
 
-const READ: Access = Access::new(false, false);
-const WRITE: Access = Access::new(true, false);
-const ALIGNED_READ: Access = Access::new(false, true);
-const ALIGNED_WRITE: Access = Access::new(true, true);
-
 #[derive(Clone)]
 pub enum Kernel {
     Map(Map),
@@ -130,11 +125,7 @@ impl Work for Kernel {
     fn views(&mut self) -> Vec<(&mut View, Access)> {
         let mut views = Vec::new();
         match self {
-            Kernel::Map(map) => {
-                views.extend(map.operands.iter_mut().map(|view| (view, ALIGNED_READ)));
-                views.extend(map.stores.iter_mut().map(|(_, view)| (view, ALIGNED_WRITE)));
-                views.extend(map.reductions.iter_mut().map(|(_, _, view)| (view, WRITE)));
-            }
+            Kernel::Map(map) => return map.views(),
             Kernel::Product(Product {
                 a,
                 b,
@@ -149,9 +140,12 @@ impl Work for Kernel {
                 epilogue,
                 ..
             }) => {
-                views.extend([(a, READ), (b, READ), (out, ALIGNED_WRITE)]);
-                views.extend(epilogue.factor.as_mut().map(|view| (view, READ)));
-                views.extend(epilogue.addend.as_mut().map(|view| (view, ALIGNED_READ)));
+                views.extend([
+                    (a, Access::READ),
+                    (b, Access::READ),
+                    (out, Access::ALIGNED_WRITE),
+                ]);
+                views.extend(epilogue.views());
             }
             Kernel::Pack {
                 matrix: source,
@@ -160,7 +154,7 @@ impl Work for Kernel {
             | Kernel::Expand {
                 encoded: source,
                 out,
-            } => views.extend([(source, READ), (out, WRITE)]),
+            } => views.extend([(source, Access::READ), (out, Access::WRITE)]),
             Kernel::PatchSums(PatchSums {
                 image,
                 patch,
@@ -168,11 +162,11 @@ impl Work for Kernel {
                 gradient,
                 out,
             }) => views.extend([
-                (image, READ),
-                (patch, READ),
-                (starts, READ),
-                (gradient, READ),
-                (out, WRITE),
+                (image, Access::READ),
+                (patch, Access::READ),
+                (starts, Access::READ),
+                (gradient, Access::READ),
+                (out, Access::WRITE),
             ]),
             Kernel::Pool(Pool {
                 image,
@@ -180,8 +174,8 @@ impl Work for Kernel {
                 out,
                 ..
             }) => {
-                views.extend([(image, READ), (out, WRITE)]);
-                views.extend(gradient.as_mut().map(|view| (view, READ)));
+                views.extend([(image, Access::READ), (out, Access::WRITE)]);
+                views.extend(gradient.as_mut().map(|view| (view, Access::READ)));
             }
             Kernel::Gather(Gather {
                 data,
@@ -189,7 +183,11 @@ impl Work for Kernel {
                 updates: None,
                 out,
                 ..
-            }) => views.extend([(data, READ), (indices, READ), (out, WRITE)]),
+            }) => views.extend([
+                (data, Access::READ),
+                (indices, Access::READ),
+                (out, Access::WRITE),
+            ]),
             Kernel::Gather(Gather {
                 data,
                 indices,
@@ -198,34 +196,25 @@ impl Work for Kernel {
                 ..
             }) => {
                 views.extend([
-                    (data, ALIGNED_READ),
-                    (indices, READ),
-                    (updates, READ),
-                    (out, ALIGNED_WRITE),
+                    (data, Access::ALIGNED_READ),
+                    (indices, Access::READ),
+                    (updates, Access::READ),
+                    (out, Access::ALIGNED_WRITE),
                 ]);
             }
-            Kernel::Stash(Stash {
-                floats,
-                halves,
-                restore,
-                ..
-            }) => {
-                let (float_access, half_access) = if *restore {
-                    (WRITE, READ)
-                } else {
-                    (READ, WRITE)
-                };
-                views.push((floats, float_access));
-                views.extend(halves.as_mut().map(|view| (view, half_access)));
-            }
-            Kernel::Sweep(sweep) => views.extend(
-                sweep
-                    .ports
-                    .iter_mut()
-                    .map(|port| (&mut port.pieces, if port.writes { WRITE } else { READ })),
-            ),
-            Kernel::Check(value) => views.push((value, READ)),
-            Kernel::Exchange(values) => views.push((values, WRITE)),
+            Kernel::Stash(stash) => return stash.views(),
+            Kernel::Sweep(sweep) => views.extend(sweep.ports.iter_mut().map(|port| {
+                (
+                    &mut port.pieces,
+                    if port.writes {
+                        Access::WRITE
+                    } else {
+                        Access::READ
+                    },
+                )
+            })),
+            Kernel::Check(value) => views.push((value, Access::READ)),
+            Kernel::Exchange(values) => views.push((values, Access::WRITE)),
         }
         views
     }

@@ -4,14 +4,12 @@ mod contraction;
 mod convolution;
 mod depthwise;
 mod emit;
-
 mod kernel;
 mod padding;
 mod partial_sums;
 mod piece;
 mod pooled_gradient;
 mod pooling;
-
 mod sweep;
 mod winograd;
 
@@ -62,7 +60,7 @@ pub fn to_program(
 ) -> Result<Program> {
     let fusion = fuse(graph, FUSION);
     watch.lines("fuse", || fusion.list(graph));
-    let mut program = emit(graph, &{ fusion }, weights, emit::Choice::new(graph))?;
+    let mut program = emit(graph, &fusion, weights, emit::Choice::new(graph))?;
     let show =
         |stage, program: &mut Program| watch.lines(stage, || program.list_steps(&graph.layers));
     show("emit", &mut program);

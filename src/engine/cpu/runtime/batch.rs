@@ -11,7 +11,7 @@ use super::workspace::{Run, Weights};
 use crate::engine::cpu::kernels::{Moment, chunks, share};
 use crate::engine::cpu::threads::Team;
 use crate::engine::cpu::tuning::FEWEST_ROWS_PER_THREAD;
-use crate::engine::interface::{Attempt, Batch, Fill, Plan, Readings, Split};
+use crate::engine::interface::{Attempt, Batch, Executable, Fill, Plan, Readings, Split};
 use crate::program::View;
 use crate::weights::Store;
 
@@ -124,11 +124,7 @@ fn sum_gradients(
             batch.share.first_row,
         );
         for part in chunks(first + own.start..first + own.end, split.rows) {
-            let remainder = split
-                .remainder
-                .as_deref()
-                .filter(|_| part.len() < split.rows);
-            let program = remainder.map_or(run.program, Compiled::of);
+            let program = Compiled::of(split.part_of(part.len()));
             let moment = Moment {
                 first_row: part.start,
                 ..run.moment

@@ -1,6 +1,5 @@
 //! A program with its kernels prepared for one instruction set.
 
-use std::any::Any;
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -44,12 +43,6 @@ impl Compiled {
             steps: Steps::new(program, 0, &mut routines),
             library: routines.writer.finish()?,
         })
-    }
-
-    pub fn of(executable: &dyn Executable) -> &Self {
-        (executable as &dyn Any)
-            .downcast_ref()
-            .expect("an engine runs only what it has compiled")
     }
 
     /// So many copies of the program ran `at_once`.

@@ -6,11 +6,10 @@ use crate::weights::{Role, TensorType, WeightSpec};
 pub fn decoder(name: &str, spec: &WeightSpec) -> String {
     let [_, columns] = spec.matrix_shape();
     let byte = |at: &str| format!("extractBits({name}_word(({at}) / 4u), ({at}) % 4u * 8u, 8u)");
+    let mut helper = String::new();
     let value = match spec.dtype {
         TensorType::Fp32 | TensorType::Fp16 => {
-            return format!(
-                "fn {name}_value(at: u32) -> f32 {{ return from_half({name}_word(at / 2u) >> (at % 2u * 16u)); }}\n"
-            );
+            format!("return from_half({name}_word(at / 2u) >> (at % 2u * 16u));")
         }
         TensorType::Q4_0 | TensorType::Q4K | TensorType::Q6K => {
             let (length, bytes) = (spec.dtype.block_length(), spec.dtype.block_bytes());
@@ -25,18 +24,14 @@ pub fn decoder(name: &str, spec: &WeightSpec) -> String {
             };
             let own_byte = byte(&format!("block + at * {step}u"));
             let value = in_block(spec.dtype).replace("byte(", &format!("{name}_byte(block, "));
-            return format!(
-                "fn {name}_byte(block: u32, at: u32) -> u32 {{ return {own_byte}; }}
-                fn {name}_value(at: u32) -> f32 {{
-                let row = at / {columns}u; let column = at % {columns}u;
-                let block = {first}; let e = {along} % {length}u;
-                {value} }}\n"
-            );
+            helper =
+                format!("fn {name}_byte(block: u32, at: u32) -> u32 {{ return {own_byte}; }}\n");
+            format!("let block = {first}; let e = {along} % {length}u; {value}")
         }
         dtype => affine(name, dtype),
     };
     format!(
-        "fn {name}_value(at: u32) -> f32 {{ let row = at / {columns}u; let column = at % {columns}u; {value} }}\n"
+        "{helper}fn {name}_value(at: u32) -> f32 {{ let row = at / {columns}u; let column = at % {columns}u; {value} }}\n"
     )
 }
 

@@ -9,11 +9,6 @@ pub type Program = program::Program<Kernel>;
 pub type Emitter<'a> = program::Emitter<'a, Kernel>;
 pub type Step = program::Step<Kernel>;
 
-const READ: Access = Access::new(false, false);
-const WRITE: Access = Access::new(true, false);
-const ALIGNED_READ: Access = Access::new(false, true);
-const ALIGNED_WRITE: Access = Access::new(true, true);
-
 pub enum Kernel {
     /// It has reductions only until they become `Sums`.
     Map(Map),
@@ -56,17 +51,10 @@ pub struct Indices {
     pub per_sample: usize,
 }
 
-fn of_map(map: &mut Map) -> Vec<(&mut View, Access)> {
-    let reads = map.operands.iter_mut().map(|view| (view, ALIGNED_READ));
-    let stores = map.stores.iter_mut().map(|(_, view)| (view, ALIGNED_WRITE));
-    let sums = map.reductions.iter_mut().map(|(_, _, view)| (view, WRITE));
-    reads.chain(stores).chain(sums).collect()
-}
-
 impl Work for Kernel {
     fn views(&mut self) -> Vec<(&mut View, Access)> {
         match self {
-            Kernel::Map(map) | Kernel::Sums(Sums { map, .. }) => of_map(map),
+            Kernel::Map(map) | Kernel::Sums(Sums { map, .. }) => map.views(),
             Kernel::Product(product) => {
                 let Product {
                     a,
@@ -76,15 +64,16 @@ impl Work for Kernel {
                     ..
                 } = &mut **product;
                 let mut views = vec![
-                    (&mut a.view, READ),
-                    (&mut b.view, READ),
-                    (&mut out.view, ALIGNED_WRITE),
+                    (&mut a.view, Access::READ),
+                    (&mut b.view, Access::READ),
+                    (&mut out.view, Access::ALIGNED_WRITE),
                 ];
-                views.extend(epilogue.factor.as_mut().map(|view| (view, READ)));
-                views.extend(epilogue.addend.as_mut().map(|view| (view, ALIGNED_READ)));
+                views.extend(epilogue.views());
                 views
             }
-            Kernel::Pool(Pool { image, out, .. }) => vec![(image, READ), (out, WRITE)],
+            Kernel::Pool(Pool { image, out, .. }) => {
+                vec![(image, Access::READ), (out, Access::WRITE)]
+            }
             Kernel::Spread(Spread {
                 gradient,
                 winners,
@@ -93,8 +82,8 @@ impl Work for Kernel {
             }) => {
                 let reads = [gradient].into_iter().chain(winners);
                 reads
-                    .map(|view| (view, READ))
-                    .chain([(out, WRITE)])
+                    .map(|view| (view, Access::READ))
+                    .chain([(out, Access::WRITE)])
                     .collect()
             }
             Kernel::Gather(Gather {
@@ -106,27 +95,15 @@ impl Work for Kernel {
             }) => {
                 let reads = [data, indices].into_iter().chain(updates);
                 reads
-                    .map(|view| (view, READ))
-                    .chain([(out, WRITE)])
+                    .map(|view| (view, Access::READ))
+                    .chain([(out, Access::WRITE)])
                     .collect()
             }
-            Kernel::Stash(Stash {
-                floats,
-                halves,
-                restore,
-                ..
-            }) => {
-                let halves = halves
-                    .iter_mut()
-                    .map(|view| (view, Access::new(!*restore, false)));
-                halves
-                    .chain([(floats, Access::new(*restore, false))])
-                    .collect()
-            }
+            Kernel::Stash(stash) => stash.views(),
             Kernel::Check(values) | Kernel::CheckIndices(Indices { values, .. }) => {
-                vec![(values, READ)]
+                vec![(values, Access::READ)]
             }
-            Kernel::Exchange(values) => vec![(values, WRITE)],
+            Kernel::Exchange(values) => vec![(values, Access::WRITE)],
         }
     }
 

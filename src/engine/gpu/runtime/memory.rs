@@ -1,17 +1,17 @@
 //! The heaps that all programs share, and the device's copy of the weights.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use wgpu::BufferUsages;
 
 use super::connection::Connection;
-use super::recording::Recording;
+use super::recording::{Download, Recording};
 use crate::engine::gpu::compile::Compiled;
 use crate::engine::gpu::heaps::{Contents, Heap, Layout, status};
 use crate::engine::gpu::tuning::TRANSFER_BYTES;
-use crate::ir::Part;
+use crate::ir::{ParamRef, Part};
 use crate::weights::{Role, Store, Values};
 
 #[derive(Default)]
@@ -92,28 +92,23 @@ impl Memory {
         if !self.is_ahead {
             return Ok(());
         }
-        let mut recording = Recording::new(connection);
+        let (mut recording, mut awaited) = (Recording::new(connection), Vec::new());
+        let mut tensors = changing_tensors(store);
         for (heap, contents) in &self.stored {
             for (param, words) in &contents.tensors {
-                let weight = &mut store.weights[param.weight];
-                let values = match (param.part, &mut weight.values) {
-                    _ if !weight.spec.trainable && weight.spec.role != Role::Statistic => None,
-                    (Part::Values, Values::Float(values)) => Some(values),
-                    (Part::State(slot), _) => weight.state.get_mut(slot),
-                    _ => None,
-                };
-                for (index, piece) in values
-                    .into_iter()
-                    .flat_map(|values| values.chunks_mut(TRANSFER_BYTES / 4).enumerate())
-                {
+                let values = tensors.remove(param).unwrap_or_default();
+                for (index, piece) in values.chunks_mut(TRANSFER_BYTES / 4).enumerate() {
                     let start = words.start + index * TRANSFER_BYTES / 4;
                     let download =
                         recording.download(&self.heaps[heap], start..start + piece.len())?;
-                    recording.complete()?;
-                    piece.copy_from_slice(&download.read()?);
+                    awaited.push((download, piece));
+                    if recording.traffic.bytes_read_back >= TRANSFER_BYTES as u64 {
+                        receive(&mut recording, &mut awaited)?;
+                    }
                 }
             }
         }
+        receive(&mut recording, &mut awaited)?;
         self.is_ahead = false;
         Ok(())
     }
@@ -123,6 +118,44 @@ impl Memory {
         self.heaps.retain(|heap, _| *heap == Heap::Arena);
         (self.stored, self.is_ahead) = Default::default();
     }
+}
+
+fn changing_tensors(store: &mut Store) -> HashMap<ParamRef, &mut [f32]> {
+    let mut tensors = HashMap::new();
+    for (weight, it) in store.weights.iter_mut().enumerate() {
+        if !it.spec.trainable && it.spec.role != Role::Statistic {
+            continue;
+        }
+        if let Values::Float(values) = &mut it.values {
+            tensors.insert(
+                ParamRef {
+                    weight,
+                    part: Part::Values,
+                },
+                &mut values[..],
+            );
+        }
+        for (slot, state) in it.state.iter_mut().enumerate() {
+            tensors.insert(
+                ParamRef {
+                    weight,
+                    part: Part::State(slot),
+                },
+                &mut state[..],
+            );
+        }
+    }
+    tensors
+}
+
+/// One wait serves many small tensors.
+fn receive(recording: &mut Recording, awaited: &mut Vec<(Download, &mut [f32])>) -> Result<()> {
+    recording.complete()?;
+    recording.traffic.bytes_read_back = 0;
+    for (download, piece) in awaited.drain(..) {
+        piece.copy_from_slice(&download.read()?);
+    }
+    Ok(())
 }
 
 fn filled(

@@ -15,7 +15,7 @@ use crate::engine::gpu::compile::Compiled;
 use crate::engine::gpu::heaps::{Heap, status};
 use crate::engine::gpu::limits::Limits;
 use crate::engine::interface::{
-    Attempt, Batch, Device, Fill, IndexOutOfRange, Plan, Readings, Split, Traffic,
+    Attempt, Batch, Device, Executable, Fill, IndexOutOfRange, Plan, Readings, Split, Traffic,
 };
 use crate::ranks::{Ranks, Share};
 use crate::weights::Store;
@@ -252,17 +252,8 @@ fn run_in_parts(
     let (own, mut losses, mut known_loss) = (batch.share.range(), Vec::new(), [0.0]);
     for start in own.clone().step_by(split.rows) {
         let rows = start..own.end.min(start + split.rows);
-        let program = split
-            .remainder
-            .as_ref()
-            .filter(|_| rows.len() < split.rows)
-            .unwrap_or(&split.part);
-        losses.extend(run_for_loss(
-            dispatcher,
-            Compiled::of(&**program),
-            batch,
-            rows,
-        )?);
+        let program = Compiled::of(split.part_of(rows.len()));
+        losses.extend(run_for_loss(dispatcher, program, batch, rows)?);
     }
     if batch.share.has_others() {
         dispatcher.recording.complete()?;

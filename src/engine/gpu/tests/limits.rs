@@ -7,6 +7,7 @@ use crate::diagnostic::Failure;
 use crate::engine::gpu::Limits;
 use crate::engine::gpu::compile::Compiled;
 use crate::engine::gpu::tuning::TILES;
+use crate::engine::interface::Executable;
 use crate::engine::strategy::Strategy;
 use crate::engine::tests::harness::{Case, Net, assert_close, optimizer, widened, window};
 use crate::engine::tests::math::check_errors;
