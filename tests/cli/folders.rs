@@ -107,9 +107,11 @@ fn the_binary_includes_no_file_of_the_library() {
 #[test]
 fn only_an_engine_knows_its_own_numbers() {
     let root = PathBuf::from(repository("src"));
-    let own_words = [
+    let [cpu, gpu] = ["engine/cpu", "engine/gpu"];
+    let own_words: [(&[&str], &[&str]); 3] = [
+        (&[cpu, gpu], &["tuning::"]),
         (
-            "engine/cpu",
+            &[cpu],
             &[
                 "cpu::tuning",
                 "Winograd",
@@ -117,18 +119,16 @@ fn only_an_engine_knows_its_own_numbers() {
                 "L1 cache",
                 "L2 cache",
                 "Isa",
-            ][..],
+            ],
         ),
-        ("engine/gpu", &["gpu::tuning", "wgpu", "workgroup"]),
+        (&[gpu], &["gpu::tuning", "wgpu", "workgroup"]),
     ];
-    for (folder, words) in own_words {
-        for file in sources(&root)
-            .iter()
-            .filter(|it| !it.starts_with(root.join(folder)))
-        {
-            let text = fs::read_to_string(file).unwrap();
+    for file in sources(&root) {
+        let text = fs::read_to_string(&file).unwrap();
+        for (owners, words) in own_words {
+            let is_own = owners.iter().any(|it| file.starts_with(root.join(it)));
             for word in words {
-                assert!(!text.contains(word), "{file:?} speaks of {word}");
+                assert!(is_own || !text.contains(word), "{file:?} speaks of {word}");
             }
         }
     }

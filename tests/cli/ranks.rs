@@ -136,12 +136,22 @@ fn ranks_may_split_their_shares_differently() {
     for launcher in &launchers() {
         let project = Project::with_model(WIDE);
         project.ok(&words("train --out alone"));
-        ok(
-            &project,
-            launcher,
-            "-n 1 @ train --out split --memory-limit 40MB : -n 1 @ train --out split",
-        );
-        assert_same_run(&project, "split", "alone");
+        let limit = "--memory-limit 40MB";
+        let [limited, free] = [[limit, ""], ["", limit]].map(|[first, second]| {
+            let train = "-n 1 @ train -v --out split";
+            let printed = ok(
+                &project,
+                launcher,
+                &format!("{train} {first} : {train} {second}"),
+            );
+            assert_same_run(&project, "split", "alone");
+            let plan = printed
+                .stderr
+                .lines()
+                .find(|line| line.contains("Strategy"));
+            plan.unwrap().to_owned()
+        });
+        assert_ne!(limited, free);
     }
 }
 

@@ -1,5 +1,6 @@
 """The limit that a refusal names holds for the whole process, as GNU time measures it."""
 
+import os
 import re
 import subprocess
 
@@ -74,3 +75,10 @@ def test_vocabularies_and_groups_count(trainer_path, tmp_path):
     (tmp_path / "model.ini").write_text(VOCABULARY)
     assert_holds(trainer_path, tmp_path, "train", "--max-steps", "2")
     assert_holds(trainer_path, tmp_path, "predict", "model.ini", "users.csv", "-o", "out.dat")
+
+
+@pytest.mark.skipif("TRAINER_TEST_GPU" not in os.environ, reason="TRAINER_TEST_GPU is not set")
+def test_a_software_gpu_compiles_its_shaders_within_the_limit(trainer_path, tmp_path, monkeypatch):
+    monkeypatch.setenv("MESA_SHADER_CACHE_DISABLE", "true")
+    (tmp_path / "model.ini").write_text(RECURRENCE.format(layer="gru", batch=7, samples=10))
+    assert_holds(trainer_path, tmp_path, "train", "--engine", "gpu")
