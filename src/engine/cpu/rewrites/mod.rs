@@ -61,6 +61,8 @@ pub fn to_program(
     let fusion = fuse(graph, FUSION);
     watch.lines("fuse", || fusion.list(graph));
     let mut program = emit(graph, &fusion, weights, emit::Choice::new(graph))?;
+    // A long recurrence has its peak of memory while it is compiled.
+    drop(fusion);
     let show =
         |stage, program: &mut Program| watch.lines(stage, || program.list_steps(&graph.layers));
     show("emit", &mut program);

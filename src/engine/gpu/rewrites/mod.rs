@@ -33,6 +33,8 @@ pub fn to_program(
     let fusion = fuse(graph, fusion);
     watch.lines("fuse", || fusion.list(graph));
     let mut program = emit(graph, &fusion, weights, emit::Choice)?;
+    // A long recurrence has its peak of memory while it is compiled.
+    drop(fusion);
     let streams = Streams::feed(&mut program);
     partial_sums::separate_sums(&mut program);
     let show =
