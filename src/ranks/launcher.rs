@@ -1,4 +1,5 @@
-//! What `mpirun` and its like tell the processes that they start, and where their library is.
+//! What `mpirun` and its like tell the processes that they start, where their library is, and how they read
+//! those processes' errors.
 
 use std::path::{Path, PathBuf};
 use std::{env, fs};
@@ -101,4 +102,21 @@ fn launching_program() -> Option<PathBuf> {
     processes
         .filter_map(|process| fs::read_link(format!("/proc/{process}/exe")).ok())
         .find(is_launcher)
+}
+
+/// MPICH's launcher ends an aborted job without reading what is still in the pipe of a rank's stderr.
+/// What it has read, it passes on before the abort.
+pub fn wait_until_stderr_is_read() {
+    #[cfg(unix)]
+    {
+        use std::time::{Duration, Instant};
+
+        // Nobody may be reading, and on a terminal the count is of typed characters.
+        const PATIENCE: Duration = Duration::from_secs(3);
+        let start = Instant::now();
+        let is_unread = || rustix::io::ioctl_fionread(std::io::stderr()).is_ok_and(|it| it > 0);
+        while is_unread() && start.elapsed() < PATIENCE {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
 }

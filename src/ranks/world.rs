@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Result, anyhow, ensure};
 
-use super::launcher::{LIBRARY_VARIABLE, Launcher};
+use super::launcher::{LIBRARY_VARIABLE, Launcher, wait_until_stderr_is_read};
 use super::mpi::Mpi;
 
 /// This process among those of one `mpirun`. By default, it is alone.
@@ -99,9 +99,10 @@ impl Ranks {
         }
     }
 
-    /// After an error: ends the process of every rank with status 1. Alone, it does nothing.
+    /// After an error is printed: ends the process of every rank with status 1. Alone, it does nothing.
     pub fn abort(self) {
         if let Some(world) = self.0 {
+            wait_until_stderr_is_read();
             let _ = world.mpi.abort(1);
         }
     }

@@ -211,6 +211,24 @@ fn ranks_that_differ_are_refused_once_and_change_nothing() {
     }
 }
 
+/// The script stands for a busy launcher, which reads a rank's stderr late.
+#[test]
+#[cfg(target_os = "linux")]
+fn a_failed_rank_ends_the_job_only_once_its_error_is_read() {
+    for launcher in &launchers() {
+        let project = project();
+        project.write(
+            "late.sh",
+            "\"$@\" 2>&1 | { head -c 1 > first; sleep 0.5; touch read; cat; }",
+        );
+        let train = "@ train --quiet --set Model.batch_size=1";
+        let line = format!("-n 1 sh late.sh {train} : -n 1 {train}");
+        assert_ne!(run(&project, launcher, &line).code, Some(0));
+        assert_eq!(project.read("first"), b"e");
+        assert!(project.path("read").exists(), "{launcher}");
+    }
+}
+
 #[test]
 #[cfg(target_os = "linux")]
 fn a_signal_to_one_rank_ends_the_job_with_a_whole_checkpoint() {
