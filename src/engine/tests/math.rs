@@ -6,7 +6,7 @@ use super::every_setup;
 use super::harness::{Setup, widened};
 use crate::engine::inference::Inference;
 use crate::engine::options::Options;
-use crate::ir::{Builder, Graph, Unary, evaluate, to_integer};
+use crate::ir::{Binary, Builder, Graph, Unary, evaluate, to_integer};
 use crate::weights::Store;
 
 fn graph(kind: Unary, size: usize) -> Graph {
@@ -17,9 +17,12 @@ fn graph(kind: Unary, size: usize) -> Graph {
 }
 
 fn apply(setup: &Setup, kind: Unary, inputs: &[f32]) -> Vec<f32> {
-    let graph = graph(kind, inputs.len());
+    infer(setup, &graph(kind, inputs.len()), inputs)
+}
+
+fn infer(setup: &Setup, graph: &Graph, inputs: &[f32]) -> Vec<f32> {
     let (mut engine, store) = (setup.engine(), Store::default());
-    let program = Inference::compile(&*engine, &graph, &[], &Options::default())
+    let program = Inference::compile(&*engine, graph, &[], &Options::default())
         .unwrap()
         .program;
     let readings = engine.infer(&*program, &store, 1, &|_, slots| {
@@ -103,5 +106,20 @@ fn a_nan_comes_through_a_relu() {
             apply(setup, Unary::Relu, &[f32::NAN; 2])[0].is_nan(),
             "{setup:?}"
         );
+    }
+}
+
+#[test]
+fn a_nan_comes_through_a_clamp() {
+    let mut b = Builder::new();
+    let x = b.input(0, &[4]).unwrap();
+    let [low, high] = [-1.0, 6.0].map(|limit| b.scalar(limit));
+    let raised = b.binary(Binary::Max, x, low).unwrap();
+    let clamped = b.binary(Binary::Min, raised, high).unwrap();
+    let graph = b.finish(vec![clamped], Vec::new());
+    for setup in &every_setup() {
+        let found = infer(setup, &graph, &[-3.0, 2.0, 9.0, f32::NAN]);
+        assert_eq!(found[..3], [-1.0, 2.0, 6.0], "{setup:?}");
+        assert!(found[3].is_nan(), "{setup:?}");
     }
 }
