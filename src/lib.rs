@@ -59,4 +59,7 @@ pub use api::{
 };
 pub use config::{Override, parse_size};
 pub use diagnostic::Input;
-pub use run::{Engine, Event, Layout, Options, Quantization, Report, Stage, TfliteOptions};
+pub use run::{
+    Engine, Event, GenerateOptions, Generated, Layout, Options, Quantization, Report, Stage,
+    TfliteOptions,
+};

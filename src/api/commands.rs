@@ -3,12 +3,14 @@
 use std::path::Path;
 
 use super::error::{Listener, Result, guarded, stopping};
-use crate::run::{self, Report};
+use crate::run::{self, GenerateOptions, Generated, Report};
 
 pub use crate::data::Split;
 pub use crate::diagnostic::stdout_holds_a_file;
 pub use crate::ranks::Ranks;
-pub use crate::run::{Export, Format, InitOptions, Job, PredictOptions, TrainOptions, stages};
+pub use crate::run::{
+    Export, Format, GgufType, InitOptions, Job, PredictOptions, TrainOptions, stages,
+};
 
 /// Looks at the data, and writes the job's model file to fit it.
 pub fn init(job: &Job, options: &InitOptions) -> Result<impl Report + use<>> {
@@ -42,6 +44,16 @@ pub fn predict(
     listener: Listener,
 ) -> Result<Option<impl Report + use<>>> {
     guarded(|| run::predict(job, options, &mut stopping(listener)))
+}
+
+/// Has a language model answer the prompt. Its text comes as it is written, in `Event::Text`.
+pub fn generate(
+    job: &Job,
+    prompt: &str,
+    options: &GenerateOptions,
+    listener: Listener,
+) -> Result<Generated> {
+    guarded(|| run::generate(job, prompt, options, &mut stopping(listener)))
 }
 
 /// Writes `output`: by default a file in the working directory, named after the model file.

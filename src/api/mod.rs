@@ -4,6 +4,7 @@ pub mod commands;
 mod describe;
 mod error;
 mod samples;
+mod text;
 mod trainer;
 mod training;
 

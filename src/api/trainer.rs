@@ -7,7 +7,7 @@ use anyhow::{Context, bail, ensure};
 
 use super::error::{Result, guarded};
 use super::samples::Samples;
-use crate::data::{Fitted, Set, Source};
+use crate::data::{Fitted, Length, Set, Source};
 use crate::diagnostic::{Failure, Input, did_you_mean};
 use crate::engine::{self, Footprint, Training};
 use crate::learner::Learner;
@@ -36,8 +36,8 @@ pub struct Trainer {
     pub(super) steps: Vec<(Vec<usize>, Training)>,
     /// Samples and optimizer state of this size have room. Asking the system takes longer than a small step.
     checked_bytes: u64,
-    /// For so many samples.
-    prediction: Option<(usize, Pass)>,
+    /// For so many samples of those lengths.
+    prediction: Option<((usize, Vec<Length>), Pass)>,
 }
 
 /// What weights are loaded for.
@@ -188,8 +188,15 @@ impl Trainer {
         self.file.options.learner(Some(&self.model))
     }
 
-    /// With fresh weights, if there are none yet.
+    /// If there are no weights yet, with the pretrained model's, or else with fresh ones.
     pub(super) fn parts(&mut self) -> anyhow::Result<(&Model, &mut State)> {
+        if let Some(base) = self.model.base.clone().filter(|_| self.state.is_none()) {
+            let files = WeightFiles {
+                base: (&base.folder.path).into(),
+                adapter: None,
+            };
+            *self = self.loaded(files, Purpose::FineTune)?;
+        }
         if self.state.is_none() {
             let mut state = State::new(self.roomy_learner()?, &self.model, None)?;
             state.initialize(&self.model)?;
@@ -255,7 +262,10 @@ impl Trainer {
         Ok((set, bytes))
     }
 
-    pub(super) fn require_trained(&self) -> anyhow::Result<()> {
+    pub(super) fn require_trained(&mut self) -> anyhow::Result<()> {
+        if self.model.base.is_some() {
+            self.parts()?;
+        }
         ensure!(
             self.is_trained,
             "the model has weights that are still random\nhelp: load trained weights, or train it first"
@@ -264,57 +274,65 @@ impl Trainer {
     }
 
     /// Writes each sample's outputs in turn, in the model's order and in the labels' own units.
-    pub fn predict(&mut self, samples: &Samples, mut outputs: &mut [f32]) -> Result<()> {
+    pub fn predict(&mut self, samples: &Samples, outputs: &mut [f32]) -> Result<()> {
         guarded(|| {
             self.require_trained()?;
             let (set, bytes) = self.prepare(samples, false, false)?;
-            let (each, count): (usize, _) = (
-                self.model.outputs.iter().map(|it| it.size()).sum(),
-                set.len(),
-            );
-            ensure!(
-                each.checked_mul(count) == Some(outputs.len()),
-                "the model gives {each} value(s) for each of {count} sample(s), and there is room for {}",
-                outputs.len()
-            );
-            let kept = self
-                .prediction
-                .take()
-                .filter(|(samples, _)| *samples == count);
-            let options = kept
-                .is_none()
-                .then(|| self.inference_options(bytes))
-                .transpose()?;
-            let (
-                model,
-                State {
-                    learner, metadata, ..
-                },
-            ) = self.parts()?;
-            let compile =
-                || predicting_pass(&*learner.engine, model, count, &options.unwrap_or_default());
-            let pass = kept.map_or_else(compile, |(_, pass)| Ok(pass))?;
-            let sizes = Vec::from_iter(model.outputs.iter().map(|it| (&*it.name, it.size())));
-            predict_each(
-                &pass,
-                learner,
-                &set,
-                &sizes,
-                &metadata.fitted,
-                &mut |_| Ok(()),
-                |_, sample| {
-                    for values in sample {
-                        outputs
-                            .split_off_mut(..values.len())
-                            .expect("the room was checked")
-                            .copy_from_slice(values);
-                    }
-                    Ok(())
-                },
-            )?;
-            self.prediction = Some((count, pass));
-            Ok(())
+            self.predict_set(&set, bytes, outputs)
         })
+    }
+
+    /// The set holds so many `bytes`.
+    pub(super) fn predict_set(
+        &mut self,
+        set: &Set,
+        bytes: u64,
+        mut outputs: &mut [f32],
+    ) -> anyhow::Result<()> {
+        let (each, count): (usize, _) = (
+            self.model.outputs.iter().map(|it| it.size()).sum(),
+            set.len(),
+        );
+        ensure!(
+            each.checked_mul(count) == Some(outputs.len()),
+            "the model gives {each} value(s) for each of {count} sample(s), and there is room for {}",
+            outputs.len()
+        );
+        let shape = (count, set.buckets(self.model.settings.batch_size));
+        let kept = self.prediction.take().filter(|(sizes, _)| *sizes == shape);
+        let options = kept
+            .is_none()
+            .then(|| self.inference_options(bytes))
+            .transpose()?;
+        let (
+            model,
+            State {
+                learner, metadata, ..
+            },
+        ) = self.parts()?;
+        let compile =
+            || predicting_pass(&*learner.engine, model, set, &options.unwrap_or_default());
+        let pass = kept.map_or_else(compile, |(_, pass)| Ok(pass))?;
+        let sizes = Vec::from_iter(model.outputs.iter().map(|it| (&*it.name, it.size())));
+        predict_each(
+            &pass,
+            learner,
+            set,
+            &sizes,
+            &metadata.fitted,
+            &mut |_| Ok(()),
+            |_, sample| {
+                for values in sample {
+                    outputs
+                        .split_off_mut(..values.len())
+                        .expect("the room was checked")
+                        .copy_from_slice(values);
+                }
+                Ok(())
+            },
+        )?;
+        self.prediction = Some((shape, pass));
+        Ok(())
     }
 
     /// Its place among the weights.

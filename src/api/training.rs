@@ -161,7 +161,7 @@ impl Trainer {
                         Mode::Train { batch: rows },
                         &classes,
                     );
-                    let training = lowering.training(rows, &optimizer, &options)?;
+                    let training = lowering.training(rows, None, &optimizer, &options)?;
                     training.demand.check(&options).map(|()| training)?
                 }
             };

@@ -11,7 +11,7 @@ use super::arguments::{
 };
 use super::status::{c_text, status_of};
 use super::types::*;
-use crate::{Event, Input, List, Purpose, Quantization, Stage, TfliteOptions};
+use crate::{Event, GenerateOptions, Input, List, Purpose, Quantization, Stage, TfliteOptions};
 
 const PURPOSES: Choices<Purpose> = &[
     (TRAINER_USE, Purpose::Use),
@@ -244,6 +244,58 @@ pub unsafe extern "C" fn trainer_predict(
         with_samples(samples, |it| {
             Ok(trainer(model)?.predict(required(it)?, room(outputs, length, "outputs")?)?)
         })
+    })
+}
+
+/// As `trainer_predict`, for one text in UTF-8. The model needs a `pretrained` tokenizer.
+///
+/// # Safety
+/// Each pointer is null or valid, and no other call is using the model.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn trainer_predict_text(
+    model: *mut trainer_model,
+    sample: *const c_char,
+    outputs: *mut f32,
+    length: usize,
+) -> trainer_status {
+    status_of(|| unsafe {
+        Ok(trainer(model)?.predict_text(
+            &[text(sample, "sample")?],
+            room(outputs, length, "outputs")?,
+        )?)
+    })
+}
+
+/// Has a language model answer the prompt or, if `raw`, go on with it. A `temperature` of 0 is greedy.
+///
+/// # Safety
+/// Each pointer is null or valid, and no other call is using the model.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn trainer_generate(
+    model: *mut trainer_model,
+    prompt: *const c_char,
+    raw: bool,
+    max_tokens: usize,
+    temperature: f64,
+    callback: trainer_text_callback,
+    user: *mut c_void,
+) -> trainer_status {
+    let options = GenerateOptions {
+        raw,
+        max_tokens,
+        temperature,
+        ..GenerateOptions::default()
+    };
+    let mut listener = |event: Event| match (event, callback) {
+        (Event::Text(new), Some(callback)) if !unsafe { callback(c_text(new).as_ptr(), user) } => {
+            ControlFlow::Break(())
+        }
+        _ => ControlFlow::Continue(()),
+    };
+    status_of(|| unsafe {
+        Ok(trainer(model)?
+            .generate(text(prompt, "prompt")?, &options, &mut listener)
+            .map(drop)?)
     })
 }
 

@@ -177,3 +177,7 @@ pub struct trainer_progress {
 /// not use the model.
 pub type trainer_callback =
     Option<unsafe extern "C" fn(progress: *const trainer_progress, user: *mut c_void) -> bool>;
+
+/// Gets each new piece of text in UTF-8, which may be empty and lasts only for the call. False stops the writing.
+pub type trainer_text_callback =
+    Option<unsafe extern "C" fn(text: *const c_char, user: *mut c_void) -> bool>;

@@ -20,11 +20,19 @@ pub fn read_sections(
     errors: &mut Diagnostics,
 ) -> Result<Vec<Section>> {
     let text = read_text(input).with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(sections_of_lines(joined_lines(path.into(), &text), errors))
+}
+
+/// The lines are trimmed.
+pub fn sections_of_lines(lines: Vec<Span>, errors: &mut Diagnostics) -> Vec<Section> {
     let mut reader = Reader::default();
-    for line in joined_lines(path.into(), &text) {
-        errors.check(reader.add_line(&line));
+    for line in lines
+        .iter()
+        .filter(|it| !it.text().is_empty() && !it.text().starts_with(['#', ';']))
+    {
+        errors.check(reader.add_line(line));
     }
-    Ok(reader.sections)
+    reader.sections
 }
 
 fn read_text(input: Input) -> Result<String> {
@@ -53,7 +61,7 @@ fn joined_lines(file: Arc<Path>, text: &str) -> Vec<Span> {
             line.pop();
             line.push_str(lines.next().map_or("", |(next, _)| next.trim()));
         }
-        if !line.is_empty() && !line.starts_with(['#', ';']) {
+        if !line.is_empty() {
             joined.push(Span::in_file(file.clone(), number, &line));
         }
     }

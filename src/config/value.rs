@@ -177,8 +177,7 @@ fn parse_connection(text: &str) -> Option<Connection> {
 }
 
 fn beside(span: &Span, text: &str) -> PathBuf {
-    let folder = span.file().and_then(Path::parent);
-    folder.unwrap_or(Path::new("")).join(text)
+    span.folder().join(text)
 }
 
 fn find_data(span: &Span, text: &str) -> PathBuf {

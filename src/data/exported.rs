@@ -17,7 +17,7 @@ impl Fitted {
         match (&self.table, &self.media) {
             (Some(_), _) => self.without_scaling().table?.describe_input(input, port),
             (_, Some(media)) => Some(media.describe(port)),
-            _ => None,
+            _ => self.text.as_ref().map(|text| text.describe(port.size())),
         }
     }
 

@@ -8,6 +8,7 @@ use super::csv::Schema;
 use super::media::Media;
 use super::scaling::Affine;
 use super::split::Holdout;
+use super::text::TextForm;
 
 /// It travels in the checkpoint.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -19,6 +20,8 @@ pub struct Fitted {
     pub(super) outputs: BTreeMap<String, Output>,
     pub(super) table: Option<Schema>,
     pub(super) media: Option<Media>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub text: Option<TextForm>,
     /// Whether an app gave the samples, as the values that a reader makes of files of any form.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(super) is_from_memory: bool,

@@ -3,7 +3,7 @@
 use crate::config::{FilePath, Key, Properties, Property, Section, Word, keys};
 use crate::diagnostic::{Diagnostic, Diagnostics};
 
-const TYPES: &[&str] = &["file", "csv", "dir", "idx", "npy", "random"];
+const TYPES: &[&str] = &["file", "csv", "dir", "text", "idx", "npy", "random"];
 
 keys! { pub EVERY_SET:
     /// The form of the data.
@@ -104,8 +104,22 @@ keys! { pub DIR:
     use FILE.path.property;
     /// How an image of other proportions is fitted.
     resize: Option<Word> = Choice(&["stretch", "crop"]);
+    /// With resize = crop, the share of the shorter side that is kept.
+    crop_share: Option<f64> = AboveZero;
+    /// How an image is resized, exactly as Pillow does it.
+    interpolation: Option<Word> = Choice(&["bilinear", "bicubic"]);
     /// Clips are resampled to this many Hz.
     sample_rate: Option<usize> = Between(100, 384_000);
+}
+
+keys! { pub TEXT:
+    use FILE.path.property;
+    /// The column or field that holds the text.
+    text: Option<Word> = Text;
+    use CSV.label.property;
+    use CSV.encoding.property;
+    use CSV.delimiter.property;
+    use CSV.header.property;
 }
 
 keys! { pub RANDOM:
@@ -130,6 +144,8 @@ pub const FITTED_KEYS: &[&Property] = &[
     &CSV.window.property,
     &CSV.pad.property,
     &DIR.resize.property,
+    &DIR.crop_share.property,
+    &DIR.interpolation.property,
     &DIR.sample_rate.property,
 ];
 
@@ -142,6 +158,7 @@ pub fn parse_section(section: &Section, errors: &mut Diagnostics) -> Option<Prop
         Some("file") => tables.push(FILE.table),
         Some("idx" | "npy") => tables.push(ARRAYS.table),
         Some("csv") => tables.push(CSV.table),
+        Some("text") => tables.push(TEXT.table),
         Some("random") => tables.push(RANDOM.table),
         Some("dir") => {
             tables.push(DIR.table);
@@ -203,6 +220,30 @@ fn conflicts(keys: &Properties) -> Vec<Diagnostic> {
         shifts > 2,
         "takes one number, or two for rows and columns",
     );
+    refuse(
+        DIR.crop_share,
+        keys.get(DIR.crop_share)
+            .is_some_and(|it| !(0.1..=1.0).contains(&it)),
+        "is a share, from 0.1 to 1",
+    );
+    refuse(
+        DIR.crop_share,
+        keys.get(DIR.resize) != Some("crop"),
+        "needs `resize = crop`",
+    );
+    let changes_values = [
+        &EVERY_SET.standardize.property,
+        TRAINING_SET.flip,
+        TRAINING_SET.shift,
+        TRAINING_SET.crop,
+    ];
+    for key in SCALING_KEYS.into_iter().chain(changes_values) {
+        refuse(
+            key,
+            keys.get(EVERY_SET.r#type) == "text",
+            "does not apply to text",
+        );
+    }
     let crossed = keys.try_get(RANDOM.max) < keys.try_get(RANDOM.min);
     refuse(RANDOM.max, crossed, "must not be below `min`");
     refuse(RANDOM.min, crossed, "must not be above `max`");

@@ -4,12 +4,13 @@
 use std::cell::RefCell;
 use std::ops::Range;
 use std::sync::mpsc::{Receiver, Sender, channel};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 
 use anyhow::{Context, Result};
 
 use super::augment::Tap;
+use super::lengths::{Length, shortest_for};
 use super::permutation::{Permutation, mix};
 use super::ports::{Ports, class_number};
 use super::set::Set;
@@ -38,8 +39,19 @@ impl Set {
     /// One epoch of training: shuffled and augmented as the section says.
     pub fn epoch(&self, epoch: Epoch) -> Loader {
         let seed = mix(&[epoch.seed, epoch.number]);
-        let order = self.shuffle.then(|| Permutation::new(self.len(), seed));
-        let reader = || Reader::new(self.clone(), order, Some(seed));
+        let random = Permutation::new(self.len(), seed);
+        let order = match &self.lengths {
+            _ if !self.shuffle => Order::Natural,
+            None => Order::Random(random),
+            Some(lengths) => {
+                let mut order = Vec::from_iter(
+                    (0..self.training_len(epoch.batch)).map(|position| random.at(position)),
+                );
+                lengths.group(&mut order, epoch.batch, seed);
+                Order::Listed(order.into())
+            }
+        };
+        let reader = || Reader::new(self.clone(), order.clone(), Some(seed));
         let batches = Batches {
             rest: epoch.first_batch.saturating_mul(epoch.batch)..self.training_len(epoch.batch),
             batch: epoch.batch,
@@ -51,11 +63,12 @@ impl Set {
         let bytes = (self.len() as u64).saturating_mul(4 * self.ports.sample_size() as u64);
         let wanted = spare_core || self.buffer_size > 1 || bytes > UNCACHED_BYTES;
         let depth = queue_depth(&self.ports, epoch.batch, self.buffer_size);
-        let queue = (wanted && depth > 1)
+        let queue = (wanted && depth > 1 && self.lengths.is_none())
             .then(|| Queue::start(reader(), batches.clone(), depth))
             .flatten();
         Loader {
             queue,
+            weighs_by_batch: true,
             ..Loader::new(reader(), batches)
         }
     }
@@ -66,7 +79,17 @@ impl Set {
     }
 
     pub fn some_in_order(&self, samples: Range<usize>, batch: usize) -> Loader {
-        self.unchanged(samples, batch, None)
+        self.unchanged(samples, batch, Order::Natural)
+    }
+
+    /// The same samples in the order that is quickest: texts from the shortest to the longest.
+    pub fn some_in_any_order(&self, samples: Range<usize>, batch: usize) -> Loader {
+        let Some(lengths) = &self.lengths else {
+            return self.some_in_order(samples, batch);
+        };
+        let mut order = Vec::from_iter(samples);
+        order.sort_by_key(|&index| lengths.tokens[index]);
+        self.unchanged(0..order.len(), batch, Order::Listed(order.into()))
     }
 
     /// Every sample once, as it is, in a random order.
@@ -74,11 +97,11 @@ impl Set {
         self.unchanged(
             0..self.len(),
             batch,
-            Some(Permutation::new(self.len(), seed)),
+            Order::Random(Permutation::new(self.len(), seed)),
         )
     }
 
-    fn unchanged(&self, rest: Range<usize>, batch: usize, order: Option<Permutation>) -> Loader {
+    fn unchanged(&self, rest: Range<usize>, batch: usize, order: Order) -> Loader {
         Loader::new(
             Reader::new(self.clone(), order, None),
             Batches {
@@ -116,6 +139,8 @@ pub struct Loader {
     /// The positions of the current batch in the order.
     current: Range<usize>,
     queue: Option<Queue>,
+    /// Whether a decoder's loss is a mean over each batch's tokens, and not over the set's.
+    weighs_by_batch: bool,
 }
 
 impl Loader {
@@ -125,6 +150,7 @@ impl Loader {
             batches,
             current: 0..0,
             queue: None,
+            weighs_by_batch: false,
         }
     }
 
@@ -133,11 +159,54 @@ impl Loader {
         let Some(positions) = self.batches.next() else {
             return Ok(None);
         };
+        if let Some(lengths) = self
+            .reader
+            .set
+            .lengths
+            .as_ref()
+            .filter(|_| self.weighs_by_batch)
+        {
+            self.reader.token_weight = lengths.weight(
+                positions
+                    .clone()
+                    .map(|position| self.reader.index_at(position)),
+            );
+        }
         self.current = positions;
         if let Some(queue) = &mut self.queue {
             queue.advance()?;
         }
         Ok(Some(self.current.len()))
+    }
+
+    pub fn samples_left(&self) -> usize {
+        self.batches.rest.len()
+    }
+
+    /// Picks the shortest of `lengths` that holds the current batch, which `fill` then pads to. Gives its place.
+    pub fn fit(&mut self, lengths: &[Length]) -> usize {
+        let chosen = shortest_for(
+            lengths,
+            self.tokens_at(self.current.clone()).max().unwrap_or(0),
+        );
+        self.reader.length = lengths[chosen];
+        chosen
+    }
+
+    /// Of so many first samples of the order, without padding. `None` unless they are texts.
+    pub fn tokens_in(&self, samples: usize) -> Option<u64> {
+        self.reader
+            .set
+            .lengths
+            .as_ref()
+            .map(|_| self.tokens_at(0..samples).map(|it| it as u64).sum())
+    }
+
+    fn tokens_at(&self, positions: Range<usize>) -> impl Iterator<Item = usize> {
+        let lengths = self.reader.set.lengths.as_ref();
+        positions.map_while(move |position| {
+            Some(lengths?.tokens[self.reader.index_at(position)] as usize)
+        })
     }
 
     /// Writes these rows of the current batch to the start of each slot: the inputs', then the
@@ -180,11 +249,21 @@ impl Iterator for Batches {
     }
 }
 
+#[derive(Clone)]
+enum Order {
+    Natural,
+    Random(Permutation),
+    Listed(Arc<[usize]>),
+}
+
 /// Turns positions in an order into the values that the model sees.
 struct Reader {
     set: Set,
-    order: Option<Permutation>,
+    order: Order,
     augmentation_seed: Option<u64>,
+    length: Length,
+    /// Of each token that counts, if the label is tokens.
+    token_weight: Option<f32>,
 }
 
 /// What a thread needs to read a sample.
@@ -200,8 +279,10 @@ thread_local! {
 }
 
 impl Reader {
-    fn new(set: Set, order: Option<Permutation>, augmentation_seed: Option<u64>) -> Self {
+    fn new(set: Set, order: Order, augmentation_seed: Option<u64>) -> Self {
         Self {
+            token_weight: set.lengths.as_ref().and_then(|it| it.weight(0..set.len())),
+            length: None,
             set,
             order,
             augmentation_seed,
@@ -209,7 +290,11 @@ impl Reader {
     }
 
     fn index_at(&self, position: usize) -> usize {
-        self.order.map_or(position, |order| order.at(position))
+        match &self.order {
+            Order::Natural => position,
+            Order::Random(order) => order.at(position),
+            Order::Listed(order) => order[position],
+        }
     }
 
     fn fill(&self, positions: Range<usize>, slots: &mut [impl AsMut<[f32]>]) -> Result<()> {
@@ -243,6 +328,20 @@ impl Reader {
             for (port, (slot, ((values, affine), [size, width]))) in
                 slots.iter_mut().zip(parts).enumerate()
             {
+                if let (1, Some(weight)) = (port, self.token_weight) {
+                    let length = self.length.unwrap_or(size / 2);
+                    let (next, weights) = slot.as_mut()[2 * row * length..].split_at_mut(length);
+                    next.copy_from_slice(&values[..length]);
+                    weights[..length]
+                        .iter_mut()
+                        .zip(&values[size / 2..])
+                        .for_each(|(out, counts)| *out = counts * weight);
+                    continue;
+                }
+                let (size, values) = self
+                    .length
+                    .filter(|_| port == 0)
+                    .map_or((size, values), |length| (length, &values[..length]));
                 let out = &mut slot.as_mut()[row * size..][..size];
                 if width > 1 {
                     for (out, row) in out.iter_mut().zip(values.chunks(width)) {

@@ -12,6 +12,7 @@ mod exported;
 mod fitted;
 mod guess;
 mod keys;
+mod lengths;
 mod loader;
 mod media;
 mod open;
@@ -25,11 +26,15 @@ mod split;
 mod storage;
 #[cfg(test)]
 mod tests;
+mod text;
 mod watch;
 
 pub use fitted::Fitted;
-pub use guess::{Guess, Input, READING_KEYS, Task, VALIDATION_SHARE};
+pub use guess::{
+    Guess, Input, READING_KEYS, Task, VALIDATION_SHARE, describe_classes, picture_classes,
+};
 pub use keys::{EVERY_SET, parse_section};
+pub use lengths::Length;
 pub use loader::{Epoch, Loader};
 pub use media::is_media;
 pub use open::{Basis, Sets, Split, memory_bytes, repeats_exactly, usual_class_labels};
@@ -37,6 +42,7 @@ pub use ports::write_class;
 pub use scaling::Affine;
 pub use set::Set;
 pub use source::Source;
+pub use text::{TextKind, survey_texts};
 
 /// Names for a message: all of a few, or the first of many.
 fn listed<T: AsRef<str>>(names: &[T]) -> String {

@@ -19,6 +19,7 @@ use super::scaling::{Affine, Moments, channel_shape};
 use super::set::{Set, for_each_sample};
 use super::source::{Chain, Source};
 use super::split::{Splitter, split_key};
+use super::text::Texts;
 use super::watch::Watch;
 use crate::config::{Properties, Property};
 use crate::model::{Model, Port};
@@ -110,15 +111,37 @@ impl Sets {
 }
 
 impl Fitted {
+    /// What a pretrained model brings along: how its pictures are prepared, and its own classes.
+    fn of_base(model: &Model) -> Result<Self> {
+        let (mut fitted, ports) = (Self::default(), Ports::of(model));
+        if let Some(keys) = &model.preparation {
+            fitted.media = Some(media::Media::Images(media::Framing::of(keys)));
+            fit_scaling(keys, &ports, None, &mut fitted)?;
+        }
+        let labels = model.base.as_ref().map(|it| it.folder.labels());
+        if let Some((port, labels)) = ports
+            .label_ports()
+            .next()
+            .zip(labels)
+            .filter(|(port, it)| port.size() == it.len())
+        {
+            fitted.output_mut(&port.name).classes = Some(labels);
+        }
+        Ok(fitted)
+    }
+
     /// For weights that bring none: what training on this model's data would fit.
     pub fn refit(model: &Model) -> Result<Self> {
         let mut fitted = Self::default();
         let splits = [Split::Train, Split::Valid, Split::Test];
         let Some(keys) = splits.into_iter().find_map(|split| section(model, split)) else {
-            return Ok(fitted);
+            return Self::of_base(model);
         };
         let ports = Ports::of(model);
-        let needs_data = matches!(keys.get(EVERY_SET.r#type), "csv" | "dir")
+        let is_text =
+            keys.get(EVERY_SET.r#type) == "text" && !model.tokens.is_some_and(|it| it.is_decoder);
+        let needs_data = is_text
+            || matches!(keys.get(EVERY_SET.r#type), "csv" | "dir")
             || is_on(keys, EVERY_SET.standardize)
             || is_on(keys, EVERY_SET.standardize_labels);
         let opened = needs_data
@@ -168,7 +191,39 @@ impl Set {
         paths: &[PathBuf],
         fitted: &Fitted,
     ) -> Result<Self> {
-        let ports = Ports::without_labels(inputs, memory_limit);
+        Self::of_files(
+            Ports::without_labels(inputs, memory_limit),
+            paths,
+            &[],
+            fitted,
+        )
+    }
+
+    /// The same for a model, and after them these `texts`.
+    pub fn for_model(
+        model: &Model,
+        paths: &[PathBuf],
+        texts: &[String],
+        fitted: &Fitted,
+    ) -> Result<Self> {
+        Self::of_files(
+            Ports {
+                labels: Vec::new(),
+                sample_rates: Vec::new(),
+                ..Ports::of(model)
+            },
+            paths,
+            texts,
+            fitted,
+        )
+    }
+
+    fn of_files(
+        ports: Ports,
+        paths: &[PathBuf],
+        texts: &[String],
+        fitted: &Fitted,
+    ) -> Result<Self> {
         let is_media = |path: &PathBuf| path.is_dir() || media::is_media(path);
         let mut sources = Vec::new();
         for paths in paths.chunk_by(|first, second| is_media(first) && is_media(second)) {
@@ -176,6 +231,9 @@ impl Set {
                 true => Box::new(media::open_files(paths, &ports, fitted)?),
                 false => open_input(&paths[0], &ports, fitted)?,
             });
+        }
+        if !texts.is_empty() {
+            sources.push(Box::new(Texts::of(texts, &ports, fitted)?));
         }
         ensure!(!sources.is_empty(), "there is no input to predict from");
         Self::checked(Arc::new(Chain::new(sources)), &ports, fitted)
@@ -195,6 +253,11 @@ fn open_input(path: &Path, ports: &Ports, fitted: &Fitted) -> Result<Box<dyn Sou
     Ok(
         match name.rsplit_once('.').map(|(_, extension)| extension) {
             Some("dat") => Box::new(Arrays::dat(path, ports, None)?),
+            Some("csv" | "tsv" | "txt" | "jsonl" | "ndjson" | "json")
+                if ports.tokens.is_some() && fitted.table.is_none() =>
+            {
+                Box::new(Texts::for_prediction(path, ports, fitted)?)
+            }
             Some("csv" | "tsv" | "txt") => Box::new(Table::for_prediction(path, ports, fitted)?),
             Some("npy") => Box::new(Arrays::open(Format::Npy, path, None, ports)?),
             _ if name.contains("idx") || name.ends_with("ubyte") => {
@@ -241,6 +304,7 @@ fn open_section(
             .insert(Arc::new(Table::open(keys, ports, fitted, earlier)?))
             .clone(),
         "dir" => Arc::new(media::open_classes(keys, ports, fitted, earlier)?),
+        "text" => Arc::new(Texts::open(keys, ports, fitted, earlier)?),
         _ => Arc::new(Random::new(keys, ports)),
     };
     let has_classes = |(port, target): &(Port, Target)| match target {
@@ -466,7 +530,7 @@ impl Fitted {
     /// `source` is the whole training set, if there is one.
     pub fn continued(&self, model: &Model, source: Option<&dyn Source>) -> Result<Self> {
         let (mut fitted, ports) = (self.clone(), Ports::of(model));
-        let Some(keys) = model.data.first() else {
+        let Some(keys) = model.data.first().or(model.preparation.as_ref()) else {
             return Ok(fitted);
         };
         let lacks_units = |label: &(Port, Target)| {

@@ -1,7 +1,11 @@
 //! What a model asks of a sample: its inputs, then its labels, back to back.
 
+use std::sync::Arc;
+
+use super::carry;
+use super::fitted::Fitted;
 use crate::layers::Loss;
-use crate::model::{Label, Model, Port};
+use crate::model::{Base, Label, Model, Port, Tokens};
 
 /// What a label's values mean, as its loss says.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -13,7 +17,7 @@ pub enum Target {
     Values,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Ports {
     pub inputs: Vec<Port>,
     pub labels: Vec<(Port, Target)>,
@@ -21,6 +25,8 @@ pub struct Ports {
     pub memory_limit: Option<u64>,
     /// The layers that hear the input as sound, and the rate that each takes it to have.
     pub sample_rates: Vec<(String, u32)>,
+    pub tokens: Option<Tokens>,
+    pub base: Option<Arc<Base>>,
 }
 
 /// The port as a message names it.
@@ -44,6 +50,8 @@ impl Ports {
             labels: model.labels.iter().map(label).collect(),
             memory_limit: model.settings.memory_limit,
             sample_rates: model.sample_rates(),
+            tokens: model.tokens,
+            base: model.base.clone(),
         }
     }
 
@@ -53,7 +61,24 @@ impl Ports {
             labels: Vec::new(),
             memory_limit,
             sample_rates: Vec::new(),
+            tokens: None,
+            base: None,
         }
+    }
+
+    /// The `found` classes, in the places that the starting weights have for them if they have any.
+    pub fn order_classes(&self, port: &Port, found: Vec<&str>, earlier: &Fitted) -> Vec<String> {
+        let of_base = self.base.as_ref().map(|it| it.folder.labels());
+        let known = earlier
+            .classes(&port.name)
+            .or(of_base.as_deref())
+            .filter(|known| known.len() == port.size().max(2));
+        let known = Vec::from_iter(known.into_iter().flatten().map(String::as_str));
+        carry::classes(&known, &found)
+            .unwrap_or(found)
+            .into_iter()
+            .map(str::to_owned)
+            .collect()
     }
 
     pub fn label_ports(&self) -> impl Iterator<Item = &Port> {

@@ -7,6 +7,7 @@ use anyhow::{Result, bail, ensure};
 use super::augment::Augmentation;
 use super::fitted::Fitted;
 use super::keys::EVERY_SET;
+use super::lengths::{Length, Lengths};
 use super::ports::{Ports, class_number, class_of, describe};
 use super::scaling::Affine;
 use super::source::Source;
@@ -30,6 +31,8 @@ pub struct Set {
     /// Those of them that loaders give as a number for each row, with −1 for padding.
     pub class_labels: Arc<[usize]>,
     pub(super) watch: Arc<Mutex<Watch>>,
+    /// For a model of text.
+    pub(super) lengths: Option<Arc<Lengths>>,
 }
 
 impl Set {
@@ -51,8 +54,14 @@ impl Set {
             }
         }
         let mut checksum = crc32fast::Hasher::new();
-        let mut one_hot = Vec::from_iter(ports.class_labels());
+        let (mut one_hot, mut lengths) = (
+            Vec::from_iter(ports.class_labels()),
+            ports.tokens.map(Lengths::new),
+        );
         for_each_sample(&*source, ports, |index, sample| {
+            lengths
+                .iter_mut()
+                .try_for_each(|it| it.add(&*source, ports, sample))?;
             one_hot.retain(|&label| {
                 ports
                     .label_rows(sample, label)
@@ -73,6 +82,7 @@ impl Set {
             one_hot: one_hot.into(),
             class_labels: Arc::default(),
             watch: Arc::default(),
+            lengths: lengths.map(Arc::new),
         })
     }
 
@@ -110,6 +120,13 @@ impl Set {
                 .map_or(1, |_| port.shape[2]);
             [port.size() / width, width]
         })
+    }
+
+    /// The lengths to compile programs for, the longest first.
+    pub fn buckets(&self, batch: usize) -> Vec<Length> {
+        self.lengths
+            .as_ref()
+            .map_or(vec![None], |it| it.buckets(batch))
     }
 
     /// At least 1.

@@ -17,6 +17,11 @@ pub trait Source: Send + Sync {
         false
     }
 
+    /// Of a text, the tokens before its padding.
+    fn tokens(&self, _index: usize) -> Result<Option<usize>> {
+        Ok(None)
+    }
+
     /// Makes later reads see the files as they are now.
     fn drop_read_ahead(&self) {}
 
@@ -66,6 +71,11 @@ impl Source for Chain {
     fn name(&self, index: usize) -> Result<String> {
         let (source, index) = self.find(index);
         source.name(index)
+    }
+
+    fn tokens(&self, index: usize) -> Result<Option<usize>> {
+        let (source, index) = self.find(index);
+        source.tokens(index)
     }
 
     fn is_padded(&self) -> bool {

@@ -36,7 +36,8 @@ impl Watch {
         let paths = [keys.try_get(FILE.path), keys.get(ARRAYS.label_path)]
             .into_iter()
             .flatten();
-        let in_place = paths.filter(|_| !matches!(keys.get(EVERY_SET.r#type), "csv" | "dir"));
+        let in_place =
+            paths.filter(|_| !matches!(keys.get(EVERY_SET.r#type), "csv" | "dir" | "text"));
         Self(
             in_place
                 .map(|path| (path.to_owned(), stamp(path)))

@@ -31,6 +31,10 @@ impl<'a> Input<'a> {
         }
     }
 
+    pub(crate) fn is_folder(self) -> bool {
+        self.bytes.is_none() && self.path.is_dir()
+    }
+
     pub(crate) fn open(self) -> io::Result<Opened<'a>> {
         Ok(match self.bytes {
             Some(bytes) => Opened::Memory(bytes, Cell::new(0)),

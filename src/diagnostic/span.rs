@@ -60,6 +60,11 @@ impl Span {
         self.line.file.as_deref()
     }
 
+    /// Where a path that is written here starts from.
+    pub fn folder(&self) -> &Path {
+        self.file().and_then(Path::parent).unwrap_or(Path::new(""))
+    }
+
     pub fn line_number(&self) -> usize {
         self.line.number
     }

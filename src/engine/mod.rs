@@ -16,7 +16,7 @@ mod training;
 
 pub use cpu::{Cpu, FloatMode};
 pub use footprint::{Demand, Footprint, MemoryUse, held_bytes, within_memory};
-pub use inference::{Inference, Lower};
+pub use inference::Inference;
 pub use interface::{
     Attempt, Batch, Compiler, Engine, Fill, IndexOutOfRange, Readings, StepProfile, Traffic,
 };

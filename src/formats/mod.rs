@@ -1,6 +1,8 @@
 //! Other tools' model files, to and from ops.
 
 mod backbones;
+pub mod gguf;
+pub mod huggingface;
 mod simplify;
 pub mod tflite;
 

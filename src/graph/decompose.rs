@@ -4,15 +4,18 @@ use std::collections::{HashMap, HashSet};
 
 use anyhow::Result;
 
-use crate::ir::{Binary, Builder, Graph, Id, Node, Op, Pooling, Reduction, Resize, Unary};
+use crate::ir::{
+    Binary, Builder, Graph, Id, Node, Op, Pooling, Reduction, Resize, Unary, decomposed,
+};
 
-/// Removes `Resize`, and the channel multiplier of depthwise convolutions. A ReLU moves past a
+/// Removes `Attention`, `Resize`, and the channel multiplier of depthwise convolutions. A ReLU moves past a
 /// maximum, where it has fewer elements.
 pub fn to_differentiable_ops(graph: &Graph) -> Result<Graph> {
     let readers = graph.readers();
     graph.rewrite(|b, id, inputs| {
         let node = &graph[id];
         match node.op {
+            Op::Attention { .. } => decomposed(b, node, inputs),
             Op::Resize(resize) => [2, 1].into_iter().try_fold(inputs[0], |x, axis| {
                 resized(b, x, resize, axis, node.shape[axis])
             }),
@@ -143,6 +146,7 @@ pub fn to_kernel_ops(
             (Op::SoftmaxCrossEntropy, &[logits, labels]) => {
                 Softmax::of(b, logits)?.cross_entropy(b, labels)
             }
+            (Op::ProjectedCrossEntropy { .. }, _) => decomposed(b, node, inputs),
             _ => own(b, &graph, node, inputs),
         }
     })

@@ -5,7 +5,7 @@ use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 use anyhow::{Result, bail};
 
 use super::decompose::{is_constant_over, reciprocal};
-use crate::ir::{Binary, Builder, Id, Node, Op, Reduction, Unary, inverse};
+use crate::ir::{Binary, Builder, Id, Node, Op, Projection, Reduction, Unary, inverse};
 
 /// Whether the op passes no gradient to this operand.
 pub fn is_flat(op: &Op, operand: usize) -> bool {
@@ -17,6 +17,7 @@ pub fn is_flat(op: &Op, operand: usize) -> bool {
             _
         ) | (Op::Select, 0)
             | (Op::Gather { .. }, 1)
+            | (Op::ProjectedCrossEntropy { .. }, 2)
     )
 }
 
@@ -57,6 +58,20 @@ pub fn pull_back(b: &mut Builder, y: Id, node: &Node, operand: usize, g: Id) -> 
             let error = b.sub(expected, inputs[1])?;
             b.mul(error, g)?
         }
+        (&Op::ProjectedCrossEntropy { block }, _) => {
+            let (matrix, classes) = (inputs[1], inputs[2]);
+            projection(
+                b,
+                Projection {
+                    x,
+                    matrix,
+                    classes,
+                    block,
+                },
+                operand,
+                g,
+            )?
+        }
         (Op::MatMul, 0) => {
             let transposed = b.transpose_matrix(inputs[1])?;
             b.matmul(g, transposed)?
@@ -96,6 +111,48 @@ pub fn pull_back(b: &mut Builder, y: Id, node: &Node, operand: usize, g: Id) -> 
         (op, _) => bail!("operand {operand} of {} has no derivative", op.name()),
     };
     unbroadcast(b, gradient, &shape)
+}
+
+/// Each block's logits are computed again, and become `g · (softmax − label)`.
+fn projection(b: &mut Builder, forward: Projection, operand: usize, g: Id) -> Result<Id> {
+    let [log_total, _] = forward.log_total_and_chosen(b)?;
+    // On a copy, or the builder would reuse the logits that there are already, and so keep them all.
+    let x = b.binary([Binary::Max, Binary::Min][operand], forward.x, forward.x)?;
+    let classes = b.binary(
+        [Binary::Max, Binary::Min][operand],
+        forward.classes,
+        forward.classes,
+    )?;
+    let (again, mut sum, mut parts) = (
+        Projection {
+            x,
+            classes,
+            ..forward
+        },
+        b.scalar(0.0),
+        Vec::new(),
+    );
+    for columns in again.blocks(b) {
+        let block = again.block(b, columns)?;
+        let lowered = b.sub(block.logits, log_total)?;
+        let probabilities = b.unary(Unary::Exp, lowered)?;
+        let error = b.sub(probabilities, block.is_chosen)?;
+        let error = b.mul(error, g)?;
+        if operand == 0 {
+            let transposed = b.transpose_matrix(block.matrix)?;
+            let part = b.matmul(error, transposed)?;
+            sum = b.add(sum, part)?;
+        } else {
+            let (x, error) = (as_matrix(b, x)?, as_matrix(b, error)?);
+            let transposed = b.transpose_matrix(x)?;
+            parts.push(b.matmul(transposed, error)?);
+        }
+    }
+    if operand == 0 {
+        Ok(sum)
+    } else {
+        b.concat(&parts, 1)
+    }
 }
 
 /// Joins all axes but the last.

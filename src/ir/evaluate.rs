@@ -122,6 +122,25 @@ fn apply(node: &Node, operands: &[&Tensor]) -> Result<Tensor> {
             let surprise = total.mapv(f64::ln) - lowered.mapv(|z| z.max(f64::MIN));
             result = reduce(Reduction::Sum, &(surprise * *labels), &last);
         }
+        (Op::Attention { scale }, [queries, keys, values, mask @ ..]) => {
+            let (heads, groups) = (queries.shape()[1], keys.shape()[1]);
+            let group_of = Vec::from_iter((0..heads).map(|head| head / (heads / groups)));
+            let keys = keys
+                .select(Axis(1), &group_of)
+                .permuted_axes(&[0, 1, 3, 2][..]);
+            let scores = matmul(queries, &keys)? * f64::from(scale.0);
+            let mut scores =
+                scores.into_shape_with_order([&node.shape[..3], &keys.shape()[3..]].concat())?;
+            mask.iter().for_each(|&mask| scores += mask);
+            result = matmul(&softmax(&scores), &values.select(Axis(1), &group_of))?
+                .into_shape_with_order(shape)?;
+        }
+        (Op::ProjectedCrossEntropy { .. }, [x, matrix, classes]) => {
+            let probabilities = softmax(&matmul(x, matrix)?.into_dyn());
+            for ((loss, row), &class) in result.iter_mut().zip(probabilities.rows()).zip(*classes) {
+                *loss = -row[class as usize].ln();
+            }
+        }
         (Op::MatMul, [a, b]) => result = matmul(a, b)?.into_shape_with_order(shape)?,
         (
             Op::Conv { window, groups }

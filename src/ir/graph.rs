@@ -247,6 +247,8 @@ impl Graph {
         let taps = |filter: &Node| filter.shape[..3].iter().product::<usize>();
         let (elements, each) = match &node.op {
             Op::MatMul => (node.size(), 2 * operand(0).shape.last().unwrap_or(&1)),
+            Op::Attention { .. } => (operand(0).size() + node.size(), 2 * operand(1).shape[2]),
+            Op::ProjectedCrossEntropy { .. } => (node.size(), operand(1).size().saturating_mul(2)),
             Op::Conv { .. } => (node.size(), 2 * taps(operand(1))),
             Op::ConvTranspose { .. } => (operand(0).size(), 2 * taps(operand(1))),
             Op::ConvFilterGrad { .. } => (operand(1).size(), 2 * taps(node)),

@@ -1,5 +1,6 @@
 //! Ops, graphs of them, a builder that checks shapes, and a plain evaluator that defines each op.
 
+mod big_ops;
 mod builder;
 mod evaluate;
 mod graph;
@@ -9,6 +10,7 @@ mod random;
 mod shape;
 mod verify;
 
+pub use big_ops::{Projection, decomposed};
 pub use builder::Builder;
 #[cfg(test)]
 pub use evaluate::evaluate;

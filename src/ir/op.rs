@@ -87,6 +87,17 @@ pub enum Op {
     /// `(logits, labels)` gives `−Σ y · ln softmax(z)` over the last axis, which stays with size 1.
     /// A label of 0 adds nothing, even where its logit is −∞.
     SoftmaxCrossEntropy,
+    /// `(queries [N, H, Q, D], keys [N, G, K, D], values [N, G, K, E])` gives `softmax(scale · q·kᵀ) · v`,
+    /// `[N, H, Q, E]`. Each of the `G` groups serves `H / G` neighbouring heads. A fourth operand is added to
+    /// the scores, and broadcasts.
+    Attention {
+        scale: Scalar,
+    },
+    /// `(x [.., D], matrix [D, V], classes [.., 1])` gives `−ln softmax(x · matrix)` at each row's class,
+    /// `[.., 1]`. No more than `block` of a row's logits exist at once.
+    ProjectedCrossEntropy {
+        block: usize,
+    },
     /// `(x, output gradient)` of a `Conv` gives its filter's gradient.
     ConvFilterGrad {
         window: Window,

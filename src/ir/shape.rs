@@ -132,6 +132,17 @@ pub fn infer(op: &Op, operands: &[&[usize]], given: &[usize]) -> Result<Vec<usiz
             );
             with_size(logits, logits.len() - 1, 1)
         }
+        (Op::Attention { .. }, [queries, keys, values, mask @ ..]) if mask.len() < 2 => {
+            attended(queries, keys, values, mask.first().copied())?
+        }
+        (Op::ProjectedCrossEntropy { block: 1.. }, [x, matrix @ [_, _], classes]) => {
+            let rows = with_size(&product(x, matrix)?, x.len() - 1, 1);
+            ensure!(
+                rows == *classes,
+                "classes of {classes:?} do not fit rows of {x:?}"
+            );
+            rows
+        }
         (Op::MatMul, [a, b]) => product(a, b)?,
         (Op::Conv { window, groups }, [x, filter]) => convolved(x, filter, window, *groups)?,
         (Op::ConvTranspose { window, groups }, [x, filter]) => {
@@ -231,6 +242,27 @@ fn product(a: &[usize], b: &[usize]) -> Result<Vec<usize>> {
         return Ok(with_size(a, a.len() - 1, *columns));
     }
     bail!("the matrices {a:?} and {b:?} cannot be multiplied")
+}
+
+fn attended(
+    queries: &[usize],
+    keys: &[usize],
+    values: &[usize],
+    mask: Option<&[usize]>,
+) -> Result<Vec<usize>> {
+    let ([rows, heads, asking, width], [_, groups, asked, _]) = (image(queries)?, image(keys)?);
+    let scores = [rows, heads, asking, asked];
+    ensure!(
+        heads.is_multiple_of(groups)
+            && keys == [rows, groups, asked, width]
+            && image(values)?[..3] == keys[..3],
+        "queries of {queries:?} cannot attend to keys of {keys:?} and values of {values:?}"
+    );
+    ensure!(
+        broadcast(&[&scores, mask.unwrap_or(&[])])? == scores,
+        "the mask does not fit scores of {scores:?}"
+    );
+    Ok(with_size(queries, 3, values[3]))
 }
 
 fn slid(x: &[usize], window: &Window) -> Result<Vec<usize>> {

@@ -2,13 +2,13 @@
 
 use anyhow::{Result, ensure};
 
-use super::dense::{LORA, TARGETS, project};
+use super::dense::{LORA, TARGETS, is_adapted, project};
 use super::keys::{DROPOUT, WEIGHTS};
-use super::{Context, LayerType, Order, Tensor, mol_attention, spell};
+use super::{Context, LayerType, Order, Tensor, grouped_attention, mol_attention, spell};
 use crate::config::{Word, keys};
 use crate::ir::{Binary, Graph, Id, Op, Reduction};
 
-keys! { PLAIN:
+keys! { pub PLAIN:
     /// Divide the scores by the root of the width.
     scaled_dot_product: bool = Bool, default("false");
     /// Hide each query's later keys.
@@ -58,6 +58,7 @@ pub const TYPES: &[LayerType] = &[
     .inputs(3, 4)
     .following_model_type()
     .quantizable(),
+    grouped_attention::TYPE,
     mol_attention::TYPE,
     LayerType::new(
         "positional_encoding",
@@ -69,7 +70,7 @@ pub const TYPES: &[LayerType] = &[
 
 /// A mask counts as no lower than this, which is low enough for any score to be lost in it. So a
 /// query whose keys are all hidden, by −∞ too, weighs them alike.
-const HIDDEN: f32 = -1e9;
+pub const HIDDEN: f32 = -1e9;
 /// Lower still, so that such a query cannot see the future either.
 const FUTURE: f32 = -1e10;
 
@@ -159,11 +160,6 @@ fn attention(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     let weights = cx.ops.softmax(scores)?;
     let y = cx.ops.matmul(weights, value)?;
     cx.output(y, Order::PLANAR)
-}
-
-fn is_adapted(cx: &Context, projection: &str) -> bool {
-    let targets: Vec<&str> = cx.keys.get(TARGETS.lora_targets);
-    targets.is_empty() || targets.contains(&projection)
 }
 
 /// Projects a sequence to `[rows, heads, T, width]`.

@@ -95,6 +95,8 @@ pub static TYPES: &[(&str, &[LayerType])] = &[
     ("Normalization", normalization::TYPES),
     ("Recurrent", recurrent::TYPES),
     ("Attention", attention::TYPES),
+    ("Positions", positions::TYPES),
+    ("Tokens", tokens::TYPES),
     ("Shape", shape::TYPES),
     ("Routing", routing::TYPES),
     ("Arithmetic", arithmetic::TYPES),

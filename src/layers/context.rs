@@ -27,6 +27,9 @@ pub enum Mode {
     Train { batch: usize },
     /// As `Infer`, for one time step, with the recurrent state passed in and out.
     Streaming,
+    /// The scores of the token after one sample's. The inputs go on with the tokens' positions, and with
+    /// the keys and the values of each attention layer, which have room for `past` earlier tokens.
+    Generate { past: usize },
 }
 
 #[derive(Clone)]
@@ -67,7 +70,7 @@ pub struct Effects {
     pub penalties: BTreeMap<Id, f32>,
     pub reported_losses: Vec<Id>,
     pub objectives: Vec<Id>,
-    /// In `Mode::Streaming`, each state's name and next value.
+    /// In `Mode::Streaming`, each state's name and next value; in `Mode::Generate`, what it grows by.
     pub states: Vec<(String, Id)>,
     /// The input slot of the first label or state.
     pub first_extra_slot: usize,
@@ -178,6 +181,26 @@ impl Context<'_> {
                 .input(slot, &[self.rows, channels, height, width])?
         };
         Ok(Some(Tensor::new(self.ops, id, Order::PLANAR)))
+    }
+
+    /// How many heads of `head_dim` values make up that width.
+    pub fn heads_in(&self, width: usize, head_dim: usize) -> Result<usize> {
+        ensure!(
+            width.is_multiple_of(head_dim),
+            "a width of {width} does not divide into heads of {head_dim}"
+        );
+        Ok(width / head_dim)
+    }
+
+    /// Where each of a sequence's tokens stands in its text, `[tokens]`.
+    pub fn positions(&mut self, tokens: usize) -> Result<Id> {
+        let positions = match self.mode {
+            Mode::Generate { .. } => self
+                .ops
+                .input(self.effects.first_extra_slot, &[1, tokens])?,
+            _ => self.table([1, tokens], |_, position| position as f32)?,
+        };
+        self.ops.reshape(positions, &[tokens])
     }
 
     /// A constant matrix.

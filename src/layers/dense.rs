@@ -3,7 +3,7 @@
 use anyhow::{Result, bail};
 
 use super::keys::WEIGHTS;
-use super::{Context, LayerType, Order, Tensor};
+use super::{Context, LayerType, Order, Tensor, activation};
 use crate::config::{Word, keys};
 use crate::ir::Id;
 use crate::weights::{Initializer, Role, WeightSpec};
@@ -29,7 +29,25 @@ keys! { pub TARGETS:
     /// The projections that get a LoRA pair. Left out, all four.
     lora_targets: Vec<Word> = List(&Choice(&["query", "key", "value", "output"])), added;
 }
-keys! { EMBEDDING:
+
+keys! { FILE_LAYOUT:
+    /// In a PyTorch file its matrix has a row for each input, as GPT-2's Conv1D modules have.
+    inputs_first: Option<bool> = Bool, added;
+}
+
+/// Of a gated MLP.
+pub const PROJECTIONS: [&str; 3] = ["gate", "up", "down"];
+
+keys! { pub GATED:
+    /// The width between its projections.
+    hidden_unit: usize = Positive, required;
+    /// Applied to the gate.
+    gate_activation: Word = activation::KIND, default("swish");
+    /// The projections that get a LoRA pair. Left out, all three.
+    lora_targets: Vec<Word> = List(&Choice(&PROJECTIONS));
+}
+
+keys! { pub EMBEDDING:
     /// The number of ids.
     in_dim: usize = Positive, required;
     /// The width of each id's row.
@@ -40,8 +58,16 @@ pub const TYPES: &[LayerType] = &[
     LayerType::new(
         "fully_connected",
         "C:H:W to C:H:unit: x·weight + bias along the width. Nothing is flattened.",
-        &[UNIT.table, LORA.table, WEIGHTS.table],
+        &[UNIT.table, LORA.table, FILE_LAYOUT.table, WEIGHTS.table],
         fully_connected,
+    )
+    .following_model_type()
+    .quantizable(),
+    LayerType::new(
+        "gated_mlp",
+        "down(gate_activation(gate(x)) · up(x)) along the width, with three dense projections.",
+        &[GATED.table, LORA.table, WEIGHTS.table],
+        gated_mlp,
     )
     .following_model_type()
     .quantizable(),
@@ -61,34 +87,60 @@ fn fully_connected(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     cx.output(y, Order::PLANAR)
 }
 
+fn gated_mlp(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+    let (x, hidden) = (cx.planar(&inputs[0])?, cx.keys.get(GATED.hidden_unit));
+    let through = |cx: &mut Context, x, name, units| {
+        project(cx, x, &format!("{name}_"), units, is_adapted(cx, name))
+    };
+    let gate = through(cx, x, "gate", hidden)?;
+    let up = through(cx, x, "up", hidden)?;
+    let gate = activation::apply(cx.ops, cx.keys.get(GATED.gate_activation), gate)?;
+    let gated = cx.ops.mul(gate, up)?;
+    let y = through(cx, gated, "down", inputs[0].shape[2])?;
+    cx.output(y, Order::PLANAR)
+}
+
+pub fn is_adapted(cx: &Context, projection: &str) -> bool {
+    let targets: Vec<&str> = cx.keys.get(TARGETS.lora_targets);
+    targets.is_empty() || targets.contains(&projection)
+}
+
 fn is_tied_to_an_embedding(cx: &Context) -> bool {
-    cx.layer.kind.name == "fully_connected"
+    matches!(cx.layer.kind.name, "fully_connected" | "next_token")
         && !cx.model.shares_by_name
         && (cx.effects.weights).has(&format!("{}/{TABLE}", cx.layer.owner()))
+}
+
+/// Under `lora_rank`, a layer's own weights are frozen.
+fn declare_base(cx: &mut Context, mut spec: WeightSpec) -> Result<Id> {
+    spec.trainable = cx.keys.get(LORA.lora_rank).is_none();
+    spec.pretrained.inputs_first = cx.keys.get(FILE_LAYOUT.inputs_first) == Some(true);
+    cx.declare(spec)
+}
+
+/// `[width, units]`: the layer's own, or the table of the embedding that it shares from.
+pub fn matrix(cx: &mut Context, stem: &str, width: usize, units: usize) -> Result<Id> {
+    if !is_tied_to_an_embedding(cx) {
+        return declare_base(
+            cx,
+            cx.weight_spec(&format!("{stem}weight"), &[width, units], Role::Kernel),
+        );
+    }
+    let table = declare_base(cx, cx.weight_spec(TABLE, &[units, width], Role::Table))?;
+    cx.ops.transpose_matrix(table)
 }
 
 /// `x·weight + bias` on the last axis, with weights whose names start with `stem`. Under `lora_rank`
 /// those are frozen, and an `adapted` projection gains the pair of matrices.
 pub fn project(cx: &mut Context, x: Id, stem: &str, units: usize, adapted: bool) -> Result<Id> {
     let width = cx.ops.shape(x).last().copied().unwrap_or(1);
-    let rank: Option<usize> = cx.keys.get(LORA.lora_rank);
-    let base = |spec| WeightSpec {
-        trainable: rank.is_none(),
-        ..spec
-    };
-    let weight = if is_tied_to_an_embedding(cx) {
-        let table = cx.declare(base(cx.weight_spec(TABLE, &[units, width], Role::Table)))?;
-        cx.ops.transpose_matrix(table)?
-    } else {
-        let name = format!("{stem}weight");
-        cx.declare(base(cx.weight_spec(&name, &[width, units], Role::Kernel)))?
-    };
+    let weight = matrix(cx, stem, width, units)?;
     let mut y = cx.ops.matmul(x, weight)?;
     if !cx.keys.get(WEIGHTS.disable_bias) {
-        let bias = cx.declare(base(cx.bias_spec(&format!("{stem}bias"), units)))?;
+        let bias = declare_base(cx, cx.bias_spec(&format!("{stem}bias"), units))?;
         y = cx.ops.add(y, bias)?;
     }
-    let Some(rank) = rank else {
+    let Some(rank) = cx.keys.get(LORA.lora_rank) else {
         cx.refuse(
             &[LORA.lora_alpha, TARGETS.lora_targets],
             "needs `lora_rank`",
@@ -98,19 +150,16 @@ pub fn project(cx: &mut Context, x: Id, stem: &str, units: usize, adapted: bool)
     if !adapted {
         return Ok(y);
     }
-    let mut change = x;
+    let (alpha, mut change) = (cx.keys.get(LORA.lora_alpha).unwrap_or(rank), x);
     for (name, shape, initializer) in [
         ("loraA", [width, rank], Initializer::Zeros),
         ("loraB", [rank, units], Initializer::LecunNormal),
     ] {
-        let spec = cx.weight_spec(&format!("{stem}{name}"), &shape, Role::Adapter);
-        let matrix = cx.declare(WeightSpec {
-            initializer,
-            ..spec
-        })?;
+        let mut spec = cx.weight_spec(&format!("{stem}{name}"), &shape, Role::Adapter);
+        (spec.initializer, spec.pretrained.lora_alpha) = (initializer, alpha);
+        let matrix = cx.declare(spec)?;
         change = cx.ops.matmul(change, matrix)?;
     }
-    let alpha = cx.keys.get(LORA.lora_alpha).unwrap_or(rank);
     let change = cx.ops.scale(change, alpha as f32 / rank as f32)?;
     cx.ops.add(y, change)
 }

@@ -20,6 +20,8 @@ pub enum Loss {
     ConstantDerivative,
     /// `centroid_knn`, which takes a label but has a loss of 0.
     Centroid,
+    /// Its label is 1:2:T: the token after each, and how much that counts.
+    NextToken,
 }
 
 /// How much each class of the first label counts in training.
@@ -98,7 +100,7 @@ pub const TYPES: &[LayerType] = &[
 ];
 
 /// Adds the sum of `terms` over the batch's size times `per_sample`.
-fn add_loss(cx: &mut Context, terms: Id, per_sample: usize) -> Result<()> {
+pub fn add_loss(cx: &mut Context, terms: Id, per_sample: usize) -> Result<()> {
     let sum = cx.ops.sum_all(terms)?;
     let loss = cx
         .ops

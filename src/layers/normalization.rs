@@ -38,6 +38,11 @@ keys! { pub LAYER:
     axis: Vec<usize> = List(&AXIS), required;
 }
 
+keys! { RMS:
+    /// Normalize each run of this many values apart, all with one scale. Left out, the whole width.
+    head_dim: Option<usize> = Positive, added;
+}
+
 pub const TYPES: &[LayerType] = &[
     LayerType::new(
         "batch_normalization",
@@ -57,7 +62,7 @@ pub const TYPES: &[LayerType] = &[
     LayerType::new(
         "rms_norm",
         "Divides by the root mean square along the width, then scales.",
-        &[GAMMA.table],
+        &[GAMMA.table, RMS.table],
         rms_norm,
     ),
 ];
@@ -231,17 +236,21 @@ fn layer_normalization(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor
 }
 
 fn rms_norm(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-    let (x, width) = inputs[0].along(cx.ops, Order::PLANAR, 2)?;
-    let gamma = cx.declare(spec(
-        cx,
-        GAMMA.gamma_initializer,
-        &[inputs[0].shape[2]],
-        Role::Norm,
-    ))?;
+    let (mut x, mut width) = inputs[0].along(cx.ops, Order::PLANAR, 2)?;
+    let (shape, mut size) = (cx.ops.shape(x).to_vec(), inputs[0].shape[2]);
+    if let Some(run) = cx.keys.get(RMS.head_dim) {
+        x = cx.ops.reshape(
+            x,
+            &[&shape[..width], &[cx.heads_in(size, run)?, run]].concat(),
+        )?;
+        (width, size) = (width + 1, run);
+    }
+    let gamma = cx.declare(spec(cx, GAMMA.gamma_initializer, &[size], Role::Norm))?;
     let square = cx.ops.mul(x, x)?;
     let mean_square = cx.ops.reduce(Reduction::Mean, square, &[width])?;
     let inverse = inverse_deviation(cx, mean_square)?;
     let normalized = cx.ops.mul(x, inverse)?;
     let y = cx.ops.mul(normalized, gamma)?;
+    let y = cx.ops.reshape(y, &shape)?;
     cx.output(y, Order::PLANAR)
 }

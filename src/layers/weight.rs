@@ -202,7 +202,11 @@ impl Context<'_> {
             .get(COMMON.weight_dtype)
             .and_then(TensorType::from_name);
         let wanted = match written {
-            _ if kind.name == "fully_connected" && spec.role == Role::Bias => float,
+            _ if matches!(kind.name, "fully_connected" | "gated_mlp")
+                && spec.role == Role::Bias =>
+            {
+                float
+            }
             Some(dtype) => dtype,
             None if !kind.follows_model_type => return Ok(None),
             None if self.keys.get(COMMON.packed) => self.model.weight_type,

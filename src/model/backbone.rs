@@ -5,12 +5,14 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
 
+use super::family::{FAMILY, Family};
 use super::load::SPECIAL_SECTIONS;
 use super::net::{MOST_LAYERS, Net, Node};
 use crate::config::{
     Connection, Entry, FilePath, Properties, Section, Table, Value, keys, read_sections,
 };
 use crate::diagnostic::{Diagnostic, Diagnostics};
+use crate::formats::huggingface::Folder;
 use crate::layers::{COMMON, LayerType, find_type};
 
 const DEEPEST_NESTING: usize = 32;
@@ -25,6 +27,9 @@ keys! { pub BACKBONE:
     use COMMON.learning_rate_factor.property;
     use COMMON.prefix.property.help("Put, with a dot, before each of its layers' prefix or name.");
 }
+
+/// What a family section takes of those.
+pub const OF_BLOCKS: Table = BACKBONE.table.split_at(1).1;
 
 keys! { pub UNROLL:
     /// The number of steps. Step t's layers are named SECTION/LAYER/t, and share one set of weights.
@@ -46,21 +51,30 @@ keys! { pub UNROLL:
     dynamic_time_seq: Option<bool> = Bool;
 }
 
-/// `sections` are the layer sections of the file at `path`. Also gives the files that they include.
+/// `sections` are the layer sections of the file at `path`. Also gives the files that they include, and
+/// any family that was filled from the pretrained `folder`.
 pub fn read_layers(
     path: &Path,
     sections: &[Section],
+    folder: Option<&Folder>,
     errors: &mut Diagnostics,
-) -> (Net, Vec<PathBuf>) {
+) -> (Net, Vec<PathBuf>, Option<Family>) {
     let mut reader = Reader {
         errors,
         open_files: vec![identity(path)],
         files: HashMap::new(),
         layers_read: 0,
         clashes: 0,
+        folder,
+        family: None,
     };
     let net = reader.net_of(sections);
-    (net, reader.files.into_keys().collect())
+    let of_family = reader.family.as_ref().and_then(|it| it.file.clone());
+    (
+        net,
+        reader.files.into_keys().chain(of_family).collect(),
+        reader.family,
+    )
 }
 
 fn identity(path: &Path) -> PathBuf {
@@ -74,6 +88,8 @@ struct Reader<'a> {
     layers_read: usize,
     /// NNTrainer ends a clashing name with this model-wide count.
     clashes: usize,
+    folder: Option<&'a Folder>,
+    family: Option<Family>,
 }
 
 impl Reader<'_> {
@@ -97,14 +113,16 @@ impl Reader<'_> {
             }
             self.errors.check(check_name(section));
             let is_ini = |entry: &Entry| entry.value.to_lowercase().ends_with(".ini");
-            let added = match section.get("backbone") {
-                Some(entry) if is_ini(entry) => self.add_backbone(section, &mut net, &mut taken),
-                _ => self.layer(section).map(|node| net.nodes.push(node)),
+            let is_block =
+                section.get("backbone").is_some_and(is_ini) || section.get("family").is_some();
+            let added = match is_block {
+                true => self.add_backbone(section, &mut net, &mut taken),
+                false => self.layer(section).map(|node| net.nodes.push(node)),
             };
             if added.is_none() {
                 let node = stand_in(section);
                 let lost_links = section.get("input_layers").is_some() && node.inputs.is_empty();
-                net.miswired |= lost_links || section.get("backbone").is_some();
+                net.miswired |= lost_links || is_block || section.get("backbone").is_some();
                 net.nodes.push(node);
             }
         }
@@ -140,10 +158,10 @@ impl Reader<'_> {
             ..section.clone()
         };
         let unrolled = UNROLL.table.iter().any(|key| own.get(key.name).is_some());
-        let tables: &[Table] = if unrolled {
-            &[BACKBONE.table, UNROLL.table]
-        } else {
-            &[BACKBONE.table]
+        let tables: &[Table] = match (unrolled, own.get("family")) {
+            (_, Some(_)) => &[FAMILY.table, OF_BLOCKS],
+            (true, _) => &[BACKBONE.table, UNROLL.table],
+            (false, _) => &[BACKBONE.table],
         };
         let keys = Properties::parse(&own, tables, self.errors)?;
         let inner = self.inner_net(&keys, changes)?;
@@ -167,18 +185,31 @@ impl Reader<'_> {
     }
 
     fn inner_net(&mut self, keys: &Properties, changes: Vec<Entry>) -> Option<Net> {
-        let path: &Path = keys.get(BACKBONE.backbone);
-        let found = self
-            .sections_of(path)
-            .map_err(|message| keys.error(BACKBONE.backbone, message));
-        let mut sections = self.errors.check(found)?;
+        let path: Option<&Path> = keys.try_get(BACKBONE.backbone);
+        let mut sections = match path {
+            Some(path) => {
+                let found = self.sections_of(path);
+                self.errors
+                    .check(found.map_err(|message| keys.error(BACKBONE.backbone, message)))?
+            }
+            None if self.family.is_some() => {
+                self.errors
+                    .push(keys.error(FAMILY.family, "a model takes one family"));
+                return None;
+            }
+            None => {
+                let (family, layers) = Family::fill(keys, self.folder, self.errors)?;
+                self.family = Some(family);
+                Rc::new(layers)
+            }
+        };
         for change in changes {
             self.errors.check(apply_change(
                 Rc::make_mut(&mut sections).as_mut_slice(),
                 change,
             ));
         }
-        self.open_files.push(identity(path));
+        self.open_files.push(path.map(identity).unwrap_or_default());
         let net = self.net_of(&sections);
         self.open_files.pop();
         Some(net)

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 
 use super::net::Net;
 use super::settings::MODEL;
-use super::{LayerSummary, Model, Settings, backbone, passes, survey};
+use super::{Base, LayerSummary, Model, Settings, backbone, passes, survey};
 use crate::config::{Entry, Override, Properties, Remembered, Section, Table, read_sections};
 use crate::diagnostic::{Diagnostic, Diagnostics, Input, Span};
 use crate::formats::Backbones;
@@ -42,6 +42,8 @@ struct Parsed {
     settings: Settings,
     optimizer: Option<Optimizer>,
     data: Vec<Properties>,
+    preparation: Option<Properties>,
+    base: Option<Base>,
     net: Net,
     included: Vec<PathBuf>,
     overrides: Vec<Remembered>,
@@ -59,6 +61,8 @@ impl Model {
             mut settings,
             optimizer,
             data,
+            preparation,
+            base,
             mut net,
             included,
             overrides,
@@ -86,6 +90,9 @@ impl Model {
             settings,
             optimizer,
             data,
+            preparation,
+            base: base.map(Arc::new),
+            tokens: None,
             weights: Vec::new(),
             inputs: Vec::new(),
             labels: Vec::new(),
@@ -96,6 +103,7 @@ impl Model {
         };
         survey::complete(&mut model, &mut errors)?;
         model.settings.check_weight_type(&model.weights)?;
+        model.tokens = model.find_tokens()?;
         Ok(model)
     }
 
@@ -158,14 +166,27 @@ fn parse(
         .flatten();
     let scheduler = take(&mut sections, "learningratescheduler");
     let optimizer = Optimizer::parse(optimizer.as_ref(), scheduler.as_ref(), &mut errors);
-    let data = data_sections(&mut sections, &mut errors);
-    let data = data
-        .iter()
-        .filter_map(|section| (extensions.data_section)(section, &mut errors))
-        .collect();
+    let mut data = data_sections(&mut sections, &mut errors);
     let settings = settings(model, extensions, &mut errors);
+    let folder = Base::find(&settings.keys)?;
 
-    let (net, included) = backbone::read_layers(path, &sections, &mut errors);
+    let (net, included, family) =
+        backbone::read_layers(path, &sections, folder.as_ref(), &mut errors);
+    if let Some((family, first)) = family.as_ref().zip(data.first_mut()) {
+        family.prepare(first);
+    }
+    let mut parse_data = |section: &Section| (extensions.data_section)(section, &mut errors);
+    let data = data.iter().filter_map(&mut parse_data).collect();
+    let preparation = family
+        .as_ref()
+        .and_then(|it| it.section("train_set"))
+        .and_then(|section| {
+            let mut section = section.clone();
+            section.set_implied("type", "dir", &top);
+            section.set_implied("path", ".", &top);
+            parse_data(&section)
+        });
+    let base = folder.map(|folder| Base::new(folder, family, &settings.keys));
     if net.nodes.is_empty() {
         errors.push(Diagnostic::new(
             &settings.keys.span,
@@ -177,6 +198,8 @@ fn parse(
         settings,
         optimizer,
         data,
+        preparation,
+        base,
         net,
         included,
         overrides: remembered,
@@ -255,6 +278,12 @@ fn data_sections(sections: &mut Vec<Section>, errors: &mut Diagnostics) -> Vec<S
             }
             (older, newer) => newer.or(older),
         });
+    }
+    // A set that names no type is of the first one's.
+    if let [first, others @ ..] = &mut found[..] {
+        for other in others.iter_mut().filter(|it| it.get("type").is_none()) {
+            other.entries.extend(first.get("type").cloned());
+        }
     }
     if let Some(legacy) = legacy {
         check_legacy_data(&legacy, errors);

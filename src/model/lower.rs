@@ -22,12 +22,18 @@ impl Model {
     /// The ops for `rows` samples. Input slots hold the inputs and then the labels, each
     /// `[rows, C, H, W]`, which is also the outputs' form.
     pub fn lower(&self, mode: Mode, rows: usize) -> Result<Graph> {
-        self.lower_with_classes(mode, rows, &[])
+        self.lower_with_classes(mode, rows, &[], None)
     }
 
     /// The same, where the labels that `classes` lists come as a class for each row, `[rows, C, H, 1]`.
-    /// The class −1 stands for a row of zeros.
-    pub fn lower_with_classes(&self, mode: Mode, rows: usize, classes: &[usize]) -> Result<Graph> {
+    /// The class −1 stands for a row of zeros. `tokens` shortens the input of a model that takes any length.
+    pub fn lower_with_classes(
+        &self,
+        mode: Mode,
+        rows: usize,
+        classes: &[usize],
+        tokens: Option<usize>,
+    ) -> Result<Graph> {
         let scored = matches!(mode, Mode::Eval | Mode::Train { .. });
         if scored && self.labels.is_empty() {
             let error = Diagnostic::new(&self.settings.keys.span, "this model has no loss");
@@ -35,7 +41,7 @@ impl Model {
                 "write `loss = mse` or `loss = cross` here, or end the model with a loss layer"
             ));
         }
-        let mut lowering = self.lower_layers(mode, rows, &self.inputs, classes)?;
+        let mut lowering = self.lower_layers(mode, rows, &self.inputs_of(tokens), classes)?;
         let mut scoring = if scored {
             lowering.losses()?
         } else {

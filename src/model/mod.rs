@@ -1,6 +1,7 @@
 //! A model file as a graph of layers: reading it, the passes over it, and lowering it to ops.
 
 mod backbone;
+mod family;
 mod geometry;
 mod inputs;
 mod load;
@@ -13,6 +14,7 @@ mod streaming;
 mod survey;
 #[cfg(test)]
 mod tests;
+mod tokens;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -24,13 +26,15 @@ use crate::weights::WeightSpec;
 use net::Net;
 
 pub use crate::layers::ClassWeights;
-pub use backbone::{BACKBONE, UNROLL};
+pub use backbone::{BACKBONE, OF_BLOCKS, UNROLL};
+pub use family::{Base, FACTS, FAMILY, Family};
 pub use geometry::{Grid, Relation};
 pub use load::Extensions;
 pub use passes::pass_names;
 pub use settings::{MODEL, Settings};
 pub use spelling::SpeltKey;
 pub use survey::LayerSummary;
+pub use tokens::Tokens;
 
 /// An input, label or output of the model.
 #[derive(Clone, Debug, PartialEq, serde::Serialize)]
@@ -48,7 +52,7 @@ impl Port {
 
 #[derive(Clone, Debug)]
 pub struct Label {
-    /// Named and shaped like its output.
+    /// Named like its output and, but for the next token, shaped like it.
     pub port: Port,
     pub loss: Loss,
     /// An index into `Model::outputs`.
@@ -60,11 +64,16 @@ pub struct Model {
     /// The INI files that it includes, however deep.
     pub included: Vec<PathBuf>,
     pub backbones: Arc<Backbones>,
+    /// What `pretrained` names.
+    pub base: Option<Arc<Base>>,
+    pub tokens: Option<Tokens>,
     pub overrides: Vec<Remembered>,
     pub settings: Settings,
     pub optimizer: Option<Optimizer>,
     /// The sections `train_set`, `valid_set` and `test_set` that it has.
     pub data: Vec<Properties>,
+    /// How its family prepares pictures, as a data section of no files.
+    pub preparation: Option<Properties>,
     /// In the order of a `.bin` file. `Op::Param` counts in this list in every lowering.
     pub weights: Vec<WeightSpec>,
     pub inputs: Vec<Port>,

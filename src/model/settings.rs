@@ -30,6 +30,10 @@ keys! { pub MODEL:
     input_layers: Vec<Connection> = NAMES;
     /// The order of the labels, by their losses or outputs. Left out, the execution order.
     label_layers: Vec<Connection> = NAMES;
+    /// The model to start from: a Hugging Face folder, or a name in the user's cache of those.
+    pretrained: Option<Word> = Text, added;
+    /// A first part of its tensors' names, which the file or the layers may lack. A family knows its own.
+    pretrained_root: Option<Word> = Text, added;
     /// A copy of the weights, written after each epoch.
     save_path: Option<FilePath> = Path;
     /// A copy of the best weights so far.

@@ -112,11 +112,27 @@ impl Model {
             "lora",
             "lora_rank",
             "lora_alpha",
+            "pretrained",
+            "pretrained_root",
         ];
         let is_added = |key: &Property| {
             keys.is_added_default(key) || !keys.is_set(key) && !MODEL.table.contains(key)
         };
         let mut lines = lines_with(keys, &resolved, folder, is_added);
+        if let Some(base) = &self.base {
+            let is_cached = !base.folder.path.ends_with(&base.folder.name);
+            let path = spell(&Value::Path(base.folder.path.clone()), folder);
+            lines.push(Line::new(
+                "pretrained",
+                if is_cached { &base.folder.name } else { &path },
+            ));
+            lines.extend(
+                base.weights
+                    .root
+                    .strip_suffix('.')
+                    .map(|root| Line::new("pretrained_root", root)),
+            );
+        }
         let inputs: Vec<_> = self.inputs.iter().map(|port| port.name.clone()).collect();
         for (key, names) in [
             ("input_layers", &inputs),

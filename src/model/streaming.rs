@@ -10,8 +10,8 @@ use crate::diagnostic::Diagnostic;
 use crate::ir::Graph;
 use crate::layers::{BATCH, COMMON, INPUT, LAYER, Mode, Order, SEQUENCE, Tensor};
 
-const HEIGHT: usize = 1;
-const WIDTH: usize = 2;
+pub(super) const HEIGHT: usize = 1;
+pub(super) const WIDTH: usize = 2;
 
 /// The graph's inputs are `inputs` and then `states`; its outputs are `outputs` and then `states`.
 pub struct Step {
@@ -23,7 +23,7 @@ pub struct Step {
     pub states: Vec<Port>,
 }
 
-fn is_recurrent(node: &Node) -> bool {
+pub(super) fn is_recurrent(node: &Node) -> bool {
     matches!(node.kind(), "rnn" | "gru" | "lstm") && !node.keys().get(COMMON.distribute)
 }
 
@@ -124,7 +124,7 @@ impl Model {
     }
 }
 
-fn keeps_steps_apart(node: &Node, time: usize, channels: usize) -> bool {
+pub(super) fn keeps_steps_apart(node: &Node, time: usize, channels: usize) -> bool {
     let keys = node.keys();
     let avoids_time = |default: usize| keys.get(BATCH.axis).unwrap_or(default) != time + 1;
     match node.kind() {
@@ -132,7 +132,7 @@ fn keeps_steps_apart(node: &Node, time: usize, channels: usize) -> bool {
         "input" => !keys.get(INPUT.normalization) && !keys.get(INPUT.standardization),
         "activation" => time == HEIGHT || keys.get(COMMON.activation) != "softmax",
         "embedding" => time == WIDTH,
-        "rnn" | "gru" | "lstm" | "fully_connected" | "rms_norm" => time == HEIGHT,
+        "rnn" | "gru" | "lstm" | "fully_connected" | "gated_mlp" | "rms_norm" => time == HEIGHT,
         "layer_normalization" => !keys.get(LAYER.axis).contains(&(time + 1)),
         "batch_normalization" => avoids_time(if channels > 1 { 1 } else { 3 }),
         "concat" => avoids_time(if channels > 1 { 3 } else { 1 }),

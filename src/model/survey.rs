@@ -11,7 +11,7 @@ use super::net::{Net, Node};
 use super::{ClassWeights, Label, Model, Port};
 use crate::diagnostic::{Diagnostic, Diagnostics};
 use crate::ir::{Graph, Id, Op};
-use crate::layers::{COMMON, Declared, Mode, OF_MODEL, Shape};
+use crate::layers::{COMMON, Declared, Loss, Mode, OF_MODEL, Shape};
 use crate::weights::{TensorType, WeightSpec};
 
 /// Over a trillion values, far above any machine that we train on.
@@ -107,11 +107,11 @@ pub fn complete(model: &mut Model, errors: &mut Diagnostics) -> Result<()> {
         .collect();
     let label = |name| {
         let output: usize = *output_of.get(node(name).written_name())?;
-        Some(Label {
-            port: outputs[output].clone(),
-            loss: node(name).layer.kind.loss?,
-            output,
-        })
+        let (mut port, loss) = (outputs[output].clone(), node(name).layer.kind.loss?);
+        if loss == Loss::NextToken {
+            port.shape = [1, 2, port.shape[1]];
+        }
+        Some(Label { port, loss, output })
     };
     let labels = net.labels.iter().filter_map(label).collect();
     model.weights = in_file_order(net, lowering.effects.weights, &uses);

@@ -7,12 +7,21 @@ use anyhow::{Result, ensure};
 use crate::data::is_media;
 use crate::model::Model;
 
-/// The model file, its data and its backbones.
+/// The model file, its data, its backbones and the files of its pretrained model.
 pub fn files_of(model: &Model) -> Vec<PathBuf> {
     let keys = model.spelt_out().into_iter();
     keys.filter(|it| matches!(&*it.key, "path" | "label_path" | "model_path"))
         .map(|it| model.path.with_file_name(it.value))
         .chain(model.included.iter().chain([&model.path]).cloned())
+        .chain(
+            model
+                .base
+                .iter()
+                .flat_map(|it| it.folder.path.read_dir())
+                .flatten()
+                .flatten()
+                .map(|entry| entry.path()),
+        )
         .collect()
 }
 

@@ -84,6 +84,7 @@ fn as_text(split: Split, evaluation: &Evaluation) -> Result<String> {
             ("f1", scores.f1),
             ("mae", scores.mae),
             ("rmse", scores.rmse),
+            ("perplexity", scores.perplexity),
         ];
         for (name, value) in figures {
             if let Some(value) = value {

@@ -37,6 +37,8 @@ pub enum Event<'a> {
     Pretrained(&'a dyn Report),
     /// The answer for one sample.
     Prediction(&'a dyn Report),
+    /// More of the text that is being written. It is empty while a letter is incomplete.
+    Text(&'a str),
     /// Where a training step's time went.
     Profile(&'a dyn Report),
     /// How training ended, and how well its best weights do.

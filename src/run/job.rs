@@ -14,8 +14,9 @@ use crate::data::parse_section;
 use crate::diagnostic::{Diagnostics, Input};
 use crate::engine::Options as Limits;
 use crate::formats::Backbones;
-
-use crate::model::{Extensions, Model};
+use crate::formats::huggingface::peft::Lora;
+use crate::model::{Base, Extensions, Model};
+use crate::weights::peft_folder;
 
 const MOST_THREADS: usize = 1024;
 
@@ -78,7 +79,7 @@ pub struct Job {
     pub model: PathBuf,
     /// A `.safetensors` or `.bin` file. By default, the run directory's best.
     pub weights: Option<PathBuf>,
-    /// Loaded over `weights`.
+    /// Loaded over `weights`, or over the model's `pretrained`: one of ours, or a folder of PEFT's.
     pub adapter: Option<PathBuf>,
     /// The run directory. By default, `runs/` and the model file's stem.
     pub out: Option<PathBuf>,
@@ -87,15 +88,51 @@ pub struct Job {
 }
 
 impl Job {
-    pub(crate) fn file(&self) -> ModelFile {
-        ModelFile::new(&self.model, &self.options)
+    /// A PEFT adapter brings its own choice of layers, rank and scale.
+    pub(crate) fn file(&self) -> Result<ModelFile> {
+        let mut file = ModelFile::new(&self.model, &self.options);
+        if let Some(folder) = self.adapter.as_deref().and_then(peft_folder) {
+            let Lora {
+                rank,
+                alpha,
+                targets,
+            } = Lora::read(folder)?;
+            let patterns = Vec::from_iter(targets.iter().map(|it| {
+                if it.contains('.') {
+                    format!("*{it}")
+                } else {
+                    format!("*.{it}")
+                }
+            }));
+            for (key, value) in [
+                ("lora", patterns.join(", ")),
+                ("lora_rank", rank.to_string()),
+                ("lora_alpha", alpha.to_string()),
+            ] {
+                file.options.overrides.push(
+                    format!("model.{key}={value}")
+                        .parse()
+                        .map_err(anyhow::Error::msg)?,
+                );
+            }
+        }
+        Ok(file)
     }
 
-    pub(crate) fn given(&self) -> Option<WeightFiles<'_>> {
-        Some(WeightFiles {
-            base: self.weights.as_ref()?.into(),
-            adapter: self.adapter.as_deref(),
-        })
+    /// The weights that the user has named: on the command line, or else as the model's `base`.
+    pub(crate) fn given<'a>(&'a self, base: Option<&'a Base>) -> Result<Option<WeightFiles<'a>>> {
+        let (path, adapter) = (
+            self.weights.as_ref().or(base.map(|it| &it.folder.path)),
+            self.adapter.as_deref(),
+        );
+        ensure!(
+            path.is_some() || adapter.is_none(),
+            "an adapter needs its base: give --weights, or `pretrained` in [Model]"
+        );
+        Ok(path.map(|path| WeightFiles {
+            base: path.into(),
+            adapter,
+        }))
     }
 
     pub(crate) fn directory(&self) -> RunDirectory {

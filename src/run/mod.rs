@@ -5,6 +5,7 @@ mod engines;
 mod eval;
 mod events;
 mod export;
+mod generate;
 mod init;
 mod inspect;
 mod job;
@@ -24,8 +25,9 @@ pub use engines::devices;
 pub use eval::evaluate;
 pub use events::{Event, Stage};
 pub use export::{
-    Conversion, Export, Layout, Quantization, TfliteOptions, check_side_files, export,
+    Conversion, Export, GgufType, Layout, Quantization, TfliteOptions, check_side_files, export,
 };
+pub use generate::{GenerateOptions, Generated, Writing, generate};
 pub use init::{InitOptions, init};
 pub use inspect::{inspect, stages};
 pub use job::{Engine, Job, ModelFile, Options};

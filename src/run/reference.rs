@@ -8,7 +8,7 @@ use super::wording::{Format, Table};
 use crate::config::{self, Property, Unset};
 use crate::diagnostic::did_you_mean;
 use crate::layers::{COMMON, LayerType, OPTIMIZERS, SCHEDULES, TYPES, WEIGHTS, find_type};
-use crate::model::{BACKBONE, MODEL, UNROLL};
+use crate::model::{BACKBONE, FACTS, FAMILY, MODEL, OF_BLOCKS, UNROLL};
 
 /// A layer type, or anything else that has keys.
 struct Topic {
@@ -59,6 +59,16 @@ fn topics() -> Vec<Topic> {
             "backbone",
             "A section that stands for the layers of another INI file.",
             &[BACKBONE.table],
+        ),
+        section(
+            "family",
+            "A section that stands for the layers of a pretrained model.",
+            &[FAMILY.table, OF_BLOCKS],
+        ),
+        section(
+            "family_file",
+            "The keys of [family] in a family file.",
+            &[FACTS.table],
         ),
         section(
             "unroll",

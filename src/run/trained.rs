@@ -8,6 +8,7 @@ use tracing::info;
 use super::destination::files_of;
 use super::job::Job;
 use super::record::{Metadata, Origin, RunDirectory, WeightFiles};
+use crate::data::Fitted;
 use crate::diagnostic::is_same_file;
 use crate::engine::Cpu;
 use crate::learner::Learner;
@@ -17,7 +18,7 @@ use crate::weights::{Initializer, WeightSpec};
 impl Job {
     /// Finds the weights, and loads the model file as they were trained in it.
     pub(crate) fn open(&self) -> Result<Trained> {
-        let (path, file) = (&*self.model, self.file());
+        let (path, file) = (&*self.model, self.file()?);
         let (directory, is_of_run) = self.run_directory()?;
         let origin = Origin::read(&directory.path)?;
         let other = origin.as_ref().filter(|it| it.is_of_another(path));
@@ -25,19 +26,22 @@ impl Job {
             .filter(|_| self.out.is_none())
             .map(|it| it.model.clone());
         let mut base = self.weights.clone();
-        if base.is_none() && other_model.is_none() {
+        if base.is_none() && other_model.is_none() && self.adapter.is_none() {
             base = [directory.best(), directory.last()]
                 .into_iter()
                 .find(|it| it.exists());
         }
         let mut plain = None;
         if base.is_none() {
-            base = plain
-                .insert(file.load(&[])?)
+            let model = plain.insert(file.load(&[])?);
+            let copy = model
                 .settings
                 .save_path
                 .clone()
-                .filter(|it| it.exists());
+                .filter(|it| it.exists() && self.adapter.is_none());
+            base = copy.or(self
+                .given(model.base.as_deref())?
+                .map(|it| it.base.path.to_owned()));
         }
         let mut files = base.map(|base| Files {
             base,
@@ -54,7 +58,7 @@ impl Job {
         let model = plain
             .filter(|_| recalled.is_empty())
             .map_or_else(|| file.load(&recalled), Ok)?;
-        let is_given = self.weights.is_some();
+        let is_given = self.weights.is_some() || self.adapter.is_some();
         if model.weights.is_empty() && !is_given {
             (files, metadata) = (None, None);
         }
@@ -189,6 +193,22 @@ impl Trained {
                 );
                 metadata.without_resume()
             }
+            None if base.is_dir() && !self.is_given => {
+                let metadata = Metadata::refit(&model)?;
+                let name = model.base.as_ref().map_or(&path, |it| &it.folder.name);
+                ensure!(
+                    has_own_head(&model, &metadata.fitted),
+                    untrained(
+                        &model,
+                        &format!(
+                            "{name} has no head for these classes, and {} holds no checkpoint",
+                            self.directory.path.display()
+                        )
+                    )
+                );
+                info!("Using {name} as it is, since nothing has been trained");
+                metadata
+            }
             None => {
                 info!("Using {path}");
                 Metadata::refit(&model)?
@@ -211,6 +231,27 @@ impl Trained {
             ),
         }
     }
+}
+
+/// Whether any classes are those of the pretrained model's head, by name or by number.
+fn has_own_head(model: &Model, fitted: &Fitted) -> bool {
+    let own = model
+        .base
+        .as_ref()
+        .map_or(Vec::new(), |it| it.folder.labels());
+    let is_same = |(place, (class, own)): (usize, (&String, &String))| {
+        class.to_lowercase() == own.to_lowercase() || *class == place.to_string()
+    };
+    // Two classes without names are what a model's file says when it says nothing.
+    let is_unnamed = |classes: &[String]| own.is_empty() && classes == ["0", "1"];
+    let mut all = model
+        .labels
+        .iter()
+        .filter_map(|label| fitted.classes(&label.port.name));
+    all.all(|classes| {
+        is_unnamed(classes)
+            || classes.len() == own.len() && classes.iter().zip(&own).enumerate().all(is_same)
+    })
 }
 
 fn untrained(model: &Model, cause: &str) -> anyhow::Error {
@@ -236,6 +277,7 @@ impl Chosen {
                 .load(learner, model)?
                 .report
                 .iter()
+                .filter(|_| model.base.is_none())
                 .for_each(|report| info!("{report}")),
         }
         Ok(())

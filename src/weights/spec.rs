@@ -61,6 +61,10 @@ pub struct InPretrained {
     pub prefix: Option<String>,
     /// No other layer with weights reads its layer, so the file may have another size.
     pub in_head: bool,
+    /// The file's matrix has a row for each input, unlike most of PyTorch's.
+    pub inputs_first: bool,
+    /// Of an adapter: its pair is scaled by this over its rank.
+    pub lora_alpha: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

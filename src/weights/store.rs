@@ -10,6 +10,8 @@ use super::{Encoded, Initializer, Role, WeightSpec};
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Store {
     pub weights: Vec<Weight>,
+    /// The digest of the pretrained model that some of them were read from.
+    pub base: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -18,6 +20,8 @@ pub struct Weight {
     pub values: Values,
     /// The optimizer's slots, or a statistic's youth, in the order of `spec.shape`.
     pub state: Vec<Vec<f32>>,
+    /// Whether it is, and stays, as the pretrained model has it. A checkpoint then leaves it out.
+    pub is_of_base: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -32,6 +36,7 @@ impl Store {
         let weights = specs.iter().map(|spec| Weight::initialize(spec, seed));
         Self {
             weights: weights.collect(),
+            base: None,
         }
     }
 
@@ -89,6 +94,7 @@ impl Weight {
             spec: spec.clone(),
             values,
             state: Vec::new(),
+            is_of_base: false,
         }
     }
 

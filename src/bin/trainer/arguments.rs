@@ -6,19 +6,19 @@ use std::str::FromStr;
 
 use clap::ArgGroup;
 use clap::builder::PossibleValuesParser;
+use trainer::Layout;
 use trainer::commands::{Format, Split, stages};
-use trainer::{Layout, Quantization};
 
 const TFLITE_OPTIONS: &str = "Options of --tflite";
-const NOT_TFLITE: [&str; 3] = ["bin", "ini", "adapter_only"];
+const NOT_TFLITE: [&str; 6] = ["gguf", "bin", "ini", "adapter_only", "hf", "peft"];
 
 #[derive(clap::Args, Default)]
 pub struct WeightArgs {
-    /// A .safetensors or .bin file to take the weights from
+    /// A .safetensors or .bin file, or a Hugging Face folder, to take the weights from
     #[arg(long, value_name = "FILE")]
     pub weights: Option<PathBuf>,
-    /// An adapter to load over --weights
-    #[arg(long, value_name = "FILE", requires = "weights")]
+    /// An adapter, or a folder of PEFT's, to load over --weights or the pretrained model
+    #[arg(long, value_name = "FILE")]
     pub adapter: Option<PathBuf>,
     /// The run directory [default: runs/<the model file's stem>]
     #[arg(long, value_name = "DIR")]
@@ -30,10 +30,22 @@ pub struct WeightArgs {
   trainer init penguins.csv --label species
   trainer init houses.csv --label price
   trainer init air.csv --missing-values -200 --set train_set.decimal=comma
-  trainer init photos/                        A folder per class, of images or WAV clips")]
+  trainer init photos/                        A folder per class, of images or WAV clips
+  trainer init chats.jsonl --from HuggingFaceTB/SmolLM2-135M-Instruct
+  trainer init questions.csv --from sentence-transformers/all-MiniLM-L6-v2
+  trainer init photos/ --from microsoft/resnet-50")]
 pub struct Init {
-    /// A CSV file, or a folder with a folder per class
+    /// A CSV file, or a folder with a folder per class; with --from, also JSON Lines or plain text
     pub data: PathBuf,
+    /// Fine-tune this model: a Hugging Face folder, or a name in your Hugging Face cache
+    #[arg(long, value_name = "MODEL")]
+    pub from: Option<String>,
+    /// A family file, for a type of model that is not built in
+    #[arg(long, value_name = "FILE", requires = "from")]
+    pub family: Option<PathBuf>,
+    /// The column that holds the text [default: one named like that, else the longest]
+    #[arg(long, value_name = "COLUMN", requires = "from")]
+    pub text: Option<String>,
     /// The column to predict; repeatable [default: one named like a label, else the last]
     #[arg(long, value_name = "COLUMN")]
     pub label: Vec<String>,
@@ -102,14 +114,18 @@ pub struct Eval {
 Examples:
   trainer predict model.ini new.csv              Print classes with probabilities
   trainer predict model.ini photo.jpg more/ --json
+  trainer predict model.ini --text \"Where is my card?\"
   trainer predict model.ini inputs.dat -o outputs.dat
   trainer predict model.tflite new.csv -o answers.csv")]
 pub struct Predict {
     /// An INI file, or a .tflite
     pub model: PathBuf,
     /// Tables, arrays, images, clips, or folders of images or clips
-    #[arg(value_name = "INPUT", required = true)]
+    #[arg(value_name = "INPUT", required_unless_present = "text")]
     pub inputs: Vec<PathBuf>,
+    /// A text to classify; repeatable
+    #[arg(long, allow_hyphen_values = true)]
+    pub text: Vec<String>,
     #[command(flatten)]
     pub weights: WeightArgs,
     /// For a .tflite that takes ids: the list that `export --ids` wrote
@@ -121,6 +137,37 @@ pub struct Predict {
     /// Write to this .dat or .csv file instead of printing
     #[arg(short, long, value_name = "FILE")]
     pub output: Option<PathBuf>,
+}
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  trainer generate --prompt \"What is LoRA?\"
+  trainer generate --prompt \"Once upon a time\" --raw --temperature 0.8 --seed 3")]
+pub struct Generate {
+    /// The model file
+    #[arg(default_value = "model.ini")]
+    pub model: PathBuf,
+    /// What to answer
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub prompt: String,
+    /// Go on with the prompt as it is, outside the chat template
+    #[arg(long)]
+    pub raw: bool,
+    /// The system message [default: the template's own]
+    #[arg(long, value_name = "TEXT", conflicts_with = "raw")]
+    pub system: Option<String>,
+    /// The most new tokens
+    #[arg(long, value_name = "N", default_value = "256")]
+    pub max_tokens: NonZeroUsize,
+    /// Draw tokens at this temperature, by --seed [default: always the likeliest]
+    #[arg(long, value_name = "T")]
+    pub temperature: Option<f64>,
+    /// Draw only among the likeliest tokens that together have this probability
+    #[arg(long, value_name = "P", default_value = "1", requires = "temperature")]
+    pub top_p: f64,
+    #[command(flatten)]
+    pub weights: WeightArgs,
 }
 
 #[derive(clap::Args)]
@@ -165,6 +212,7 @@ Examples:
   trainer export --tflite                          Write model.tflite from the best weights
   trainer export --tflite --quantize int8 --header model.h
   trainer export gru.ini --tflite --streaming      One time step per call
+  trainer export --gguf --quantize q8_0            A language model, for llama.cpp
   trainer export --bin -o weights.bin              For NNTrainer")]
 #[command(group(ArgGroup::new("format").required(true)))]
 pub struct Export {
@@ -183,8 +231,20 @@ pub struct Export {
     /// Write only the weights that training changes, <MODEL's stem>.adapter.safetensors
     #[arg(long, group = "format")]
     pub adapter_only: bool,
-    /// Write to this file instead
-    #[arg(short, long, value_name = "FILE")]
+    /// Write a language model for llama.cpp, <MODEL's stem>.gguf
+    #[arg(long, group = "format")]
+    pub gguf: bool,
+    /// Write a folder for transformers with LoRA merged in, <MODEL's stem>-hf
+    #[arg(long, group = "format")]
+    pub hf: bool,
+    /// Write a LoRA adapter's folder for PEFT, <MODEL's stem>-peft
+    #[arg(long, group = "format")]
+    pub peft: bool,
+    /// Make a .tflite or a .gguf smaller
+    #[arg(long, value_name = "TYPE", ignore_case = true, conflicts_with_all = &NOT_TFLITE[1..])]
+    pub quantize: Option<Quantize>,
+    /// Write to this file or folder instead
+    #[arg(short, long, value_name = "PATH")]
     pub output: Option<PathBuf>,
     #[command(flatten)]
     pub weights: WeightArgs,
@@ -202,9 +262,7 @@ pub struct TfliteArgs {
     /// Samples per call, or `free` to let the app choose
     #[arg(long, default_value = "1", value_name = "N|free")]
     pub batch: Batch,
-    /// Make the file smaller, and with int8 faster
-    #[arg(long, value_name = "MODE")]
-    pub quantize: Option<Quantization>,
+
     /// With --quantize int8: make the inputs and outputs int8 too
     #[arg(long, requires = "quantize")]
     pub int8_io: bool,
@@ -239,6 +297,23 @@ pub struct TfliteArgs {
     /// Also write the id of each value of the `ids` columns, as JSON
     #[arg(long, value_name = "FILE")]
     pub ids: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Quantize {
+    /// 16-bit weights: half the size, and a .gguf's default
+    #[value(alias = "f16")]
+    Fp16,
+    /// For .tflite, int8 weights and float activations: a quarter of the size, and no data needed
+    Dynamic,
+    /// For .tflite, int8 throughout, calibrated on the training data
+    Int8,
+    /// For .gguf, 8-bit blocks
+    #[value(name = "q8_0")]
+    Q8_0,
+    /// For .gguf, 4-bit blocks
+    #[value(name = "q4_0")]
+    Q4_0,
 }
 
 /// `None` is free.

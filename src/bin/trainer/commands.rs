@@ -3,14 +3,14 @@
 use std::ops::ControlFlow;
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use trainer::commands::{
-    self, Export, Format, InitOptions, Job, PredictOptions, Ranks, TrainOptions,
+    self, Export, Format, GgufType, InitOptions, Job, PredictOptions, Ranks, TrainOptions,
 };
-use trainer::{Event, Options, Report, TfliteOptions};
+use trainer::{Event, GenerateOptions, Options, Quantization, Report, TfliteOptions};
 
-use crate::arguments::{self, WeightArgs};
-use crate::output::print;
+use crate::arguments::{self, Quantize, WeightArgs};
+use crate::output::{print, write};
 use crate::progress::Progress;
 use crate::signals;
 
@@ -51,6 +51,7 @@ impl Commands {
             (args.data, args.label, args.regression);
         (options.encoding, options.missing_values, options.force) =
             (args.encoding, args.missing_values, args.force);
+        (options.from, options.family, options.text) = (args.from, args.family, args.text);
         self.mention(&commands::init(
             &self.job(args.output, WeightArgs::default()),
             &options,
@@ -110,6 +111,7 @@ impl Commands {
             options.encoding,
             options.output,
         ) = (args.inputs, args.ids, args.encoding, args.output);
+        options.texts = args.text;
         let (mut progress, mut printed) = (Progress::new(self.quiet), Ok(()));
         let written = commands::predict(
             &self.job(args.model, args.weights),
@@ -128,6 +130,51 @@ impl Commands {
         );
         printed?;
         written?.map_or(Ok(()), |report| self.show(&report))
+    }
+
+    pub fn generate(&self, args: arguments::Generate) -> Result<()> {
+        let (mut options, mut printed) = (GenerateOptions::default(), Ok(()));
+        (options.raw, options.system, options.max_tokens) =
+            (args.raw, args.system, args.max_tokens.into());
+        (options.temperature, options.top_p) = (args.temperature.unwrap_or(0.0), args.top_p);
+        let written = commands::generate(
+            &self.job(args.model, args.weights),
+            &args.prompt,
+            &options,
+            &mut |event| {
+                printed = match event {
+                    Event::Text("") => Ok(()),
+                    Event::Text(text) if self.json => {
+                        print(&serde_json::json!({"event": "text", "text": text}).to_string())
+                    }
+                    Event::Text(text) => write(text),
+                    _ => Ok(()),
+                };
+                if printed.is_ok() {
+                    ControlFlow::Continue(())
+                } else {
+                    ControlFlow::Break(())
+                }
+            },
+        );
+        printed?;
+        let written = written?;
+        if self.json {
+            self.show(&written)
+        } else {
+            write("\n")
+        }?;
+        let ending = if written.is_complete {
+            ""
+        } else {
+            "; stopped by --max-tokens or the model's length"
+        };
+        tracing::info!(
+            "{} tokens, {:.1} a second{ending}",
+            written.tokens.len(),
+            written.tokens_per_second
+        );
+        Ok(())
     }
 
     pub fn inspect(&self, args: arguments::Inspect) -> Result<()> {
@@ -155,15 +202,32 @@ impl Commands {
     pub fn export(&self, args: arguments::Export) -> Result<()> {
         let (mut to, from) = (TfliteOptions::default(), args.options);
         (to.layout, to.batch, to.streaming) = (from.layout, from.batch.0, from.streaming);
-        (to.quantize, to.int8_io, to.keep_float) = (from.quantize, from.int8_io, from.keep_float);
+        (to.int8_io, to.keep_float) = (from.int8_io, from.keep_float);
         (to.per_channel_dense, to.tolerance) = (from.per_channel_dense, from.tolerance);
         (to.calibration_samples, to.header, to.ids) =
             (from.calibration_samples, from.header, from.ids);
-        let form = match (args.bin, args.ini, args.adapter_only) {
-            (true, ..) => Export::Bin,
-            (_, true, _) => Export::Ini,
-            (.., true) => Export::Adapter,
-            _ => Export::Tflite(to),
+        let form = match args.quantize {
+            _ if args.bin => Export::Bin,
+            _ if args.ini => Export::Ini,
+            _ if args.adapter_only => Export::Adapter,
+            _ if args.hf => Export::Hf,
+            _ if args.peft => Export::Peft,
+            quantize if args.gguf => Export::Gguf(match quantize {
+                None | Some(Quantize::Fp16) => GgufType::F16,
+                Some(Quantize::Q8_0) => GgufType::Q8_0,
+                Some(Quantize::Q4_0) => GgufType::Q4_0,
+                Some(_) => bail!("--gguf takes --quantize fp16, q8_0 or q4_0"),
+            }),
+            quantize => {
+                to.quantize = match quantize {
+                    None => None,
+                    Some(Quantize::Fp16) => Some(Quantization::Fp16),
+                    Some(Quantize::Dynamic) => Some(Quantization::Dynamic),
+                    Some(Quantize::Int8) => Some(Quantization::Int8),
+                    Some(_) => bail!("--tflite takes --quantize fp16, dynamic or int8"),
+                };
+                Export::Tflite(to)
+            }
         };
         self.mention(&commands::export(
             &self.job(args.model, args.weights),

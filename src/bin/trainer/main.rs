@@ -27,6 +27,7 @@ Examples:
   trainer eval                                Measure the best weights
   trainer predict model.ini new.csv           Print classes with probabilities
   trainer export --tflite                     Write model.tflite
+  trainer init chats.jsonl --from MODEL       Fine-tune a downloaded model
 
 Exit status: 0 done, 1 bad input or a failed run, 2 wrong usage, 128 + N stopped by signal N after saving.";
 
@@ -46,7 +47,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Look at a CSV file or a folder, and write a model file that fits it
+    /// Look at your data, and write a model file that fits it
     Init(arguments::Init),
     /// Train a model, and write its checkpoints and report to the run directory
     Train(arguments::Train),
@@ -54,11 +55,13 @@ enum Command {
     Eval(arguments::Eval),
     /// Run a trained model on new inputs
     Predict(arguments::Predict),
+    /// Have a language model answer a prompt
+    Generate(arguments::Generate),
     /// Show a model's layers, shapes, parameters and planned memory
     Inspect(arguments::Inspect),
     /// List the layer types, or the keys of one
     Layers(arguments::Layers),
-    /// Write a .tflite, NNTrainer's .bin, the full INI file, or an adapter
+    /// Write a .tflite, a .gguf, a Hugging Face folder, NNTrainer's .bin, the full INI file, or an adapter
     Export(arguments::Export),
     /// List the GPUs that --device can choose
     Devices,
@@ -162,6 +165,7 @@ fn run(
         Command::Train(args) => commands.train(args, *ranks),
         Command::Eval(args) => commands.eval(args),
         Command::Predict(args) => commands.predict(args),
+        Command::Generate(args) => commands.generate(args),
         Command::Inspect(args) => commands.inspect(args),
         Command::Layers(args) => commands.layers(args),
         Command::Export(args) => commands.export(args),

@@ -10,18 +10,23 @@ use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::registry::LookupSpan;
 use trainer::commands::stdout_holds_a_file;
 
-/// Prints whole lines, if there are any. Unlike `println!`, it does not panic on a closed pipe.
+/// Prints whole lines, if there are any.
 pub fn print(text: &str) -> Result<()> {
-    let out: &mut dyn Write = match stdout_holds_a_file() {
-        true => &mut io::stderr().lock(),
-        false => &mut io::stdout().lock(),
-    };
     let end = if text.is_empty() || text.ends_with('\n') {
         ""
     } else {
         "\n"
     };
-    write!(out, "{text}{end}")
+    write(&format!("{text}{end}"))
+}
+
+/// Unlike `print!`, it does not panic on a closed pipe.
+pub fn write(text: &str) -> Result<()> {
+    let out: &mut dyn Write = match stdout_holds_a_file() {
+        true => &mut io::stderr().lock(),
+        false => &mut io::stdout().lock(),
+    };
+    out.write_all(text.as_bytes())
         .and_then(|()| out.flush())
         .map_err(|cause| {
             let message = format!("cannot write to stdout: {cause}");

@@ -41,6 +41,8 @@ pub struct Hints {
     pub is_first_edition: bool,
     /// A row to predict from is wanted even if it may be cut short.
     pub keeps_last_row: bool,
+    /// Cells hold sentences, which may start as a comment or a row of totals does.
+    pub has_prose: bool,
 }
 
 impl Hints {

@@ -31,6 +31,7 @@ mod totals;
 mod unit;
 
 pub use fit::select;
+pub use header::fold_name;
 pub use hints::Hints;
 pub use schema::Schema;
 pub use sheet::Sheet;

@@ -34,6 +34,7 @@ struct Rules {
     /// A row may lack only the unnamed columns at the end.
     least_cells: usize,
     is_first_edition: bool,
+    has_prose: bool,
 }
 
 /// For each reason, the lines that were skipped and the first of them.
@@ -60,6 +61,7 @@ impl Sheet {
             profile: Profile::blank(width),
             markers: hints.markers.clone(),
             is_first_edition: hints.is_first_edition,
+            has_prose: hints.has_prose,
         };
         let mut sheet = Self::start(path, Rc::new(rules))?;
         Rc::make_mut(&mut sheet.rules).profile = match hints.is_first_edition {
@@ -216,6 +218,7 @@ impl Sheet {
             profile,
             least_cells,
             is_first_edition,
+            has_prose,
             ..
         } = &*self.rules;
         let (record, header, line) = (&self.records.record, self.header(), self.line());
@@ -223,11 +226,11 @@ impl Sheet {
             TotalRows::Lines(lines) => lines.binary_search(&line).is_ok(),
             TotalRows::Named => names_a_total(self.cell(0)),
         };
-        if is_total {
+        if is_total && !has_prose {
             return Ok(Some(Reason::Total));
         }
         let is_short = record.len() < *least_cells;
-        if !is_first_edition {
+        if !is_first_edition && (!has_prose || is_short) {
             let ends_short =
                 is_short && self.records.ends_abruptly() && self.rows >= LastCells::LEAST_ROWS;
             if ends_short || profile.cut_line == Some(line) {

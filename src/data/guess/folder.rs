@@ -12,7 +12,8 @@ use crate::data::quoted;
 const LONGEST_SIDE: usize = 64;
 const LONGEST_SECONDS: f64 = 10.0;
 
-pub fn guess(root: &Path) -> Result<Guess> {
+/// Refuses a folder that has no classes to tell apart.
+fn list(root: &Path) -> Result<Listing> {
     let files = Listing::of_classes(root, true)?;
     let classes = files.classes();
     let name = root.display();
@@ -37,6 +38,23 @@ pub fn guess(root: &Path) -> Result<Guess> {
         "{name} has only the class {}; it needs a folder per class",
         quoted(&classes[0].0)
     );
+    Ok(files)
+}
+
+/// Each with its number of pictures.
+pub fn picture_classes(root: &Path) -> Result<Vec<(String, u64)>> {
+    let files = list(root)?;
+    ensure!(
+        !files.are_clips,
+        "{} holds sound, and this model takes pictures",
+        root.display()
+    );
+    Ok(files.classes())
+}
+
+pub fn guess(root: &Path) -> Result<Guess> {
+    let (files, name) = (list(root)?, root.display());
+    let classes = files.classes();
     let mut guess = Guess {
         samples: files.len() as u64,
         input: Input::Features(0),

@@ -15,6 +15,8 @@ use super::keys::CSV;
 use super::listed;
 use crate::config::{Properties, Property};
 
+pub use folder::picture_classes;
+
 /// The share of the samples that is held out for validation.
 pub const VALIDATION_SHARE: f64 = 0.2;
 
@@ -83,7 +85,7 @@ impl Guess {
 }
 
 /// Classes with their counts, for a note.
-fn describe_classes(classes: &[(String, u64)]) -> String {
+pub fn describe_classes(classes: &[(String, u64)]) -> String {
     let names: Vec<_> = classes.iter().map(|(name, _)| name).collect();
     let counts = || classes.iter().map(|&(_, count)| count);
     let [least, most] = [counts().min(), counts().max()].map(Option::unwrap_or_default);

@@ -38,10 +38,12 @@ impl Decoded {
             records.push::<Record>(&[[file as u64, identity, 0, 0]])
         };
         match media {
-            Media::Images { crop, deep } => {
-                let within = |limit| images_within(limit, &listing, shape[1]);
+            Media::Images(framing) => {
+                // That way resizes the longer side first, which is up to twice the other in most photos.
+                let rows = shape[1] * if framing.follows_pillow() { 2 } else { 1 };
+                let within = |limit| images_within(limit, &listing, rows);
                 let threads = ports.memory_limit.map_or(Ok(MOST_THREADS), within)?;
-                let decode = |path: &Path| picture::decode(path, shape, crop, deep);
+                let decode = |path: &Path| picture::decode(path, shape, framing);
                 decode_all(&listing, size, threads, decode, |file, picture| {
                     keep(file, &picture.planes, picture.identity)
                 })?;
@@ -202,8 +204,10 @@ impl Source for Decoded {
         let (input, label) = sample.split_at_mut(self.size);
         match self.media {
             Media::Clips { .. } => self.values.read(4 * index as u64 * self.size as u64, input),
-            Media::Images { deep: false, .. } => self.read_pixels::<u8>(index, 1.0, input, scratch),
-            Media::Images { deep: true, .. } => {
+            Media::Images(super::Framing { deep: false, .. }) => {
+                self.read_pixels::<u8>(index, 1.0, input, scratch)
+            }
+            Media::Images(super::Framing { deep: true, .. }) => {
                 self.read_pixels::<u16>(index, WIDENING.into(), input, scratch)
             }
         }?;

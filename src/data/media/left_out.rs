@@ -6,7 +6,7 @@ pub mod picture {
 
     use anyhow::{Result, bail};
 
-    use crate::data::media::Picture;
+    use crate::data::media::{Framing, Picture};
 
     pub fn decoding_bytes(_: &Path, _: usize, _: u64) -> Result<u64> {
         Ok(0)
@@ -16,7 +16,7 @@ pub mod picture {
         bail!("this build reads no images; it needs the feature `pictures`")
     }
 
-    pub fn decode(path: &Path, _: [usize; 3], _: bool, _: bool) -> Result<Picture> {
+    pub fn decode(path: &Path, _: [usize; 3], _: Framing) -> Result<Picture> {
         picture_shape(path).map(|_| unreachable!())
     }
 }

@@ -30,7 +30,7 @@ use self::decoded::Decoded;
 use super::fitted::Fitted;
 use super::keys::{DIR, FILE};
 use super::ports::{Ports, describe};
-use super::{carry, listed, quoted};
+use super::{listed, quoted};
 use crate::config::{Properties, Property};
 use crate::model::Model;
 
@@ -63,15 +63,38 @@ fn is_deep(path: &Path) -> bool {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Media {
-    Images {
-        crop: bool,
-        /// Whether 16 bits are kept, as fractions on the scale from 0 to 255.
-        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-        deep: bool,
-    },
-    Clips {
-        sample_rate: u32,
-    },
+    Images(Framing),
+    Clips { sample_rate: u32 },
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Framing {
+    crop: bool,
+    /// Whether 16 bits are kept, as fractions on the scale from 0 to 255.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    deep: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    crop_share: Option<f64>,
+    /// Set where the section names an `interpolation`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    bicubic: Option<bool>,
+}
+
+impl Framing {
+    pub(super) fn of(keys: &Properties) -> Self {
+        Self {
+            crop: keys.get(DIR.resize) == Some("crop"),
+            deep: false,
+            crop_share: keys.get(DIR.crop_share),
+            bicubic: keys.get(DIR.interpolation).map(|it| it == "bicubic"),
+        }
+    }
+
+    /// Whether it is resized first, and cropped then, as pretrained models' own programs do.
+    fn follows_pillow(self) -> bool {
+        self.bicubic.is_some() || self.crop_share.is_some()
+    }
 }
 
 impl Media {
@@ -108,10 +131,10 @@ impl Media {
             true => Media::Clips {
                 sample_rate: sample_rate(keys, &ports.sample_rates)?,
             },
-            false => Media::Images {
-                crop: keys.and_then(|keys| keys.get(DIR.resize)) == Some("crop"),
+            false => Media::Images(Framing {
                 deep: listing.paths().any(is_deep),
-            },
+                ..keys.map(Framing::of).unwrap_or_default()
+            }),
         })
     }
 }
@@ -168,12 +191,7 @@ pub fn open_classes(
     let names = || {
         let found = listing.classes();
         let found = Vec::from_iter(found.iter().map(|(name, _)| name.as_str()));
-        let known = earlier
-            .classes(&port.name)
-            .filter(|known| known.len() == port.size().max(2));
-        let known = Vec::from_iter(known.into_iter().flatten().map(String::as_str));
-        let names = carry::classes(&known, &found).unwrap_or(found);
-        names.into_iter().map(str::to_owned).collect()
+        ports.order_classes(port, found, earlier)
     };
     let classes = &mut fitted.output_mut(&port.name).classes;
     let classes = classes.get_or_insert_with(names);

@@ -59,6 +59,10 @@ impl Source for Subset {
         self.whole.name(self.indices.get(index)?)
     }
 
+    fn tokens(&self, index: usize) -> Result<Option<usize>> {
+        self.whole.tokens(self.indices.get(index)?)
+    }
+
     fn is_padded(&self) -> bool {
         self.whole.is_padded()
     }

@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::harness::{Case, Net, window};
 use super::{every_setup, setups_with_gpus};
-use crate::ir::{Binary, Id, Pooling, Reduction, Resize, Scalar, Unary, Window};
+use crate::ir::{Binary, Id, Op, Pooling, Reduction, Resize, Scalar, Unary, Window};
 use crate::weights::{Role, TensorType};
 
 fn check(name: &str, batch: usize, build: impl Fn(&mut Net) -> Result<Id>) {
@@ -238,6 +238,58 @@ fn softmax_and_its_loss() {
         let labels = net.b.unary(Unary::Relu, labels)?;
         net.b.softmax_cross_entropy(logits, labels)
     });
+}
+
+#[test]
+fn attention() {
+    for (groups, is_masked) in [(6, false), (2, true), (1, true)] {
+        check(&format!("attention in {groups} groups"), 2, |net| {
+            let mut operands = vec![
+                net.probe(&[6, 3, 4])?,
+                net.probe(&[groups, 5, 4])?,
+                net.probe(&[groups, 5, 7])?,
+            ];
+            operands.extend(is_masked.then(|| net.input(&[1, 3, 5])).transpose()?);
+            net.b
+                .apply(Op::Attention { scale: Scalar(0.7) }, &operands, &[])
+        });
+    }
+}
+
+#[test]
+fn a_projection_with_its_cross_entropy() {
+    for (block, tied_to) in [
+        (50, None),
+        (8, None),
+        (16, Some(TensorType::Fp32)),
+        (16, Some(TensorType::Q4_0)),
+    ] {
+        check(
+            &format!("blocks of {block}, tied to {tied_to:?}"),
+            2,
+            |net| {
+                let (x, classes) = (net.probe(&[3, 32])?, indices(net, &[3, 1], 37)?);
+                let classes = net.b.unary(Unary::ToInteger, classes)?;
+                let matrix = match tied_to {
+                    None => net.weight(&[32, 37])?,
+                    Some(dtype) => {
+                        let table = if dtype.is_quantized() {
+                            net.frozen(&[37, 32], dtype)?
+                        } else {
+                            net.weight(&[37, 32])?
+                        };
+                        net.specs.last_mut().unwrap().role = Role::Table;
+                        net.b.transpose_matrix(table)?
+                    }
+                };
+                net.b.apply(
+                    Op::ProjectedCrossEntropy { block },
+                    &[x, matrix, classes],
+                    &[],
+                )
+            },
+        );
+    }
 }
 
 #[test]

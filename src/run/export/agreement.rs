@@ -35,7 +35,7 @@ impl Rule {
             Some(&Task::MultiLabel { width }) => return Self::Flags { width },
             Some(Task::Binary) => return Self::Flags { width: 1 },
             Some(Task::Regression { .. }) => size <= MOST_COLUMNS,
-            None => false,
+            None | Some(Task::Tokens) => false,
         };
         let columns = if by_column { size } else { 1 };
         let usual = |column: usize| {

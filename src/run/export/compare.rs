@@ -172,7 +172,11 @@ impl Judge<'_> {
             for (scorers, target) in scorers.iter_mut().zip(targets) {
                 let output = model.labels[target.label].output;
                 for (scorer, outputs) in scorers.iter_mut().zip([&expected, &actual]) {
-                    scorer.add(&outputs[output][used(output)], &batch.labels[target.label]);
+                    scorer.add(
+                        batch.count,
+                        &outputs[output][used(output)],
+                        &batch.labels[target.label],
+                    );
                 }
             }
             samples += batch.count;

@@ -61,6 +61,12 @@ impl Conversion<'_> {
             (0.0..=100.0).contains(&options.tolerance),
             "--tolerance is a percentage, from 0 to 100"
         );
+        ensure!(
+            !model
+                .tokens
+                .is_some_and(|it| it.is_decoder && model.base.is_some()),
+            "a .tflite has no cache of keys and values, which a language model needs; export it with --gguf or --hf"
+        );
         let subject = Subject::new(model, fitted, options)?;
         let ids = subject.fitted.id_lists();
         ensure!(

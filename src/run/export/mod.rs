@@ -1,4 +1,4 @@
-//! `export`: a `.tflite`, NNTrainer's `.bin`, the full INI file, or an adapter.
+//! `export`: a `.tflite`, NNTrainer's `.bin`, the full INI file, an adapter, or a pretrained model for other programs.
 
 mod agreement;
 mod compare;
@@ -6,6 +6,7 @@ mod convert;
 mod describe;
 mod layer_names;
 mod options;
+mod pretrained;
 mod quantizer;
 mod report;
 mod runner;
@@ -26,7 +27,7 @@ use crate::learner::Learner;
 use crate::weights::{self, Format};
 
 pub use convert::{Conversion, check_side_files};
-pub use options::{Layout, Quantization, TfliteOptions};
+pub use options::{GgufType, Layout, Quantization, TfliteOptions};
 
 /// What to write.
 #[derive(Clone, Debug)]
@@ -40,19 +41,28 @@ pub enum Export {
     Ini,
     /// Only the weights that training changes.
     Adapter,
+    /// A folder for `transformers`, with any LoRA pairs merged in.
+    Hf,
+    /// A folder for PEFT, with the LoRA pairs and any head.
+    Peft,
+    /// A language model for llama.cpp.
+    Gguf(GgufType),
 }
 
 /// By default, the file is in the working directory and named after the model file. It is never one
 /// that the command reads.
 pub fn export(job: &Job, form: &Export, output: Option<&Path>) -> Result<Worded> {
     let extension = match form {
-        Export::Tflite(_) => "tflite",
-        Export::Bin => "bin",
-        Export::Ini => "full.ini",
-        Export::Adapter => "adapter.safetensors",
+        Export::Tflite(_) => ".tflite",
+        Export::Bin => ".bin",
+        Export::Ini => ".full.ini",
+        Export::Adapter => ".adapter.safetensors",
+        Export::Hf => "-hf",
+        Export::Peft => "-peft",
+        Export::Gguf(_) => ".gguf",
     };
     let mut name = job.model.file_stem().unwrap_or_default().to_owned();
-    name.push(format!(".{extension}"));
+    name.push(extension);
     let (path, mut trained) = (output.unwrap_or(name.as_ref()), job.open()?);
     // NNTrainer's users keep one .bin, and write the tuned weights back to it. A copy is kept.
     let base = (matches!(form, Export::Bin) && !trained.pretrained.is_empty())
@@ -60,6 +70,9 @@ pub fn export(job: &Job, form: &Export, output: Option<&Path>) -> Result<Worded>
     check_destination(path, "-o", &trained.sources())?;
     match form {
         Export::Tflite(options) => return write_tflite(job, trained, options, path),
+        Export::Hf | Export::Peft | Export::Gguf(_) => {
+            return pretrained::export(job, trained, form, path);
+        }
         Export::Ini => {
             let text = trained
                 .model
@@ -74,7 +87,7 @@ pub fn export(job: &Job, form: &Export, output: Option<&Path>) -> Result<Worded>
             };
             ensure!(
                 Format::of(path).ok().is_none_or(|named| named == format),
-                "{} would be read back as another format; end its name in .{extension}",
+                "{} would be read back as another format; end its name in {extension}",
                 path.display()
             );
             let (directory, mut learner) = (

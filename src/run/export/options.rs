@@ -63,7 +63,6 @@ pub enum Layout {
 
 /// How an export is made smaller.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
 #[non_exhaustive]
 #[serde(rename_all = "lowercase")]
 pub enum Quantization {
@@ -73,4 +72,16 @@ pub enum Quantization {
     Dynamic,
     /// int8 throughout, calibrated on the training data
     Int8,
+}
+
+/// The type of a GGUF file's matrices.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum GgufType {
+    /// 16-bit floats
+    F16,
+    /// Blocks of 8 bits a value
+    Q8_0,
+    /// Blocks of 4 bits a value. The vocabulary's matrices stay Q8_0.
+    Q4_0,
 }

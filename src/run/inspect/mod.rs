@@ -41,7 +41,7 @@ pub fn inspect(job: &Job, after: Option<&str>, format: Format) -> Result<String>
         );
         return tflite::inspect(job, format);
     }
-    let file = job.file();
+    let file = job.file()?;
     match after {
         None => show_model(&file, format),
         Some(LOWER) => {
@@ -75,7 +75,7 @@ fn show_stage(file: &ModelFile, stage: &str, format: Format) -> Result<String> {
     let compiler = wishes.compiler(&model)?;
     let model = with_loss(file, &model)?.unwrap_or(model);
     let (batch, classes) = (model.settings.batch_size, usual_class_labels(&model));
-    let lower = |rows| model.lower_with_classes(Mode::Train { batch }, rows, &classes);
+    let lower = |rows| model.lower_with_classes(Mode::Train { batch }, rows, &classes, None);
     let options = engine_options(&model, &Fitted::default(), file.options.for_engine()?)?;
     let optimizer = model.optimizer.clone().unwrap_or_default();
     let planner = Planner::new(

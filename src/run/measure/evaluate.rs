@@ -32,6 +32,7 @@ impl Evaluation {
                 Metric::Loss => Some(self.loss),
                 Metric::Accuracy => first(|scores| scores.accuracy),
                 Metric::F1 => first(|scores| scores.f1),
+                Metric::Perplexity => first(|scores| scores.perplexity),
                 Metric::Mae => first(|scores| scores.mae),
                 Metric::Rmse => first(|scores| scores.rmse),
             };
@@ -100,12 +101,15 @@ impl Evaluator {
         let lowering = Lowering::whole(engine, model, Mode::Eval, &feed.set.class_labels)
             .cut(set.len(), may_cut)?;
         Ok(Self {
-            front: lowering.front(set.len(), options)?,
+            front: lowering.front(Some(set), options)?,
             pass: Pass::compile(
                 engine,
-                &|rows| lowering.rest(rows),
+                &|rows, length| lowering.rest(rows, length),
                 most_rows,
-                Share::new(options.ranks, set.len()).rows,
+                (
+                    Share::new(options.ranks, set.len()).rows,
+                    lowering.lengths(set),
+                ),
                 &model.weights,
                 options,
             )?,
@@ -132,10 +136,13 @@ impl Evaluator {
         let (ranks, samples) = (self.ranks, self.feed.set.len());
         let mut scorers: Vec<_> = self.targets.iter().map(Scorer::new).collect();
         let mut loss_sum = 0.0;
+        let loader = self
+            .feed
+            .set
+            .some_in_any_order(Share::new(ranks, samples).counted(), self.pass.rows());
         self.pass.run(
             learner,
-            &self.feed,
-            Share::new(ranks, samples).counted(),
+            (&self.feed, loader),
             Stage::Evaluating,
             listener,
             |samples, Readings { scoring, outputs }| {
@@ -143,6 +150,7 @@ impl Evaluator {
                     scoring.loss.map_or(0.0, |loss| f64::from(loss[0])) * samples.len() as f64;
                 for (scorer, target) in scorers.iter_mut().zip(&self.targets) {
                     scorer.add(
+                        samples.len(),
                         outputs[model.labels[target.label].output],
                         scoring.labels[target.label],
                     );
@@ -182,6 +190,7 @@ pub fn targets(model: &Model, fitted: &Fitted, set: &Set) -> Result<Vec<Target>>
         let (size, width) = (port.size(), port.shape[2]);
         let task = match loss {
             Loss::ConstantDerivative => continue,
+            Loss::NextToken => Task::Tokens,
             Loss::CrossSoftmax | Loss::Kld | Loss::Centroid => Task::Classes { width },
             _ if size == 1 && classes.is_some() => Task::Binary,
             // NNTrainer's users often put `mse` or a sigmoid on one-hot labels.

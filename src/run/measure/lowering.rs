@@ -1,6 +1,6 @@
 //! A model's graphs for one mode and one set: whole, or cut after the frozen layers at its front.
 
-use std::io::{BufWriter, Write};
+use std::io::{BufWriter, Seek, SeekFrom, Write};
 use std::path::Path;
 use std::sync::Mutex;
 
@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 
 use super::feed::Feed;
 use super::pass::Pass;
-use crate::data;
+use crate::data::{self, Length, Set};
 use crate::engine::{Compiler, Options, Planner, Training};
 use crate::graph::FrozenFront;
 use crate::ir::Graph;
@@ -49,7 +49,19 @@ impl<'a> Lowering<'a> {
     pub fn cut(mut self, samples: usize, may_cut: bool) -> Result<Self> {
         if may_cut && (self.mode == Mode::Eval || data::repeats_exactly(self.model)) {
             let cost = self.engine.target().flops_per_cached_value;
-            let front = FrozenFront::find(&|rows| self.graph(rows), &self.model.weights, cost)?;
+            let find = |length| {
+                FrozenFront::find(&|rows| self.graph(rows, length), &self.model.weights, cost)
+            };
+            let mut front = find(None)?;
+            // Texts of any length must leave values of one size.
+            if let Some(tokens) = self
+                .model
+                .tokens
+                .filter(|it| it.takes_any_length && front.is_some())
+            {
+                let of_shorter = find(Some(tokens.length.div_ceil(2)))?.map(|it| it.sample_sizes);
+                front = front.filter(|it| Some(&it.sample_sizes) == of_shorter.as_ref());
+            }
             let bytes = |front: &FrozenFront| 4 * front.sample_sizes.iter().sum::<usize>() as u64;
             self.frozen_front =
                 front.filter(|front| bytes(front) <= MOST_CACHE_BYTES / samples as u64);
@@ -57,26 +69,36 @@ impl<'a> Lowering<'a> {
         Ok(self)
     }
 
-    fn graph(&self, rows: usize) -> Result<Graph> {
-        self.model.lower_with_classes(self.mode, rows, self.classes)
+    fn graph(&self, rows: usize, length: Length) -> Result<Graph> {
+        self.model
+            .lower_with_classes(self.mode, rows, self.classes, length)
+    }
+
+    /// Those that `rest` needs for this set.
+    pub fn lengths(&self, set: &Set) -> Vec<Length> {
+        match self.frozen_front {
+            Some(_) => vec![None],
+            None => set.buckets(self.model.settings.batch_size),
+        }
     }
 
     /// All that comes after the cut.
-    pub fn rest(&self, rows: usize) -> Result<Graph> {
-        let graph = self.graph(rows)?;
+    pub fn rest(&self, rows: usize, length: Length) -> Result<Graph> {
+        let graph = self.graph(rows, length)?;
         match &self.frozen_front {
             Some(front) => Ok(front.split(&graph, rows)?.rest),
             None => Ok(graph),
         }
     }
 
-    /// What gives `rest` its inputs for that many samples, if there is a cut.
-    pub fn front(&self, samples: usize, options: &Options) -> Result<Option<Front>> {
+    /// What gives `rest` its inputs for a set, or else for one batch, if there is a cut.
+    pub fn front(&self, set: Option<&Set>, options: &Options) -> Result<Option<Front>> {
         let Some(front) = &self.frozen_front else {
             return Ok(None);
         };
         let (batch, specs) = (self.model.settings.batch_size, &self.model.weights);
-        let lower = |rows| Ok(front.split(&self.graph(rows)?, rows)?.front);
+        let lower = |rows, length| Ok(front.split(&self.graph(rows, length)?, rows)?.front);
+        let samples = set.map_or((batch, vec![None]), |set| (set.len(), set.buckets(batch)));
         Ok(Some(Front(Pass::compile(
             self.engine,
             &lower,
@@ -90,12 +112,13 @@ impl<'a> Lowering<'a> {
     pub fn training(
         &self,
         batch: usize,
+        length: Length,
         optimizer: &Optimizer,
         options: &Options,
     ) -> Result<Training> {
         Planner::new(
             self.engine,
-            &|rows| self.rest(rows),
+            &|rows| self.rest(rows, length),
             batch,
             optimizer,
             &self.model.weights,
@@ -127,14 +150,26 @@ impl Front {
         };
         let mut file = BufWriter::new(tempfile::tempfile_in(folder).with_context(failure)?);
         let stage = Stage::CachingFrozenLayers;
+        let (loader, mut next) = (
+            feed.set.some_in_any_order(0..feed.set.len(), self.0.rows()),
+            0,
+        );
         self.0.run(
             learner,
-            feed,
-            0..feed.set.len(),
+            (feed, loader),
             stage,
             listener,
             |samples, readings| {
-                for row in 0..samples.len() {
+                let sample_bytes = readings
+                    .outputs
+                    .iter()
+                    .map(|it| size_of_val(*it) / samples.len())
+                    .sum::<usize>() as u64;
+                for (row, &index) in samples.iter().enumerate() {
+                    if std::mem::replace(&mut next, index + 1) != index {
+                        file.seek(SeekFrom::Start(index as u64 * sample_bytes))
+                            .with_context(failure)?;
+                    }
                     for output in &readings.outputs {
                         let size = output.len() / samples.len();
                         let values = bytemuck::cast_slice(&output[row * size..][..size]);

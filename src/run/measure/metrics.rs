@@ -17,6 +17,7 @@ pub enum Metric {
     F1,
     Mae,
     Rmse,
+    Perplexity,
 }
 
 impl fmt::Display for Metric {
@@ -26,9 +27,16 @@ impl fmt::Display for Metric {
 }
 
 impl Metric {
-    pub const ALL: [Self; 5] = [Self::Loss, Self::Accuracy, Self::F1, Self::Mae, Self::Rmse];
+    pub const ALL: [Self; 6] = [
+        Self::Loss,
+        Self::Accuracy,
+        Self::F1,
+        Self::Mae,
+        Self::Rmse,
+        Self::Perplexity,
+    ];
     /// In the order of `ALL`.
-    pub const NAMES: &[&str] = &["loss", "accuracy", "f1", "mae", "rmse"];
+    pub const NAMES: &[&str] = &["loss", "accuracy", "f1", "mae", "rmse", "perplexity"];
 
     pub fn name(self) -> &'static str {
         Self::NAMES[self as usize]
@@ -36,9 +44,11 @@ impl Metric {
 
     pub fn applies_to(self, targets: &[Target]) -> bool {
         let is_regression = |target: &Target| matches!(target.task, Task::Regression { .. });
+        let is_text = |target: &Target| matches!(target.task, Task::Tokens);
         match self {
             Self::Loss => true,
-            Self::Accuracy | Self::F1 => !targets.iter().all(is_regression),
+            Self::Accuracy | Self::F1 => !targets.iter().all(|it| is_regression(it) || is_text(it)),
+            Self::Perplexity => targets.iter().any(is_text),
             Self::Mae | Self::Rmse => targets.iter().any(is_regression),
         }
     }
@@ -55,6 +65,8 @@ pub enum Task {
     MultiLabel { width: usize },
     /// `units[column]` is one step of the model's output in the label's own units.
     Regression { units: Vec<f32> },
+    /// The output is each token's loss, and the second half of a label says which count.
+    Tokens,
 }
 
 /// An output to be measured.
@@ -90,6 +102,8 @@ pub struct OutputScores {
     pub mae: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rmse: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub perplexity: Option<f64>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub classes: Vec<ClassScores>,
     /// Counts by true class, then predicted class.
@@ -150,6 +164,7 @@ impl<'a> Scorer<'a> {
             &Task::Classes { width } if width <= MOST_CONFUSION_CLASSES => (width, width, 0),
             &Task::Classes { width } | &Task::MultiLabel { width } => (width, 0, 0),
             Task::Binary => (2, 2, 0),
+            Task::Tokens => (0, 0, 1),
             Task::Regression { units } => (0, 0, units.len()),
         };
         Self {
@@ -162,8 +177,8 @@ impl<'a> Scorer<'a> {
         }
     }
 
-    /// Takes any number of whole samples. A label of classes may be a number for each row, −1 for none.
-    pub fn add(&mut self, outputs: &[f32], labels: &[f32]) {
+    /// Takes so many whole samples. A label of classes may be a number for each row, −1 for none.
+    pub fn add(&mut self, samples: usize, outputs: &[f32], labels: &[f32]) {
         let rows = |width| outputs.chunks_exact(width).zip(labels.chunks_exact(width));
         match &self.target.task {
             &Task::Classes { width } if labels.len() < outputs.len() => {
@@ -180,6 +195,17 @@ impl<'a> Scorer<'a> {
                     if label.iter().any(|&value| value != 0.0) {
                         self.add_choice(largest(output), largest(label));
                     }
+                }
+            }
+            Task::Tokens => {
+                let length = outputs.len() / samples;
+                let weights = labels.chunks(length).skip(1).step_by(2).flatten();
+                for (&loss, _) in outputs
+                    .iter()
+                    .zip(weights)
+                    .filter(|(_, weight)| **weight > 0.0)
+                {
+                    self.add_errors(&[loss], &[0.0], &[1.0]);
                 }
             }
             Task::Binary => {
@@ -271,6 +297,7 @@ impl<'a> Scorer<'a> {
         let right_rows = share(self.right_rows, self.rows);
         match self.target.task {
             Task::Classes { .. } | Task::Binary => scores.accuracy = right_rows,
+            Task::Tokens => scores.perplexity = Some(self.mean_errors(&self.errors).0.exp()),
             Task::MultiLabel { width } => {
                 let wrong = |class: &ClassCounts| class.labelled + class.predicted - 2 * class.both;
                 let wrong: u64 = self.classes.iter().map(wrong).sum();

@@ -26,6 +26,8 @@ use crate::model::Model;
 pub struct PredictOptions {
     /// Tables, arrays, images, clips, or folders of images or clips.
     pub inputs: Vec<PathBuf>,
+    /// Texts to classify, after those.
+    pub texts: Vec<String>,
     /// For a `.tflite` that takes ids: the list that its export wrote.
     pub ids: Option<PathBuf>,
     /// Of the tables' text; by default, the training file's.
@@ -50,6 +52,10 @@ pub fn predict(job: &Job, wishes: &PredictOptions, listener: Listener) -> Result
             job.weights.is_none() && job.out.is_none(),
             "a .tflite file holds its own weights; leave out --weights and --out"
         );
+        ensure!(
+            wishes.texts.is_empty(),
+            "a .tflite file takes ids, and holds no tokenizer; give --text to the model's INI file"
+        );
         check_output(std::slice::from_ref(&job.model))?;
         learner = job.options.learner(None)?;
         let (pass, set, reading) = tflite::compile(
@@ -72,15 +78,10 @@ pub fn predict(job: &Job, wishes: &PredictOptions, listener: Listener) -> Result
         let mut fitted = std::mem::take(&mut chosen.metadata.fitted);
         fitted.assume_sound(&model);
         fitted.read_tables_in(encoding)?;
-        let set = Set::for_prediction(
-            model.settings.memory_limit,
-            &model.inputs,
-            &wishes.inputs,
-            &fitted,
-        );
+        let set = Set::for_model(&model, &wishes.inputs, &wishes.texts, &fitted);
         let set = set.map_err(|error| chosen.first_cause(&model, error))?;
         let options = engine_options(&model, &fitted, job.options.for_engine()?)?;
-        let pass = predicting_pass(&*learner.engine, &model, set.len(), &options)?;
+        let pass = predicting_pass(&*learner.engine, &model, &set, &options)?;
         chosen.load(&mut learner, &model)?;
         let forms = model
             .outputs
@@ -112,16 +113,25 @@ pub fn predict(job: &Job, wishes: &PredictOptions, listener: Listener) -> Result
 pub fn predicting_pass(
     engine: &dyn Compiler,
     model: &Model,
-    samples: usize,
+    set: &Set,
     options: &Options,
 ) -> Result<Pass> {
     let (lower, rows) = (
-        |rows| model.lower(Mode::Infer, rows),
+        |rows, length| model.lower_with_classes(Mode::Infer, rows, &[], length),
         model.settings.batch_size,
     );
     within_memory(
         options,
-        |options| Pass::compile(engine, &lower, rows, samples, &model.weights, options),
+        |options| {
+            Pass::compile(
+                engine,
+                &lower,
+                rows,
+                (set.len(), set.buckets(rows)),
+                &model.weights,
+                options,
+            )
+        },
         Pass::demands,
     )
 }
@@ -140,12 +150,11 @@ pub fn predict_each(
     let mut sample = Vec::from_iter(outputs.iter().map(|&(_, size)| vec![0.0; size]));
     pass.run(
         learner,
-        &Feed::new(set),
-        0..set.len(),
+        (&Feed::new(set), set.in_order(pass.rows())),
         Stage::Predicting,
         listener,
         |samples, readings| {
-            for (row, index) in samples.enumerate() {
+            for (row, &index) in samples.iter().enumerate() {
                 for ((values, batch), &(name, size)) in
                     sample.iter_mut().zip(&readings.outputs).zip(outputs)
                 {

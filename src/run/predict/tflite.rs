@@ -93,14 +93,7 @@ pub fn compile(
     )?;
     let full = Inference::compile(engine, &graph, &[], &options)?;
     full.demand.check(&options)?;
-    Ok((
-        Pass {
-            full,
-            remainder: None,
-        },
-        set,
-        reading,
-    ))
+    Ok((Pass::of(full), set, reading))
 }
 
 /// A table's ids are not in the file, so they must come from the list that its export wrote.

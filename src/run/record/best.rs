@@ -12,7 +12,7 @@ impl Metric {
         let rank = match (self, record.valid(self)) {
             (_, None) => f64::MAX,
             (Self::Accuracy | Self::F1, Some(value)) => -value,
-            (Self::Loss | Self::Mae | Self::Rmse, Some(value)) => value,
+            (Self::Loss | Self::Mae | Self::Rmse | Self::Perplexity, Some(value)) => value,
         };
         Some((rank, loss))
     }

@@ -176,7 +176,8 @@ pub struct WeightFiles<'a> {
 
 impl<'a> WeightFiles<'a> {
     pub fn metadata(self) -> Result<Option<Metadata>> {
-        Metadata::read(self.adapter.map_or(self.base, Input::from))
+        let own = self.adapter.filter(|it| weights::peft_folder(it).is_none());
+        Metadata::read(own.map_or(self.base, Input::from))
     }
 
     /// Every weight of the model, without optimizer state.
@@ -186,7 +187,7 @@ impl<'a> WeightFiles<'a> {
             &model.weights,
             LoadOptions {
                 adapter: self.adapter,
-                ..LoadOptions::default()
+                ..model.load_options()
             },
         )
     }

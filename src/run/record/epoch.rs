@@ -12,6 +12,9 @@ pub struct EpochRecord {
     /// Since the start of the run.
     pub steps: u64,
     pub train_loss: f64,
+    /// Of texts, without padding.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tokens: Option<u64>,
     /// `valid_loss`, `valid_accuracy` and so on.
     #[serde(flatten)]
     pub validation: Map<String, Value>,

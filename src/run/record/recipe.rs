@@ -16,6 +16,9 @@ const FREE_MODEL_KEYS: &[&str] = &[
     "epochs",
     "early_stopping_patience",
     "save_every_steps",
+    "save_every_seconds",
+    // The checkpoint knows that model by its digest.
+    "pretrained",
     "continue_train",
     "cache_frozen_layers",
     "memory_limit",
@@ -42,6 +45,7 @@ const TRAINING_LAYER_KEYS: &[&str] = &[
     "lora_rank",
     "lora_targets",
     "prefix",
+    "inputs_first",
     "weight_dtype",
     "weight_scales",
     "tensor_dtype",
@@ -199,10 +203,14 @@ impl Recipe {
 
     /// One line for each edit since this was recorded that changes what the weights compute.
     pub fn changed_inference(&self, model: &Model) -> Result<Vec<String>> {
-        let (saved, mut now) = (
+        let (mut saved, mut now) = (
             self.clone().forward_pass(),
             Self::of_settings(model).forward_pass(),
         );
+        if model.tokens.is_some_and(|it| it.takes_any_length) {
+            let sections = saved.sections.values_mut().chain(now.sections.values_mut());
+            sections.for_each(|keys| drop(keys.remove("input_shape")));
+        }
         // A best checkpoint of version 1 holds only its layers.
         now.sections
             .retain(|name, _| name != "model" || saved.sections.contains_key(name));

@@ -137,6 +137,7 @@ impl Run<'_> {
             epoch,
             steps: self.state.learner.steps,
             train_loss: self.mean_loss(),
+            tokens: steps.tokens_in(samples.min(self.state.resume.batch * batch)),
             validation: Map::new(),
             train_seconds: Some((started.elapsed() - saving).as_secs_f64()),
             partial: self.state.resume.batch < batches,
@@ -156,25 +157,40 @@ impl Run<'_> {
                 .save_every_steps
                 .map_or(u64::MAX, |it| it as u64),
         );
+        let mut last_save = Instant::now();
         loop {
             let taken = self.state.learner.steps;
             let to_limit = self
                 .settings
                 .max_steps
                 .map_or(u64::MAX, |limit| limit.saturating_sub(taken));
-            let Some(rows) = self.take_step(steps, to_limit.min(every - taken % every))? else {
-                return Ok(saving);
+            // A save waits for the steps that a device has begun.
+            let is_overdue = self
+                .settings
+                .save_every
+                .is_some_and(|it| last_save.elapsed() >= it);
+            let allowed = if is_overdue {
+                0
+            } else {
+                to_limit.min(every - taken % every)
             };
-            samples.start += rows;
-            listener(Event::Progress {
-                done: samples.start,
-                loss: Some(self.mean_loss()),
-            })?;
-            if !samples.is_empty() && self.state.learner.steps.is_multiple_of(every) {
-                let started = Instant::now();
-                self.save_last()?;
-                saving += started.elapsed();
+            match self.take_step(steps, allowed)? {
+                Some(rows) => {
+                    samples.start += rows;
+                    listener(Event::Progress {
+                        done: samples.start,
+                        loss: Some(self.mean_loss()),
+                    })?;
+                    if samples.is_empty() || !self.state.learner.steps.is_multiple_of(every) {
+                        continue;
+                    }
+                }
+                None if is_overdue && !samples.is_empty() => {}
+                None => return Ok(saving),
             }
+            let started = Instant::now();
+            self.save_last()?;
+            (saving, last_save) = (saving + started.elapsed(), Instant::now());
         }
     }
 

@@ -27,7 +27,7 @@ use crate::data::{Basis, Set, Sets, Split};
 use crate::diagnostic::{Failure, is_same_file};
 use crate::model::{ClassWeights, Model};
 use crate::ranks::Ranks;
-use crate::weights::file_digest;
+use crate::weights::{PEFT_WEIGHTS, file_digest, peft_folder};
 use outcome::{Ending, Measured, Outcome};
 use settings::prepare_copies;
 use start::refuse_changes;
@@ -74,7 +74,11 @@ pub fn train(job: &Job, wishes: &TrainOptions, listener: Listener) -> Result<()>
             last.display()
         );
     }
-    let (learner, files) = (job.options.learner_among(Some(&model), ranks)?, job.given());
+    let base = model.base.clone();
+    let (learner, files) = (
+        job.options.learner_among(Some(&model), ranks)?,
+        job.given(base.as_deref())?,
+    );
     let (mut state, sets) = if resumes {
         let mut state = State::of_checkpoint(learner, &model, (&last).into(), job.options.seed)?;
         let sets = Sets::open_on(
@@ -147,7 +151,7 @@ fn open(job: &Job, resume: bool) -> Result<Model> {
     let start = last.as_ref().or(job.weights.as_ref());
     let metadata = start.and_then(|file| Metadata::read(file.into()).ok().flatten());
     let model = job
-        .file()
+        .file()?
         .load_to_train(metadata.as_ref(), last.is_some())?;
     let mut sources = files_of(&model);
     sources.extend(job.adapter.clone());
@@ -190,7 +194,11 @@ fn facts(
 ) -> Result<Vec<(&'static str, String)>> {
     let (seed, recipe) = (state.learner.seed, state.recipe());
     let further = further_weights
-        .map(|file| file_digest(file.into()))
+        .map(|file| {
+            file_digest(
+                (&peft_folder(file).map_or(file.clone(), |it| it.join(PEFT_WEIGHTS))).into(),
+            )
+        })
         .transpose()?;
     let patience = model.settings.keys.get(RUN.early_stopping_patience);
     let [settings, data] = recipe.settings_and_data();
@@ -278,10 +286,12 @@ fn complete(mut run: Run, profile: bool, listener: Listener) -> Result<()> {
         }
     };
     let steps = (profile && run.full_steps > 0).then(|| {
-        run.state
-            .learner
-            .engine
-            .profile(&run.programs.training[0].plan)
+        let of_whole_batches = run
+            .programs
+            .training
+            .iter()
+            .take(run.programs.lengths.len());
+        Vec::from_iter(of_whole_batches.flat_map(|it| run.state.learner.engine.profile(&it.plan)))
     });
     let totals = profile::totals(
         run.state.learner.engine.device().map(|it| it.traffic()),
@@ -369,7 +379,7 @@ fn measure(run: &mut Run, directory: &LockedRun, listener: Listener) -> Result<O
         .best
         .filter(|best| best.epoch < metadata.epoch && file.exists());
     if best.is_some() {
-        learner.load((&file).into(), &run.model.weights, Default::default())?;
+        learner.load((&file).into(), &run.model.weights, run.model.load_options())?;
     }
     let epoch = best.map_or(metadata.epoch, |best| best.epoch);
     Ok(Some(Measured {

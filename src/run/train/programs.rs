@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail};
 
-use crate::data::{self, Set, Sets, Split};
+use crate::data::{self, Length, Set, Sets, Split};
 use crate::engine::{Compiler, Demand, MemoryUse, Options, Training, within_memory};
 use crate::graph::{Samples, samples_in};
 use crate::ir::{Id, Node, Op};
@@ -44,17 +44,18 @@ fn peak_memory(
     let optimizer = model.optimizer.clone().unwrap_or_default();
     let lowering =
         Lowering::whole(engine, model, Mode::Train { batch }, &classes).cut(batch, may_cut)?;
-    let training = lowering.training(batch, &optimizer, options)?.demand;
+    let training = lowering.training(batch, None, &optimizer, options)?.demand;
     training.check_limit(options)?;
     let training = training.actual;
-    let Some(Front(front)) = lowering.front(batch, &beside(training.optimizer, options))? else {
+    let Some(Front(front)) = lowering.front(None, &beside(training.optimizer, options))? else {
         return Ok(training);
     };
-    front.full.demand.check_limit(options)?;
+    let front = front.demands()[0];
+    front.check_limit(options)?;
     let caching = MemoryUse {
         optimizer: training.optimizer,
         data: training.data,
-        ..front.full.demand.actual
+        ..front.actual
     };
     Ok(std::cmp::max_by_key(training, caching, MemoryUse::total))
 }
@@ -69,8 +70,9 @@ pub fn beside(optimizer_bytes: u64, options: &Options) -> Options {
 
 pub struct Programs {
     pub optimizer: Optimizer,
-    /// For each size that an epoch's batches come in, largest first.
+    /// For a whole batch at each of `lengths`, and then for any shorter batch.
     pub training: Vec<Training>,
+    pub lengths: Vec<Length>,
     pub feed: Feed,
     /// Until it has run.
     pub front: Option<Front>,
@@ -124,11 +126,17 @@ impl Programs {
         let mut lowering =
             Lowering::whole(engine, model, Mode::Train { batch }, &feed.set.class_labels)
                 .cut(samples, may_cut)?;
-        let mut training = Vec::new();
+        let (mut training, lengths) = (Vec::new(), lowering.lengths(&sets.train));
         for batch in sets.train.training_rows(batch) {
             lowering.mode = Mode::Train { batch };
             refuse_statistics_of_one_value(model, batch)?;
-            training.push(lowering.training(batch, &optimizer, options)?);
+            for &length in if training.is_empty() {
+                &lengths
+            } else {
+                &lengths[..1]
+            } {
+                training.push(lowering.training(batch, length, &optimizer, options)?);
+            }
         }
         lowering.mode = Mode::Train { batch };
         let options = beside(training[0].demand.actual.optimizer, options);
@@ -148,7 +156,7 @@ impl Programs {
             .map(|set| (Split::Test, set))
             .or(shared.map(|set| (Split::Valid, set)));
         Ok(Self {
-            front: lowering.front(samples, &options)?,
+            front: lowering.front(Some(&sets.train), &options)?,
             validation: sets
                 .valid
                 .as_ref()
@@ -160,6 +168,7 @@ impl Programs {
                 .transpose()?,
             optimizer,
             training,
+            lengths,
             feed,
         })
     }

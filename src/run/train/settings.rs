@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use tracing::warn;
@@ -28,6 +29,7 @@ pub struct Settings {
     pub best_metric: Option<Metric>,
     pub patience: Option<usize>,
     pub save_every_steps: Option<usize>,
+    pub save_every: Option<Duration>,
 }
 
 impl Settings {
@@ -63,6 +65,7 @@ impl Settings {
             best_metric,
             patience: keys.get(RUN.early_stopping_patience),
             save_every_steps: keys.get(RUN.save_every_steps),
+            save_every: Some(Duration::from_secs(keys.get(RUN.save_every_seconds) as u64)),
             last_epoch: model.settings.epochs,
             ..Self::default()
         })

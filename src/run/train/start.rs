@@ -78,13 +78,20 @@ impl State {
             allow_new,
             state_names,
             adapter: files.adapter,
-            ..LoadOptions::default()
+            ..model.load_options()
         };
         let (loaded, path) = (
             self.learner.load(files.base, &model.weights, options)?,
             files.base.path.display(),
         );
-        info!("Starting from the weights in {path}");
+        match model
+            .base
+            .as_ref()
+            .filter(|it| it.folder.path == files.base.path)
+        {
+            Some(base) => info!("Starting from {}", base.folder.name),
+            None => info!("Starting from the weights in {path}"),
+        }
         let new = HashSet::<_>::from_iter(loaded.report.iter().flat_map(|report| &report.new));
         self.start_statistics(|name| new.contains(name))?;
         if !model.settings.continue_train {
@@ -151,7 +158,7 @@ impl State {
             &model.weights,
             LoadOptions {
                 state_names,
-                ..LoadOptions::default()
+                ..model.load_options()
             },
         )?;
         self.learner.store_mut()?.set_youth(&self.resume.youth);

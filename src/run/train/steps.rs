@@ -25,8 +25,15 @@ pub struct Taken {
     pub loss: f32,
 }
 
-fn for_rows(programs: &Programs, rows: usize) -> &Training {
-    &programs.training[usize::from(rows != programs.training[0].batch)]
+/// The program for the loader's current batch, which has so many rows.
+fn fitting<'a>(programs: &'a Programs, loader: &mut Loader, rows: usize) -> &'a Training {
+    let Programs {
+        training, lengths, ..
+    } = programs;
+    match rows == training[0].batch {
+        true => &training[loader.fit(lengths)],
+        false => &training[lengths.len() + loader.fit(&lengths[..1])],
+    }
 }
 
 impl Steps {
@@ -36,6 +43,10 @@ impl Steps {
             epoch,
             started: VecDeque::new(),
         }
+    }
+
+    pub fn tokens_in(&self, samples: usize) -> Option<u64> {
+        self.loader.tokens_in(samples)
     }
 
     /// Ends the next step. No more than `allowed` are begun, that one included, so with 0 it only ends
@@ -53,7 +64,8 @@ impl Steps {
             && (self.started.len() as u64) < allowed.min(MOST_STARTED)
             && let Some(rows) = self.loader.advance()?
         {
-            learner.start(for_rows(programs, rows), optimizer, &|rows, slots| {
+            let training = fitting(programs, &mut self.loader, rows);
+            learner.start(training, optimizer, &|rows, slots| {
                 feed.fill(&self.loader, rows, slots)
             })?;
             self.started.push_back(rows);
@@ -73,7 +85,8 @@ impl Steps {
         else {
             return Ok(None);
         };
-        let loss = learner.train(for_rows(programs, rows), optimizer, &|rows, slots| {
+        let training = fitting(programs, &mut self.loader, rows);
+        let loss = learner.train(training, optimizer, &|rows, slots| {
             feed.fill(&self.loader, rows, slots)
         });
         let loss = loss.map_err(|error| feed.name_sample(&self.loader, error))?;

@@ -59,6 +59,20 @@ impl Format for Q4_0 {
     }
 }
 
+pub fn q4_0_block(values: &[f32]) -> [u8; Q4_0::BYTES] {
+    let mut block = [0; Q4_0::BYTES];
+    Q4_0::encode(values, &mut block);
+    block
+}
+
+pub fn q4_0_values(block: &[u8]) -> [f32; Q4_0::LENGTH] {
+    let (scale, _) = Q4_0::scale_and_minimum(|byte| block[byte], 0);
+    std::array::from_fn(|element| {
+        let (byte, shift) = Q4_0::low_bits(element);
+        scale * (i32::from(block[byte] >> shift & 15) - Q4_0::CENTER) as f32
+    })
+}
+
 /// `f16 d; f16 dmin; u8 six_bit_pairs[12]; u8 codes[128]`
 pub struct Q4K;
 

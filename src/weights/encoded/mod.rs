@@ -17,6 +17,7 @@ use half::slice::HalfFloatSliceExt;
 pub(super) use affine::{Affine, Channels};
 pub(super) use blocks::Blocks;
 pub(super) use ggml::{pack_six_bit_pairs, six_bit_pair};
+pub use ggml::{q4_0_block, q4_0_values};
 
 use super::{TensorType, Values, WeightSpec};
 

@@ -36,17 +36,29 @@ pub fn write(path: &Path, mut entries: Vec<Entry>, metadata: &[(&str, String)]) 
     // Wider elements first, so that every tensor is aligned.
     entries.sort_by_key(|entry| Reverse(entry.dtype.bitsize()));
     let write_with = |checksum: &str, out: &mut dyn Write| {
-        let header = header(&entries, metadata, checksum)?;
-        out.write_all(&(header.len() as u64).to_le_bytes())?;
-        out.write_all(&header)?;
-        entries.iter().try_for_each(|entry| (entry.write)(out))
+        let version = VERSION.to_string();
+        let mut texts = BTreeMap::from([(CHECKSUM_KEY, checksum), (VERSION_KEY, &version)]);
+        texts.extend(metadata.iter().map(|(key, text)| (*key, text.as_str())));
+        write_plain(out, &entries, texts)
     };
     let mut checksum = Checksum::default();
     write_with(BLANK_CHECKSUM, &mut checksum)?;
     write_atomically(path, |out| write_with(&checksum.text(), out))
 }
 
-fn header(entries: &[Entry], metadata: &[(&str, String)], checksum: &str) -> Result<Vec<u8>> {
+/// With no metadata but these `texts`.
+pub fn write_plain(
+    out: &mut dyn Write,
+    entries: &[Entry],
+    texts: BTreeMap<&str, &str>,
+) -> Result<()> {
+    let header = header(entries, texts)?;
+    out.write_all(&(header.len() as u64).to_le_bytes())?;
+    out.write_all(&header)?;
+    entries.iter().try_for_each(|entry| (entry.write)(out))
+}
+
+fn header(entries: &[Entry], texts: BTreeMap<&str, &str>) -> Result<Vec<u8>> {
     #[derive(Serialize)]
     struct Header<'a> {
         #[serde(rename = "__metadata__")]
@@ -54,9 +66,6 @@ fn header(entries: &[Entry], metadata: &[(&str, String)], checksum: &str) -> Res
         #[serde(flatten)]
         fields: Map<String, Value>,
     }
-    let version = VERSION.to_string();
-    let mut texts = BTreeMap::from([(CHECKSUM_KEY, checksum), (VERSION_KEY, &version)]);
-    texts.extend(metadata.iter().map(|(key, text)| (*key, text.as_str())));
     let mut fields = Map::new();
     let mut offset = 0;
     for Entry {

@@ -171,6 +171,7 @@ pub fn load(input: Input, specs: &[WeightSpec], state_names: &[&str]) -> Result<
     }
     weights.sort_by_key(|&(index, _)| index);
     let mut store = Store {
+        base: None,
         weights: weights.into_iter().map(|(_, weight)| weight).collect(),
     };
     if has_state {

@@ -20,6 +20,7 @@ const KIND_KEY: &str = "trainer.kind";
 const METADATA_KEY: &str = "trainer.metadata";
 const QUANTIZED_KEY: &str = "trainer.quantized";
 const BASE_KEY: &str = "trainer.base";
+const STANDS_ON_KEY: &str = "trainer.stands_on";
 const ADAPTER: &str = "adapter";
 
 /// What the bytes of a quantized tensor stand for.
@@ -30,15 +31,21 @@ struct Quantized {
     shape: Vec<usize>,
 }
 
-/// Writes every weight, and the optimizer state that `state_names` names.
+/// Writes every weight but those of a pretrained model, which it names by digest, and the optimizer state that `state_names` names.
 pub fn save_checkpoint(
     path: &Path,
     store: &Store,
     state_names: &[&str],
     metadata: &impl Serialize,
 ) -> Result<()> {
-    let texts = vec![(KIND_KEY, "checkpoint".to_owned())];
-    save(path, store.weights.iter(), state_names, texts, metadata)
+    let mut texts = vec![(KIND_KEY, "checkpoint".to_owned())];
+    let base = store
+        .base
+        .clone()
+        .filter(|_| store.weights.iter().any(|weight| weight.is_of_base));
+    texts.extend(base.map(|digest| (STANDS_ON_KEY, digest)));
+    let own = store.weights.iter().filter(|weight| !weight.is_of_base);
+    save(path, own, state_names, texts, metadata)
 }
 
 /// Writes only the weights that training changes, to be loaded over the same base. `base_file` is the
@@ -70,6 +77,9 @@ pub fn save_adapter(
 pub fn read_metadata<T: DeserializeOwned>(
     input @ Input { path, .. }: Input,
 ) -> Result<Option<(u32, T)>> {
+    if input.is_folder() {
+        return Ok(None);
+    }
     let read = || match super::Format::of(path)? {
         super::Format::Bin => Ok(None),
         super::Format::Safetensors => Checkpoint::open(input)?.metadata(),
@@ -90,6 +100,7 @@ fn save<'a>(
         spec,
         values,
         state,
+        ..
     } in weights
     {
         match values {
@@ -213,6 +224,11 @@ impl<'f> Checkpoint<'f> {
 
     pub fn is_adapter(&self) -> bool {
         self.archive.text(KIND_KEY) == Some(ADAPTER)
+    }
+
+    /// The digest of the pretrained model that has the weights which it lacks.
+    pub fn stands_on(&self) -> Option<&str> {
+        self.archive.text(STANDS_ON_KEY)
     }
 
     fn metadata<T: DeserializeOwned>(&self) -> Result<Option<(u32, T)>> {

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+use super::shards::shard_paths;
 use crate::diagnostic::Input;
 use crate::weights::{Role, Store, Values, Weight};
 
@@ -13,8 +14,19 @@ fn text(hasher: Sha256) -> String {
     String::from_iter(hasher.finalize().iter().map(|byte| format!("{byte:02x}")))
 }
 
-/// As `sha256sum` prints it.
+/// As `sha256sum` prints it. A model's folder has that of its weights' file, or of its shards' digests.
 pub fn file_digest(input: Input) -> Result<String> {
+    if input.is_folder() {
+        let shards = shard_paths(input.path)?;
+        let each = shards
+            .iter()
+            .map(|path| file_digest(path.into()))
+            .collect::<Result<Vec<_>>>()?;
+        return Ok(match &each[..] {
+            [only] => only.clone(),
+            _ => text(Sha256::new_with_prefix(each.concat())),
+        });
+    }
     let read = || {
         let file = input.open()?;
         let (mut file, mut hasher) = (BufReader::with_capacity(1 << 16, &file), Sha256::new());

@@ -232,6 +232,7 @@ impl Weight {
             axes: &self.spec.file.axes,
         }
         .read_values(&self.spec)?;
+        self.is_of_base = false;
         if self.spec.role == Role::Statistic {
             self.state.iter_mut().for_each(|youth| youth.fill(0.0));
         }

@@ -1,15 +1,16 @@
 //! Matches a model's weights to a file's tensors, and decides what may be left out on either side.
 
 use std::collections::HashSet;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
 use super::checkpoint::Checkpoint;
 use super::floats::check_finite;
-use super::pytorch::{self, Modules, Source};
+use super::pytorch::{self, Modules, PEFT_WEIGHTS, Source, peft_folder};
 use super::report::abridged;
-use super::{Progress, Report, bin};
+use super::shards::{Pretrained, open_all, shard_paths};
+use super::{Progress, Report, bin, file_digest};
 use crate::diagnostic::Input;
 use crate::weights::{Initializer, Role, Store, Values, Weight, WeightSpec, changing_weights};
 
@@ -38,8 +39,10 @@ pub struct LoadOptions<'a> {
     pub allow_new: bool,
     /// The optimizer state to read.
     pub state_names: &'a [&'a str],
-    /// A file whose weights replace those of the first.
+    /// A file, or PEFT's folder, whose weights replace those of the first.
     pub adapter: Option<&'a Path>,
+    /// For a checkpoint that stands on it. The first file may also be its folder.
+    pub pretrained: Option<&'a Pretrained>,
 }
 
 #[derive(Debug, Default)]
@@ -56,14 +59,26 @@ pub struct Loaded {
 pub fn load(input: Input, specs: &[WeightSpec], options: &LoadOptions) -> Result<Loaded> {
     let path = input.path;
     let failure = |path: &Path| format!("cannot load {}", path.display());
+    let peft = Vec::from_iter(
+        options
+            .adapter
+            .and_then(peft_folder)
+            .map(|it| it.join(PEFT_WEIGHTS)),
+    );
     let adapter = options
         .adapter
+        .filter(|_| peft.is_empty())
         .map(|path| open_adapter(path, specs).with_context(|| failure(path)))
         .transpose()?;
     let load = || {
-        let mut loaded = match Format::of(path)? {
-            Format::Safetensors => load_by_name(input, adapter.as_ref(), specs, options)?,
-            Format::Bin => bin::load(input, specs, options.state_names)?,
+        let mut loaded = if input.is_folder() || Format::of(path)? == Format::Safetensors {
+            load_by_name(input, adapter.as_ref(), &peft, specs, options)?
+        } else {
+            ensure!(
+                peft.is_empty(),
+                "a PEFT adapter needs a base in PyTorch's names"
+            );
+            bin::load(input, specs, options.state_names)?
         };
         if let Some(adapter) = &adapter {
             if let Some(base) = adapter.base()? {
@@ -92,7 +107,10 @@ fn open_adapter<'f>(path: &'f Path, specs: &[WeightSpec]) -> Result<Checkpoint<'
             check_shape(spec, &spec.name, found, &spec.file.shape)?;
         }
     }
-    let strangers = unused(&adapter, &specs.iter().map(|spec| &*spec.name).collect());
+    let strangers = unused(
+        adapter.archive.names(),
+        &specs.iter().map(|spec| &*spec.name).collect(),
+    );
     ensure!(
         strangers.is_empty(),
         "it is an adapter for another model: this one has no {}",
@@ -104,7 +122,7 @@ fn open_adapter<'f>(path: &'f Path, specs: &[WeightSpec]) -> Result<Checkpoint<'
 fn apply_adapter(adapter: &Checkpoint, loaded: &mut Loaded) -> Result<()> {
     for weight in &mut loaded.store.weights {
         if adapter.shape(&weight.spec.name).is_some() {
-            weight.values = adapter.read_values(&weight.spec)?;
+            (weight.values, weight.is_of_base) = (adapter.read_values(&weight.spec)?, false);
         }
     }
     Ok(())
@@ -113,33 +131,78 @@ fn apply_adapter(adapter: &Checkpoint, loaded: &mut Loaded) -> Result<()> {
 /// Where a weight comes from.
 enum Origin {
     Adapter,
+    Peft(Source),
     OwnName,
     PyTorch(Source),
     Initializer,
 }
 
+/// The folder that has what `file` lacks, if `file` stands on one or there is no file, and its digest.
+fn base_folder<'a>(
+    input: Input<'a>,
+    file: Option<&Checkpoint>,
+    options: &LoadOptions<'a>,
+) -> Result<Option<(&'a Path, String)>> {
+    let Some(file) = file else {
+        return Ok(Some((input.path, file_digest(input)?)));
+    };
+    let Some(wanted) = file.stands_on() else {
+        return Ok(None);
+    };
+    let folder = &options.pretrained.with_context(|| format!(
+        "it holds only what was trained over a pretrained model, whose SHA-256 is {wanted}\n\
+         help: name that model with `pretrained` in [Model]"
+    ))?.folder;
+    let found = file_digest(folder.into())?;
+    ensure!(
+        found == wanted,
+        "it was trained over another base, whose SHA-256 is {wanted}; that of {} is {found}\n\
+         help: let `pretrained` in [Model] name the model that training started from",
+        folder.display()
+    );
+    Ok(Some((folder, found)))
+}
+
 fn load_by_name(
     input: Input,
     adapter: Option<&Checkpoint>,
+    peft: &[PathBuf],
     specs: &[WeightSpec],
     options: &LoadOptions,
 ) -> Result<Loaded> {
-    let file = Checkpoint::open(input)?;
+    let file = (!input.is_folder())
+        .then(|| Checkpoint::open(input))
+        .transpose()?;
+    let file = file.as_ref();
     ensure!(
-        !file.is_adapter(),
+        !file.is_some_and(Checkpoint::is_adapter),
         "it is an adapter; pass it as --adapter, with its base model as --weights"
     );
-    let modules = Modules::new(&file.archive);
+    let base = base_folder(input, file, options)?;
+    let shards = base
+        .as_ref()
+        .map_or(Ok(Vec::new()), |(folder, _)| shard_paths(folder))?;
+    let (shards, peft) = (open_all(&shards)?, open_all(peft)?);
+    let root = options.pretrained.map_or("", |it| &it.root);
+    let modules = Modules::new(
+        shards
+            .iter()
+            .chain(file.filter(|_| base.is_none()).map(|it| &it.archive)),
+        root,
+    );
+    let peft = Modules::new(&peft, root);
 
     // All names and shapes are settled before any value is read.
     let mut report = Report::default();
     let mut origins = Vec::new();
     for spec in specs {
-        let in_adapter = adapter.is_some_and(|adapter| adapter.shape(&spec.name).is_some());
-        let origin = if in_adapter {
+        let origin = if adapter.is_some_and(|adapter| adapter.shape(&spec.name).is_some()) {
             Origin::Adapter
+        } else if let Some(source) = peft.find(spec) {
+            check_shape(spec, &source.tensor, &source.shape, &source.expected.shape)?;
+            Origin::Peft(source)
         } else {
-            locate(&file, &modules, spec, options, &mut report.notes)?
+            locate(file, &modules, spec, options, &mut report.notes)?
         };
         let names = if matches!(origin, Origin::Initializer) {
             &mut report.new
@@ -154,39 +217,61 @@ fn load_by_name(
         .zip(&origins)
         .flat_map(|(spec, origin)| match origin {
             Origin::OwnName | Origin::Adapter => [Some(&*spec.name), None],
-            Origin::PyTorch(source) => [Some(&*source.tensor), source.addend.as_deref()],
+            Origin::PyTorch(source) | Origin::Peft(source) => {
+                [Some(&*source.tensor), source.addend.as_deref()]
+            }
             Origin::Initializer => [None, None],
         });
-    report.unused = unused(&file, &used.flatten().collect());
-    check_coverage(file.archive.is_ours(), specs, &report, options)?;
+    let (used, is_ours) = (
+        used.flatten().collect(),
+        file.is_some_and(|it| it.archive.is_ours()),
+    );
+    let strangers = unused(peft.names(), &used);
+    ensure!(
+        strangers.is_empty(),
+        "the adapter is for another model: this one has no place for {}",
+        abridged(&strangers, 4)
+    );
+    report.unused = unused(
+        file.map_or_else(|| modules.names(), |it| it.archive.names()),
+        &used,
+    );
+    check_coverage(is_ours, specs, &report, options)?;
 
+    let is_named = options
+        .pretrained
+        .zip(base.as_ref())
+        .is_some_and(|(named, (folder, _))| named.folder == *folder);
+    let changing = changing_weights(specs.iter());
     let mut loaded = Loaded {
         has_state: true,
         ..Loaded::default()
     };
     for (spec, origin) in specs.iter().zip(origins) {
-        let values = match &origin {
-            Origin::OwnName => file.read_values(spec),
-            Origin::PyTorch(source) => modules.read_values(spec, source),
-            Origin::Adapter | Origin::Initializer => {
-                Ok(Weight::initialize(spec, options.seed).values)
-            }
+        let values = match (&origin, file) {
+            (Origin::OwnName, Some(file)) => file.read_values(spec),
+            (Origin::PyTorch(source), _) => modules.read_values(spec, source),
+            (Origin::Peft(source), _) => peft.read_values(spec, source),
+            _ => Ok(Weight::initialize(spec, options.seed).values),
         };
         let mut weight = Weight::new(spec, values.with_context(|| format!("in `{}`", spec.name))?);
+        weight.is_of_base =
+            is_named && matches!(origin, Origin::PyTorch(_)) && !changing.contains(&*spec.name);
         if spec.trainable {
-            let state = file.read_state(spec, options.state_names)?;
+            let state = file.map_or(Ok(None), |it| it.read_state(spec, options.state_names))?;
             loaded.has_state &= state.is_some();
             weight.state = state.unwrap_or_default();
         }
         loaded.store.weights.push(weight);
     }
-    let exact = file.archive.is_ours() && report.new.is_empty() && report.unused.is_empty();
-    loaded.report = (!exact).then_some(report);
+    let exact = is_ours && report.new.is_empty() && report.unused.is_empty();
+    (loaded.report, loaded.store.base) =
+        ((!exact).then_some(report), base.map(|(_, digest)| digest));
     Ok(loaded)
 }
 
 fn locate(
-    file: &Checkpoint,
+    file: Option<&Checkpoint>,
     modules: &Modules,
     spec: &WeightSpec,
     options: &LoadOptions,
@@ -205,7 +290,7 @@ fn locate(
         }
         check_shape(spec, tensor, found, expected).map(|()| true)
     };
-    if let Some(found) = file.shape(&spec.name) {
+    if let Some(found) = file.and_then(|it| it.shape(&spec.name)) {
         if fits(&spec.name, found, &spec.file.shape)? {
             return Ok(Origin::OwnName);
         }
@@ -252,8 +337,7 @@ fn has_other_outputs(spec: &WeightSpec, found: &[usize], expected: &[usize]) -> 
 }
 
 /// Leaves out optimizer state, scales, and the step counters of PyTorch's batch norms.
-fn unused(file: &Checkpoint, used: &HashSet<&str>) -> Vec<String> {
-    let mut names = file.archive.names();
+fn unused(mut names: Vec<String>, used: &HashSet<&str>) -> Vec<String> {
     names.retain(|name| {
         !used.contains(&**name) && !name.contains(':') && !name.ends_with("num_batches_tracked")
     });

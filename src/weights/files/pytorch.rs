@@ -1,12 +1,13 @@
 //! The names and layouts that PyTorch's modules give their tensors.
 
 use std::collections::HashMap;
+use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 use super::archive::Archive;
 use super::floats::check_finite;
-use crate::weights::{Values, WeightSpec};
+use crate::weights::{Role, Values, WeightSpec};
 
 /// The submodules that hold the query, key, value and output projections, in the usual libraries.
 const PROJECTIONS: [[&str; 4]; 6] = [
@@ -23,10 +24,23 @@ const PROJECTIONS: [[&str; 4]; 6] = [
     ["q", "k", "v", "o"],
 ];
 
-/// A file's tensors, found without regard to letter case, which layer names do not keep.
+/// The file of a PEFT adapter's folder, and what its tensors' names start with.
+pub const PEFT_WEIGHTS: &str = "adapter_model.safetensors";
+pub const PEFT_ROOT: &str = "base_model.model.";
+
+/// The folder of a PEFT adapter, if `adapter` is that or its file.
+pub fn peft_folder(adapter: &Path) -> Option<&Path> {
+    match adapter.ends_with(PEFT_WEIGHTS) {
+        true => adapter.parent(),
+        false => adapter.is_dir().then_some(adapter),
+    }
+}
+
+/// Some files' tensors, found without regard to letter case, which layer names do not keep.
 pub struct Modules<'a> {
-    archive: &'a Archive<'a>,
-    names: HashMap<String, String>,
+    /// By the name without `root`, in lower case.
+    names: HashMap<String, (String, &'a Archive<'a>)>,
+    root: &'a str,
 }
 
 /// Where a file holds a weight.
@@ -45,8 +59,8 @@ pub struct Source {
 /// How PyTorch arranges a weight.
 pub struct Layout {
     /// A reshape of the weight, whose axis `axes[i]` is the file's axis `i`.
-    view: Vec<usize>,
-    axes: Vec<usize>,
+    pub view: Vec<usize>,
+    pub axes: Vec<usize>,
     /// The shape that the file must have, but for axes of size 1.
     pub shape: Vec<usize>,
 }
@@ -62,22 +76,50 @@ fn whole(name: String) -> Candidate {
 }
 
 impl<'a> Modules<'a> {
-    pub fn new(archive: &'a Archive) -> Self {
-        let names = archive
-            .names()
-            .into_iter()
-            .map(|name| (name.to_lowercase(), name));
-        Self {
-            archive,
-            names: names.collect(),
+    /// `root` is as `Pretrained` has it.
+    pub fn new(archives: impl IntoIterator<Item = &'a Archive<'a>>, root: &'a str) -> Self {
+        let mut modules = Self {
+            names: HashMap::new(),
+            root,
+        };
+        for archive in archives {
+            for name in archive.names() {
+                modules
+                    .names
+                    .insert(modules.without_root(&name).to_lowercase(), (name, archive));
+            }
         }
+        modules
+    }
+
+    pub fn without_root<'n>(&self, name: &'n str) -> &'n str {
+        let name = name.strip_prefix(PEFT_ROOT).unwrap_or(name);
+        name.strip_prefix(self.root).unwrap_or(name)
+    }
+
+    fn entry(&self, name: &str) -> Option<&(String, &'a Archive<'a>)> {
+        self.names.get(&self.without_root(name).to_lowercase())
+    }
+
+    pub fn archive_of(&self, tensor: &str) -> Result<&'a Archive<'a>> {
+        Ok(self
+            .entry(tensor)
+            .with_context(|| format!("there is no tensor `{tensor}`"))?
+            .1)
+    }
+
+    /// Sorted.
+    pub fn names(&self) -> Vec<String> {
+        let mut names = Vec::from_iter(self.names.values().map(|(name, _)| name.clone()));
+        names.sort();
+        names
     }
 
     pub fn find(&self, spec: &WeightSpec) -> Option<Source> {
-        let spelt = |name: &str| self.names.get(&name.to_lowercase()).cloned();
+        let spelt = |name: &str| Some(self.entry(name)?.0.clone());
         let found = |candidate: Candidate| Some((spelt(&candidate.name)?, candidate.third));
         let (tensor, third) = candidates(spec).into_iter().find_map(found)?;
-        let mut shape = self.archive.info(&tensor)?.shape.clone();
+        let mut shape = self.entry(&tensor)?.1.info(&tensor)?.shape.clone();
         let expected = layout(spec, &shape);
         let (mut first_element, mut cut_from) = (0, None);
         if let Some(third) = third
@@ -113,9 +155,8 @@ impl<'a> Modules<'a> {
     /// The caller has checked the shape.
     pub fn read_values(&self, spec: &WeightSpec, source: &Source) -> Result<Values> {
         let Layout { view, axes, .. } = &source.expected;
-        let floats = self
-            .archive
-            .floats(&source.tensor, source.first_element, axes)?;
+        let archive = self.archive_of(&source.tensor)?;
+        let floats = archive.floats(&source.tensor, source.first_element, axes)?;
         let is_gru = matches!(&*spec.pretrained.layer_type, "gru" | "grucell");
         if !is_gru && source.addend.is_none() && spec.pretrained.layer_type != "conv2dtranspose" {
             return floats.read_values(spec);
@@ -126,9 +167,9 @@ impl<'a> Modules<'a> {
                 !is_gru,
                 "a PyTorch GRU's two biases cannot be added up; set `integrate_bias = false`"
             );
-            self.archive
-                .seek_to(addend, values.len() * floats.element.bytes())?;
-            let addend = self.archive.floats(addend, 0, axes)?.read(view)?;
+            let archive = self.archive_of(addend)?;
+            archive.seek_to(addend, values.len() * floats.element.bytes())?;
+            let addend = archive.floats(addend, 0, axes)?.read(view)?;
             values
                 .iter_mut()
                 .zip(addend)
@@ -154,7 +195,7 @@ pub fn usual_name(spec: &WeightSpec) -> Option<String> {
         .map(|candidate| candidate.name)
 }
 
-fn layout(spec: &WeightSpec, found: &[usize]) -> Layout {
+pub fn layout(spec: &WeightSpec, found: &[usize]) -> Layout {
     let (_, name) = spec.name_parts();
     let mut layout = Layout {
         view: spec.shape.clone(),
@@ -172,9 +213,11 @@ fn layout(spec: &WeightSpec, found: &[usize]) -> Layout {
         layout.view = vec![height * width, groups, filters / groups, channels];
         layout.axes = vec![1, 3, 2, 0];
         layout.shape = vec![groups * channels, filters / groups, height, width];
-    } else if spec.pretrained.layer_type != "weight"
-        && name.contains("weight")
-        && spec.shape.len() > 1
+    } else if spec.role == Role::Adapter
+        || spec.pretrained.layer_type != "weight"
+            && name.contains("weight")
+            && spec.shape.len() > 1
+            && !spec.pretrained.inputs_first
     {
         // A matrix has a row for each output.
         let [inputs, outputs] = spec.matrix_shape();
@@ -186,6 +229,27 @@ fn layout(spec: &WeightSpec, found: &[usize]) -> Layout {
 
 fn candidates(spec: &WeightSpec) -> Vec<Candidate> {
     let (layer, name) = spec.name_parts();
+    let Some((stem, side)) = name
+        .split_once("lora")
+        .filter(|_| spec.role == Role::Adapter)
+    else {
+        return candidates_of(spec, layer, name);
+    };
+    // PEFT keeps a pair within the module of the matrix that it adapts.
+    let beside = |base: Candidate| {
+        let module = base
+            .name
+            .strip_suffix(".weight")
+            .filter(|_| base.third.is_none())?;
+        Some(whole(format!("{module}.lora_{side}.weight")))
+    };
+    candidates_of(spec, layer, &format!("{stem}weight"))
+        .into_iter()
+        .filter_map(beside)
+        .collect()
+}
+
+fn candidates_of(spec: &WeightSpec, layer: &str, name: &str) -> Vec<Candidate> {
     let module = spec
         .pretrained
         .prefix
@@ -198,7 +262,8 @@ fn candidates(spec: &WeightSpec) -> Vec<Candidate> {
             .collect()
     };
     match (&*spec.pretrained.layer_type, name) {
-        ("weight", _) => [
+        ("gated_mlp", _) => members(&[&name.replace('_', "_proj.")]),
+        ("weight" | "position_embedding", _) => [
             format!("{module}.weight"),
             format!("{module}.{name}"),
             module,

@@ -6,9 +6,10 @@ use ndarray::ArrayViewD;
 use super::Weights;
 use super::adapters::merged_adapter;
 use crate::formats::simplify::simplified;
-use crate::ir::{Binary, Builder, Graph, Id, Node, Op, Reduction, Unary};
+use crate::ir::{Binary, Builder, Graph, Id, Node, Op, Reduction, Unary, decomposed};
 
 pub fn simplify(graph: &Graph, weights: Weights) -> Result<Graph> {
+    let graph = graph.rewrite(|builder, id, inputs| decomposed(builder, &graph[id], inputs))?;
     graph.rewrite(|builder, id, inputs| match graph[id].op {
         Op::Param(param) => builder.constant(weights(param.weight), &graph[id].shape),
         _ => rewritten(builder, &graph[id], inputs),

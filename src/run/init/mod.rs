@@ -1,0 +1,180 @@
+//! `init`: a commented model file that fits the user's data.
+
+mod ini;
+mod pretrained;
+mod scratch;
+
+use std::path::{self, Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::json;
+use tracing::subscriber::{NoSubscriber, with_default};
+
+use super::destination::check_destination;
+use super::job::{Job, ModelFile};
+use super::wording::Worded;
+use crate::config::{Entry, Properties, Property, Section};
+use crate::data::{Guess, READING_KEYS, Sets, parse_section};
+use crate::diagnostic::{Diagnostics, Span, write_atomically};
+use crate::model::Model;
+use ini::as_value;
+
+/// What a new model file is made from.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct InitOptions {
+    /// A CSV file, or a folder with a folder per class. With `from`, also JSON Lines or plain text.
+    pub data: PathBuf,
+    /// The model to start from: a Hugging Face folder, or a name in the user's cache.
+    pub from: Option<String>,
+    /// With `from`, a family file for a type of model that is not built in.
+    pub family: Option<PathBuf>,
+    /// With `from`, the column or field that holds the text.
+    pub text: Option<String>,
+    /// The columns to predict. By default, one named like a label, else the last.
+    pub label: Vec<String>,
+    /// Take a label of a few whole numbers as a quantity, not as classes.
+    pub regression: bool,
+    /// Of a table's text; by default UTF-8.
+    pub encoding: Option<String>,
+    /// Further values that stand for a missing cell.
+    pub missing_values: Option<String>,
+    /// Replace the model file if there is one.
+    pub force: bool,
+}
+
+/// Writes the job's model file.
+pub fn init(job: &Job, args: &InitOptions) -> Result<Worded> {
+    let output = job.model.display();
+    check_destination(&job.model, "-o", std::slice::from_ref(&args.data))?;
+    ensure!(
+        args.force || !job.model.exists(),
+        "{output} exists; --force replaces it, and -o names another file"
+    );
+    let (written, given) = given_keys(args, job)?;
+    let folder = path::absolute(&job.model)?.with_file_name("");
+    let (text, notes) = match &args.from {
+        Some(name) => pretrained::model_file(name, args, written, (job, &folder)),
+        None => from_scratch(args, &written, &given, &folder),
+    }
+    .map_err(with_way_to_set)?;
+    // A file that is written also trains. What reading has to say was said while guessing, or will be by `train`.
+    let model = load_draft(&text, &folder, job)?;
+    with_default(NoSubscriber::new(), || Sets::open(&model)).map_err(with_way_to_set)?;
+    write_atomically(&job.model, |file| Ok(file.write_all(text.as_bytes())?))?;
+
+    let model = if job.model == Path::new("model.ini") {
+        String::new()
+    } else {
+        format!(" {output}")
+    };
+    let text = format!(
+        "{}\nWrote {output}. Next: trainer train{model}",
+        notes.join("\n")
+    );
+    Ok(Worded {
+        text,
+        json: json!({"file": output.to_string(), "notes": notes}),
+    })
+}
+
+/// The file's text, and what was found.
+fn from_scratch(
+    args: &InitOptions,
+    written: &Section,
+    given: &Properties,
+    folder: &Path,
+) -> Result<(String, Vec<String>)> {
+    let is_text = args
+        .data
+        .extension()
+        .is_some_and(|it| it.eq_ignore_ascii_case("jsonl"));
+    ensure!(
+        !is_text && args.text.is_none() && args.family.is_none(),
+        "text, --text and --family need a pretrained model; name one with --from"
+    );
+    let mut guess = Guess::of(&args.data, &args.label, args.regression, given)?;
+    for key in READING_KEYS.iter().map(|key| key.name) {
+        let is_new = guess.keys.iter().all(|(other, ..)| *other != key);
+        if let Some(entry) = written.get(key).filter(|_| is_new) {
+            guess.keys.push((key, as_value(&entry.value), ""));
+        }
+    }
+    Ok((
+        scratch::model_file(&guess, &data_path(&args.data, folder)?),
+        guess.notes,
+    ))
+}
+
+/// What the options say of how to read a table, as written and as checked.
+fn given_keys(args: &InitOptions, job: &Job) -> Result<(Section, Properties)> {
+    let span = Span::on_command_line("trainer init");
+    let mut sections = vec![Section::new("train_set", span.clone())];
+    for (key, value) in [
+        ("encoding", &args.encoding),
+        ("missing_values", &args.missing_values),
+    ] {
+        if let Some(value) = value {
+            let option = format!("--{} {value}", key.replace('_', "-"));
+            sections[0].set_implied(key, value, &Span::on_command_line(&option));
+        }
+    }
+    job.options
+        .overrides
+        .iter()
+        .for_each(|set| set.apply(&mut sections));
+    let is_for_reading = |entry: &Entry| READING_KEYS.iter().any(|key| key.name == entry.key);
+    ensure!(
+        sections.len() == 1 && sections[0].entries.iter().all(is_for_reading),
+        "`init` takes --set only for these keys of train_set: {}; edit {}, or give --set to `train`",
+        Vec::from_iter(READING_KEYS.iter().map(|key| key.name)).join(", "),
+        job.model.display()
+    );
+    let mut section = sections.swap_remove(0);
+    section.set_implied("type", "csv", &span);
+    section.set_implied("path", ".", &span);
+    let mut errors = Diagnostics::default();
+    let keys = parse_section(&section, &mut errors);
+    Ok((section, keys.ok_or(errors)?))
+}
+
+/// A fix that names a key is of no use before there is a model file to write it in.
+fn with_way_to_set(error: anyhow::Error) -> anyhow::Error {
+    let message = format!("{error:#}");
+    let is_named = |key: &&&Property| {
+        ["`", " ="]
+            .iter()
+            .any(|end| message.contains(&format!("`{key}{end}")))
+    };
+    match READING_KEYS.iter().find(is_named) {
+        Some(key) => {
+            tracing::info!("`init` takes the keys named below as `--set train_set.{key}=VALUE`");
+            error
+        }
+        None => error,
+    }
+}
+
+/// The data's path as a model file in `folder` spells it.
+fn data_path(data: &Path, folder: &Path) -> Result<String> {
+    let absolute = path::absolute(data)?;
+    let relative = absolute.strip_prefix(folder).unwrap_or(&absolute);
+    let text = relative
+        .to_str()
+        .filter(|text| !text.contains(['\n', '\r']));
+    let text = text
+        .with_context(|| format!("a model file cannot spell the path {relative:?}; rename it"))?;
+    Ok(as_value(if text.is_empty() { "." } else { text }))
+}
+
+/// The model that a file in `folder` would be with this text.
+fn load_draft(text: &str, folder: &Path, job: &Job) -> Result<Model> {
+    let mut draft = ModelFile::new(
+        &folder.join(job.model.file_name().unwrap_or_default()),
+        &job.options,
+    );
+    draft.text = Some(text.into());
+    // The text has whatever --set said.
+    draft.options.overrides.clear();
+    draft.load(&[])
+}
