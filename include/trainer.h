@@ -94,6 +94,9 @@ typedef struct trainer_scores {
   double mae;
 } trainer_scores;
 
+// Gets each new piece of text in UTF-8, which may be empty and lasts only for the call. False stops the writing.
+typedef bool (*trainer_text_callback)(const char *text, void *user);
+
 // One of a model's lists of tensors.
 typedef int trainer_list;
 
@@ -273,6 +276,27 @@ trainer_status trainer_predict(struct trainer_model *model,
                                const struct trainer_samples *samples,
                                float *outputs,
                                size_t length);
+
+// As `trainer_predict`, for one text in UTF-8. The model needs a `pretrained` tokenizer.
+//
+// # Safety
+// Each pointer is null or valid, and no other call is using the model.
+trainer_status trainer_predict_text(struct trainer_model *model,
+                                    const char *sample,
+                                    float *outputs,
+                                    size_t length);
+
+// Has a language model answer the prompt or, if `raw`, go on with it. A `temperature` of 0 is greedy.
+//
+// # Safety
+// Each pointer is null or valid, and no other call is using the model.
+trainer_status trainer_generate(struct trainer_model *model,
+                                const char *prompt,
+                                bool raw,
+                                size_t max_tokens,
+                                double temperature,
+                                trainer_text_callback callback,
+                                void *user);
 
 // The length of one of the model's lists.
 //

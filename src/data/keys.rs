@@ -106,7 +106,9 @@ keys! { pub DIR:
     resize: Option<Word> = Choice(&["stretch", "crop"]);
     /// With resize = crop, the share of the shorter side that is kept.
     crop_share: Option<f64> = AboveZero;
-    /// How an image is resized, exactly as Pillow does it.
+    /// Where a crop starts that cannot be centred: down as in transformers, or even as in timm.
+crop_rounding: Option<Word> = Choice(&["down", "even"]);
+/// How an image is resized, exactly as Pillow does it.
     interpolation: Option<Word> = Choice(&["bilinear", "bicubic"]);
     /// Clips are resampled to this many Hz.
     sample_rate: Option<usize> = Between(100, 384_000);
@@ -145,6 +147,7 @@ pub const FITTED_KEYS: &[&Property] = &[
     &CSV.pad.property,
     &DIR.resize.property,
     &DIR.crop_share.property,
+    &DIR.crop_rounding.property,
     &DIR.interpolation.property,
     &DIR.sample_rate.property,
 ];

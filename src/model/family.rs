@@ -25,7 +25,9 @@ keys! { pub FAMILY:
 keys! { pub FACTS:
     /// A first part of the tensors' names, which a file may have or lack.
     root: Option<Word> = Text;
-    /// The most tokens that the model takes.
+    /// The tensors that some layer must take, or else config.json is not of these weights.
+needed: Vec<Word> = List(&Text);
+/// The most tokens that the model takes.
     longest: Option<usize> = Positive;
     /// The layers that init gives LoRA pairs. Left out, it trains the head alone.
     lora: Vec<Word> = List(&Text);
@@ -128,7 +130,7 @@ impl Family {
         };
         for entry in &own.entries {
             let is_moot = scales_itself && ["scale", "mean", "std"].contains(&&*entry.key)
-                || stretches && entry.key == "crop_share";
+                || stretches && entry.key.starts_with("crop_");
             if set.get(&entry.key).is_none() && !is_moot {
                 set.set(entry.clone());
             }
@@ -154,7 +156,13 @@ impl Base {
         let root = keys
             .get(MODEL.pretrained_root)
             .or(family.as_ref().and_then(|it| it.facts.get(FACTS.root)));
+        let needed = family
+            .iter()
+            .flat_map(|it| it.facts.get(FACTS.needed))
+            .map(str::to_owned)
+            .collect();
         let weights = Pretrained {
+            needed,
             folder: folder.path.clone(),
             root: root.map_or(String::new(), |it| format!("{it}.")),
         };

@@ -104,6 +104,7 @@ impl Model {
             });
             let is_blind = match node.kind() {
                 "token_pooling" if !is_decoder => continue,
+                "weight" => continue,
                 "next_token" => true,
                 _ if readers.is_empty() || has_fixed_rows || is_recurrent(node) => false,
                 "grouped_attention" => {

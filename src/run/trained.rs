@@ -206,7 +206,10 @@ impl Trained {
                         )
                     )
                 );
-                info!("Using {name} as it is, since nothing has been trained");
+                info!(
+                    "Using {name} as it is, since {} holds no checkpoint of this model",
+                    self.directory.path.display()
+                );
                 metadata
             }
             None => {

@@ -6,6 +6,7 @@ use serde_json::Value;
 use trainer::{Engine, Input, Options, Samples, Trainer, Values};
 
 use crate::mixed_model::{assert_same_run, project};
+use crate::tiny_models::{chatting, losses};
 use crate::{Finished, Project, assert_close, words};
 
 pub fn has_gpu() -> bool {
@@ -223,4 +224,28 @@ fn a_weight_of_several_buffers_is_planned_within_the_default_limits() {
         &words("inspect --engine gpu --set wide.unit=30000"),
         &["`wide` is too large for this GPU"],
     );
+}
+
+#[test]
+fn a_language_model_trains_and_writes_as_on_the_cpu() {
+    if !has_gpu() {
+        return;
+    }
+    let (project, options) = (
+        chatting(),
+        "--set Model.epochs=1 --set Model.batch_size=48 --set Model.model_tensor_type=Q4_0-FP32",
+    );
+    assert_close(
+        &losses(&project, "gpu", &format!("{options} --engine gpu")),
+        &losses(&project, "cpu", options),
+        1e-4,
+    );
+    let write = |engine| {
+        project
+            .ok(&words(&format!(
+                "generate --out gpu --prompt sky --raw --max-tokens 9 --engine {engine}"
+            )))
+            .stdout
+    };
+    assert_eq!(write("gpu"), write("cpu"));
 }

@@ -21,6 +21,7 @@ mod metrics;
 mod mixed_model;
 mod outputs;
 mod passes;
+mod pretrained;
 mod provenance;
 mod quantize;
 #[cfg(unix)]
@@ -28,6 +29,8 @@ mod ranks;
 mod resume;
 mod samples;
 mod statistics;
+mod texts;
+mod tiny_models;
 mod training;
 
 use std::fs;

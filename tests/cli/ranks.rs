@@ -5,7 +5,8 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use crate::mixed_model::{assert_same_run, project, samples};
-use crate::{Finished, Project, json_lines, words};
+use crate::tiny_models::{chatting, json_lines_of, losses, losses_in};
+use crate::{Finished, Project, assert_close, json_lines, words};
 
 fn launchers() -> Vec<String> {
     let listed = std::env::var("TRAINER_TEST_MPIRUN").unwrap_or_default();
@@ -301,5 +302,28 @@ fn a_library_that_sees_fewer_ranks_than_were_launched_is_refused() {
             refused.stderr
         );
         assert!(!project.path("runs").exists());
+    }
+}
+
+#[test]
+fn the_tokens_of_all_ranks_count_alike() {
+    for launcher in launchers() {
+        let project = chatting();
+        project.write(
+            "chats.jsonl",
+            json_lines_of(
+                |question, _| serde_json::json!({"prompt": "what", "completion": question}),
+            ),
+        );
+        let together = ok(
+            &project,
+            &launcher,
+            "-n 2 @ train --json --set Model.epochs=2",
+        );
+        assert_close(
+            &losses_in(&json_lines(&together.stdout)),
+            &losses(&project, "alone", "--set Model.epochs=2"),
+            1e-4,
+        );
     }
 }

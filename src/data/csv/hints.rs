@@ -115,6 +115,10 @@ impl Fitted {
     pub fn read_tables_in(&mut self, encoding: Option<&str>) -> Result<()> {
         if let Some(encoding) = encoding {
             encoding_named(encoding).map_err(Error::msg)?;
+            if let Some(text) = &mut self.text {
+                text.encoding = Some(encoding.to_owned());
+                return Ok(());
+            }
             let schema = self.table.as_mut();
             let schema = schema.context("--encoding is for a model that was trained on a table")?;
             schema.text_encoding = Some(encoding.to_owned());
@@ -123,7 +127,7 @@ impl Fitted {
     }
 }
 
-fn encoding_named(name: &str) -> Result<&'static Encoding, String> {
+pub fn encoding_named(name: &str) -> Result<&'static Encoding, String> {
     Encoding::for_label_no_replacement(name.as_bytes()).ok_or_else(|| {
         format!(
             "`{name}` is not a known encoding; some are utf-8, windows-1252, windows-1251, \

@@ -32,7 +32,7 @@ mod unit;
 
 pub use fit::select;
 pub use header::fold_name;
-pub use hints::Hints;
+pub use hints::{Hints, encoding_named};
 pub use schema::Schema;
 pub use sheet::Sheet;
 pub use survey::{ColumnSurvey, survey};

@@ -39,9 +39,7 @@ impl Decoded {
         };
         match media {
             Media::Images(framing) => {
-                // That way resizes the longer side first, which is up to twice the other in most photos.
-                let rows = shape[1] * if framing.follows_pillow() { 2 } else { 1 };
-                let within = |limit| images_within(limit, &listing, rows);
+                let within = |limit| images_within(limit, &listing, shape[1]);
                 let threads = ports.memory_limit.map_or(Ok(MOST_THREADS), within)?;
                 let decode = |path: &Path| picture::decode(path, shape, framing);
                 decode_all(&listing, size, threads, decode, |file, picture| {

@@ -22,6 +22,7 @@ fn describe_picture(
         deep,
         crop_share,
         bicubic,
+        ..
     }: Framing,
 ) -> String {
     let [channels, height, width] = port.shape;

@@ -8,6 +8,8 @@ mod left_out;
 mod listing;
 #[cfg(feature = "pictures")]
 mod picture;
+#[cfg(feature = "pictures")]
+mod pillow;
 mod unread;
 #[cfg(feature = "sound")]
 mod wav;
@@ -79,6 +81,9 @@ pub struct Framing {
     /// Set where the section names an `interpolation`.
     #[serde(skip_serializing_if = "Option::is_none")]
     bicubic: Option<bool>,
+    /// Whether a crop that cannot be centred starts at an even pixel, and not at the earlier one.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    rounds_to_even: bool,
 }
 
 impl Framing {
@@ -86,6 +91,7 @@ impl Framing {
         Self {
             crop: keys.get(DIR.resize) == Some("crop"),
             deep: false,
+            rounds_to_even: keys.get(DIR.crop_rounding) == Some("even"),
             crop_share: keys.get(DIR.crop_share),
             bicubic: keys.get(DIR.interpolation).map(|it| it == "bicubic"),
         }
@@ -93,7 +99,7 @@ impl Framing {
 
     /// Whether it is resized first, and cropped then, as pretrained models' own programs do.
     fn follows_pillow(self) -> bool {
-        self.bicubic.is_some() || self.crop_share.is_some()
+        self.bicubic.is_some() || self.crop_share.is_some() || self.rounds_to_even
     }
 }
 

@@ -9,7 +9,7 @@ use image::imageops::FilterType;
 use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader};
 use xxhash_rust::xxh3::Xxh3;
 
-use super::{Framing, Picture, WIDENING, unread};
+use super::{Framing, Picture, WIDENING, pillow, unread};
 use crate::data::arrays::to_planes;
 
 const MOST_PIXELS: u64 = 128_000_000;
@@ -155,7 +155,7 @@ pub fn decode(path: &Path, shape: [usize; 3], framing: Framing) -> Result<Pictur
              with `input_shape = {channels}:HEIGHT:WIDTH`, images are resized"
         );
     } else if framing.follows_pillow() {
-        image = framed_as_pillow(image, [width as u32, height as u32], framing);
+        image = pillow::framed(image, [width, height], framing)?;
     } else if (own_width, own_height) != (width, height) {
         if crop {
             let kept_width = (own_height * width / height).clamp(1, own_width);
@@ -179,50 +179,6 @@ pub fn decode(path: &Path, shape: [usize; 3], framing: Framing) -> Result<Pictur
         planes,
         identity: hash.digest(),
     })
-}
-
-fn centre(image: &DynamicImage, [width, height]: [u32; 2]) -> DynamicImage {
-    image.crop_imm(
-        (image.width() - width) / 2,
-        (image.height() - height) / 2,
-        width,
-        height,
-    )
-}
-
-fn framed_as_pillow(mut image: DynamicImage, size: [u32; 2], framing: Framing) -> DynamicImage {
-    /// Of a longer strip, only the middle is resized; no crop reaches further.
-    const LONGEST_STRIP: u32 = 8;
-    let mut resized = size;
-    if framing.crop {
-        let most = image
-            .width()
-            .min(image.height())
-            .saturating_mul(LONGEST_STRIP * size[0].max(size[1]).div_ceil(size[0].min(size[1])));
-        if image.width().max(image.height()) > most {
-            image = centre(&image, [image.width().min(most), image.height().min(most)]);
-        }
-        // The nudge keeps a whole number from being rounded down.
-        let whole = |pixels: f64| (pixels + 1e-6).floor();
-        let (own, share) = (
-            [image.width(), image.height()].map(f64::from),
-            framing.crop_share.unwrap_or(1.0),
-        );
-        let [across, down] = [0, 1].map(|axis| whole(f64::from(size[axis]) / share) / own[axis]);
-        resized = own.map(|side| whole(side * across.max(down)) as u32);
-    }
-    // Pillow rounds after resizing the width, and again after the height. This library does the height
-    // first, and leaves an axis of the same size as it is.
-    let filter = if framing.bicubic == Some(true) {
-        FilterType::CatmullRom
-    } else {
-        FilterType::Triangle
-    };
-    image = image.rotate90();
-    image = image
-        .resize_exact(image.width(), resized[0], filter)
-        .rotate270();
-    centre(&image.resize_exact(resized[0], resized[1], filter), size)
 }
 
 fn planes_of<T: bytemuck::Pod>(pixels: &[T], channels: usize) -> Vec<u8> {

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use self::encode::{Class, Coder, Encoder, fold_class};
 use self::examples::{Columns, Example, usual_names};
 use self::records::{Form, Place, files_in, for_each_line, for_each_record};
-use super::csv::Hints;
+use super::csv::{Hints, encoding_named};
 use super::fitted::Fitted;
 use super::keys::{CSV, FILE, TEXT};
 use super::ports::{Ports, describe, write_class};
@@ -47,6 +47,8 @@ pub struct TextForm {
     /// Its digest.
     tokenizer: String,
     pad_id: usize,
+    /// Of files to predict from.
+    pub encoding: Option<String>,
 }
 
 impl TextForm {
@@ -147,6 +149,7 @@ impl Texts {
                 columns,
                 tokenizer: coder.tokenizer().digest.clone(),
                 pad_id: model.pad_id,
+                encoding: None,
             },
             model,
             ids: encoder.ids.finish()?,
@@ -175,6 +178,10 @@ impl Texts {
                 .map(|it| it.columns.clone())
                 .unwrap_or_default(),
         );
+        hints.encoding = fitted
+            .text
+            .as_ref()
+            .and_then(|it| encoding_named(it.encoding.as_deref()?).ok());
         if let Some(keys) = keys {
             let labels = keys.get(CSV.label);
             ensure!(
@@ -257,7 +264,10 @@ impl Texts {
         let path: &Path = keys.get(FILE.path);
         let mut texts =
             Self::read_files(path, Some(keys), ports, fitted, !ports.labels.is_empty())?;
-        fitted.text.get_or_insert_with(|| texts.form.clone());
+        fitted.text.get_or_insert_with(|| TextForm {
+            encoding: keys.get(CSV.encoding).map(str::to_owned),
+            ..texts.form.clone()
+        });
         ensure!(
             ports.labels.len() <= 1,
             "a text has one label, and the model takes {}",

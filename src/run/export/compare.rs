@@ -108,7 +108,9 @@ pub struct Judge<'a> {
 impl Judge<'_> {
     pub fn reference(&self, machine: &mut Machine) -> Result<Reference> {
         let (subject, model) = (self.subject, self.subject.model);
-        let targets = match &self.samples.set {
+        // A decoder's perplexity comes of its losses, and the file gives logits.
+        let is_decoder = model.tokens.is_some_and(|it| it.is_decoder);
+        let targets = match self.samples.set.as_ref().filter(|_| !is_decoder) {
             Some((_, set)) => targets(model, &subject.fitted.without_scaling(), set)?,
             None => Vec::new(),
         };

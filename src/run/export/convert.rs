@@ -28,6 +28,8 @@ const FLOAT_TOLERANCE: f32 = 1e-3;
 /// The same for a model that rounds its activations to FP16, which the file does not.
 const HALF_TOLERANCE: f32 = 3e-2;
 const FLOAT_CHECK_SAMPLES: usize = 64;
+/// Fewer samples do where each has as many outputs as a language model gives.
+const FLOAT_CHECK_VALUES: usize = 1 << 25;
 
 pub struct Conversion<'a> {
     pub model: &'a Model,
@@ -61,12 +63,7 @@ impl Conversion<'_> {
             (0.0..=100.0).contains(&options.tolerance),
             "--tolerance is a percentage, from 0 to 100"
         );
-        ensure!(
-            !model
-                .tokens
-                .is_some_and(|it| it.is_decoder && model.base.is_some()),
-            "a .tflite has no cache of keys and values, which a language model needs; export it with --gguf or --hf"
-        );
+
         let subject = Subject::new(model, fitted, options)?;
         let ids = subject.fitted.id_lists();
         ensure!(
@@ -97,7 +94,10 @@ impl Conversion<'_> {
             inference,
         };
         let mut written = Written::new(float.clone())?;
-        let (samples, most) = (&judge.samples, FLOAT_CHECK_SAMPLES);
+        let (samples, most) = (
+            &judge.samples,
+            (FLOAT_CHECK_VALUES / model.outputs[0].size()).clamp(2, FLOAT_CHECK_SAMPLES),
+        );
         let mut comparison = judge.compare(&mut machine, &written.file, samples, most, None)?;
         let rounds = graph
             .nodes

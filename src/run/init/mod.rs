@@ -17,6 +17,7 @@ use crate::config::{Entry, Properties, Property, Section};
 use crate::data::{Guess, READING_KEYS, Sets, parse_section};
 use crate::diagnostic::{Diagnostics, Span, write_atomically};
 use crate::model::Model;
+use crate::weights::{self, LoadOptions};
 use ini::as_value;
 
 /// What a new model file is made from.
@@ -60,6 +61,14 @@ pub fn init(job: &Job, args: &InitOptions) -> Result<Worded> {
     .map_err(with_way_to_set)?;
     // A file that is written also trains. What reading has to say was said while guessing, or will be by `train`.
     let model = load_draft(&text, &folder, job)?;
+    if let Some(base) = &model.base {
+        let options = LoadOptions {
+            allow_new: true,
+            is_trial: true,
+            ..model.load_options()
+        };
+        weights::load((&base.folder.path).into(), &model.weights, &options)?;
+    }
     with_default(NoSubscriber::new(), || Sets::open(&model)).map_err(with_way_to_set)?;
     write_atomically(&job.model, |file| Ok(file.write_all(text.as_bytes())?))?;
 

@@ -120,7 +120,7 @@ pub fn model_file(
     ini.explained(
         "train_only",
         "adapters",
-        "and any head; `all` trains everything, at a far lower rate",
+        "and any head; the pretrained weights stay frozen",
     );
     if !lora.is_empty() {
         ini.key("lora", lora.join(", "));

@@ -43,6 +43,8 @@ pub struct LoadOptions<'a> {
     pub adapter: Option<&'a Path>,
     /// For a checkpoint that stands on it. The first file may also be its folder.
     pub pretrained: Option<&'a Pretrained>,
+    /// Only match names and shapes, and give no weights.
+    pub is_trial: bool,
 }
 
 #[derive(Debug, Default)]
@@ -144,7 +146,12 @@ fn base_folder<'a>(
     options: &LoadOptions<'a>,
 ) -> Result<Option<(&'a Path, String)>> {
     let Some(file) = file else {
-        return Ok(Some((input.path, file_digest(input)?)));
+        let digest = if options.is_trial {
+            String::new()
+        } else {
+            file_digest(input)?
+        };
+        return Ok(Some((input.path, digest)));
     };
     let Some(wanted) = file.stands_on() else {
         return Ok(None);
@@ -237,7 +244,19 @@ fn load_by_name(
         &used,
     );
     check_coverage(is_ours, specs, &report, options)?;
+    if let Some(stranger) = options
+        .pretrained
+        .filter(|_| file.is_none())
+        .and_then(|it| it.first_needed(&report.unused))
+    {
+        bail!(
+            "no layer takes its tensor `{stranger}`, so its config.json does not describe these weights"
+        );
+    }
 
+    if options.is_trial {
+        return Ok(Loaded::default());
+    }
     let is_named = options
         .pretrained
         .zip(base.as_ref())

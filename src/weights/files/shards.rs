@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
+use wildmatch::WildMatch;
 
 use super::archive::Archive;
 
@@ -18,6 +19,18 @@ pub struct Pretrained {
     pub folder: PathBuf,
     /// A first part of tensors' names, with its dot, which a file may have or lack.
     pub root: String,
+    /// Patterns of the tensors that must all be used.
+    pub needed: Vec<String>,
+}
+
+impl Pretrained {
+    pub fn first_needed<'a>(&self, names: &'a [String]) -> Option<&'a String> {
+        names.iter().find(|name| {
+            self.needed
+                .iter()
+                .any(|it| WildMatch::new(it).matches(name))
+        })
+    }
 }
 
 /// Each of them exists.

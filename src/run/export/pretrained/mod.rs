@@ -183,6 +183,16 @@ fn publish(staged: &Path, path: &Path) -> Result<u64> {
     }
     let files = fs::read_dir(staged)?.collect::<Result<Vec<_>, _>>()?;
     if path.exists() {
+        // What an earlier export of another model left would change this one.
+        let is_stale = |name: &&&str| {
+            staged.join(WHOLE_MODEL).exists()
+                && !staged.join(name).exists()
+                && path.join(name).exists()
+        };
+        transformers::COPIED
+            .iter()
+            .filter(is_stale)
+            .try_for_each(|name| fs::remove_file(path.join(name)))?;
         return files
             .iter()
             .map(|file| publish(&file.path(), &path.join(file.file_name())))

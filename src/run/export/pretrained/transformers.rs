@@ -14,7 +14,7 @@ use crate::run::generate::{chat_of, takes_chats};
 use crate::weights::{Foreign, WHOLE_MODEL, save_tensors};
 
 /// Of the tokenizer, the preparation of pictures, and sentence-transformers.
-const COPIED: [&str; 14] = [
+pub const COPIED: [&str; 14] = [
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
