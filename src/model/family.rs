@@ -26,8 +26,8 @@ keys! { pub FACTS:
     /// A first part of the tensors' names, which a file may have or lack.
     root: Option<Word> = Text;
     /// The tensors that some layer must take, or else config.json is not of these weights.
-needed: Vec<Word> = List(&Text);
-/// The most tokens that the model takes.
+    needed: Vec<Word> = List(&Text);
+    /// The most tokens that the model takes.
     longest: Option<usize> = Positive;
     /// The layers that init gives LoRA pairs. Left out, it trains the head alone.
     lora: Vec<Word> = List(&Text);

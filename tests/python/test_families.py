@@ -1,7 +1,7 @@
 """Each family gives what `transformers` gives, and so do its exports in their own programs.
 
-The models are small and random. TRAINER_TEST_REAL=1 adds the real ones, which takes a quarter of an
-hour. TRAINER_TEST_LLAMA names the folder of llama.cpp's programs.
+The models are small and random. TRAINER_TEST_REAL=1 adds the real ones, which takes some minutes.
+TRAINER_TEST_LLAMA names the folder of llama.cpp's programs.
 """
 
 import csv
@@ -176,7 +176,9 @@ def test_lora_steps_give_pefts_losses(trainer, tmp_path, base, case, targets):
 def tune_decoder(trainer, folder, source, *options):
     tokenizer = init_chats(trainer, folder, source)
     rate = 0.003 if Path(source).is_dir() else 0.0003
-    trainer("train", *sets(Model__epochs=2, LearningRateScheduler__max_learning_rate=rate), *options)
+    trainer(
+        "train", *sets(Model__epochs=2, LearningRateScheduler__max_learning_rate=rate), *options
+    )
     return tokenizer
 
 
@@ -234,7 +236,11 @@ def classify(trainer, *options):
 
 @pytest.mark.parametrize(
     "case",
-    [*tiny_models.ENCODERS, MINILM, *real("google-bert/bert-base-uncased", "FacebookAI/roberta-base", SST)],
+    [
+        *tiny_models.ENCODERS,
+        MINILM,
+        *real("google-bert/bert-base-uncased", "FacebookAI/roberta-base", SST),
+    ],
 )
 def test_an_encoder_gives_the_states_of_transformers(trainer, tmp_path, base, case):
     tokens = init_texts(trainer, tmp_path, base(case), ["a", "b"])
@@ -243,7 +249,9 @@ def test_an_encoder_gives_the_states_of_transformers(trainer, tmp_path, base, ca
     found = found.reshape(len(TEXTS), -1, states.shape[2])[:, : mask.shape[1]]
     assert_close(found[mask == 1], states[mask == 1])
     mean = torch.nn.functional.normalize((states * mask[..., None]).sum(1))
-    assert_close(classify(trainer, *sets(base__classes=0)), mean if case == MINILM else states[:, 0])
+    assert_close(
+        classify(trainer, *sets(base__classes=0)), mean if case == MINILM else states[:, 0]
+    )
 
 
 @pytest.mark.parametrize("case", [*tiny_models.ENCODERS, *real(SST)])
@@ -263,7 +271,9 @@ def test_a_text_classifier_keeps_its_head_and_exports(trainer, tmp_path, base, c
     assert_close(ours, merged(**tokens).logits.softmax(1))
     adapted = peft.PeftModel.from_pretrained(model, tmp_path / "model-peft")
     assert_close(ours, adapted(**tokens).logits.softmax(1))
-    ids = np.full(int(last(trainer("inspect", "--json"))["inputs"][0]["shape"][2]), model.config.pad_token_id)
+    ids = np.full(
+        int(last(trainer("inspect", "--json"))["inputs"][0]["shape"][2]), model.config.pad_token_id
+    )
     ids[: tokens["input_ids"].shape[1]] = tokens["input_ids"][0]
     assert_close(litert(tmp_path / "model.tflite", ids), ours[0])
 
@@ -271,7 +281,10 @@ def test_a_text_classifier_keeps_its_head_and_exports(trainer, tmp_path, base, c
 def load_pictures(source, kind):
     """A function from pictures to the model's outputs, by its own preparation."""
     if "timm" not in str(source):
-        model, prepare = load(kind, source), transformers.AutoImageProcessor.from_pretrained(source, backend="pil")
+        model, prepare = (
+            load(kind, source),
+            transformers.AutoImageProcessor.from_pretrained(source, backend="pil"),
+        )
         key = "logits" if kind else "pooler_output"
         return lambda pictures: model(**prepare(pictures, return_tensors="pt"))[key]
     place = "local-dir" if Path(source).is_dir() else "hf-hub"

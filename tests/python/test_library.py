@@ -7,6 +7,7 @@ import subprocess
 
 import numpy as np
 import pytest
+import tiny_models
 from safetensors.numpy import load_file
 
 
@@ -78,6 +79,20 @@ def test_it_is_a_good_guest(repository, prefix, tmp_path, arguments):
     if done.returncode == 77:
         pytest.skip("this kernel has no PR_SET_MDWE")
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+
+
+def test_text_goes_in_and_comes_out_as_on_the_command_line(repository, prefix, trainer, tmp_path):
+    rows = [{"text": f"{text} {row}", "label": "ab"[row % 2]} for row, text in enumerate(tiny_models.TEXTS * 6)]
+    (tmp_path / "texts.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    for case, name in [("distilbert", "classifier.ini"), ("llama", "decoder.ini")]:
+        tiny_models.save(case, tmp_path / case)
+        trainer("init", "texts.jsonl", "--from", case, "-o", name)
+    trainer("train", "classifier.ini", "--max-steps=4")
+    program, text = build(prefix, repository / "tests/c/text.c", tmp_path / "text"), tiny_models.TEXTS[0]
+    scores, written = run(program, "classifier.ini", "decoder.ini", text, cwd=tmp_path).stdout.split("\n", 1)
+    expected = json.loads(trainer("predict", "classifier.ini", "--text", text, "--json"))["values"]
+    assert list(np.float32(scores.split())) == list(np.float32(expected))
+    assert written and written + "\n" == trainer("generate", "decoder.ini", "--prompt", text, "--max-tokens=12")
 
 
 def test_the_header_is_c99_and_cpp_and_names_all_that_is_exported(prefix):

@@ -67,7 +67,11 @@ DECODERS: dict[str, tuple[str, str, dict[str, Any]]] = {
 }
 ENCODERS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "bert": ("bert", "words", {**ENCODER, "layer_norm_eps": 0.1, "hidden_act": "relu"}),
-    "distilbert": ("distilbert", "words", {"dim": 64, "hidden_dim": 96, "n_layers": 2, "n_heads": 4}),
+    "distilbert": (
+        "distilbert",
+        "words",
+        {"dim": 64, "hidden_dim": 96, "n_layers": 2, "n_heads": 4},
+    ),
     "roberta": ("roberta", "roberta", {**ENCODER, "type_vocab_size": 1}),
 }
 # By case: the model's type, its settings, and how its pictures are prepared.

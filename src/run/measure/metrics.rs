@@ -396,7 +396,7 @@ mod tests {
             names: vec!["a".into(), "b".into()],
         };
         let mut scorer = Scorer::new(&target);
-        scorer.add(outputs, labels);
+        scorer.add(1, outputs, labels);
         scorer.finish()
     }
 

@@ -33,6 +33,8 @@ const WITH_STATE: LoadOptions = LoadOptions {
     allow_new: false,
     state_names: ADAM,
     adapter: None,
+    is_trial: false,
+    pretrained: None,
 };
 const FOR_TRAINING: LoadOptions = LoadOptions {
     allow_new: true,
