@@ -107,7 +107,7 @@ keys! { pub DIR:
     /// With resize = crop, the share of the shorter side that is kept.
     crop_share: Option<f64> = AboveZero;
     /// Where a crop starts that cannot be centred: down as in transformers, or even as in timm.
-crop_rounding: Option<Word> = Choice(&["down", "even"]);
+    crop_rounding: Option<Word> = Choice(&["down", "even"]);
 /// How an image is resized, exactly as Pillow does it.
     interpolation: Option<Word> = Choice(&["bilinear", "bicubic"]);
     /// Clips are resampled to this many Hz.

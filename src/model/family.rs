@@ -44,6 +44,8 @@ keys! { pub FACTS:
 }
 
 pub struct Family {
+    /// Of the section that stands for it.
+    pub keys: Properties,
     pub facts: Properties,
     /// The user's own file.
     pub file: Option<PathBuf>,
@@ -59,6 +61,9 @@ pub struct Base {
 }
 
 impl Family {
+    /// The field of an exported config.json that keeps `pooling`.
+    pub const POOLING: &str = "trainer_pooling";
+
     /// Also gives the sections of its layers. `keys` are those of the section that asks for it.
     pub(super) fn fill(
         keys: &Properties,
@@ -71,7 +76,13 @@ impl Family {
         }))?;
         let given = [
             ("classes", json!(keys.get(FAMILY.classes))),
-            ("pooling", json!(keys.get(FAMILY.pooling))),
+            (
+                "pooling",
+                json!(
+                    keys.get(FAMILY.pooling)
+                        .or(folder.config[Self::POOLING].as_str())
+                ),
+            ),
             ("input_shape", json!(keys.get(COMMON.input_shape).first())),
         ];
         let given: Map<String, Json> = given
@@ -106,6 +117,7 @@ impl Family {
             .then(|| beside.join(name));
         Some((
             Self {
+                keys: keys.clone(),
                 facts,
                 file,
                 others,

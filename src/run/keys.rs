@@ -12,7 +12,7 @@ keys! { pub RUN:
     /// Also save the last checkpoint every this many steps.
     save_every_steps: Option<usize> = Positive;
     /// Within an epoch, also save it after this many seconds.
-save_every_seconds: usize = Positive, default("600");
+    save_every_seconds: usize = Positive, default("600");
 /// Compute the outputs of frozen first layers once, and keep them in a temporary file.
     cache_frozen_layers: bool = Bool, default("true");
 }

@@ -196,6 +196,17 @@ fn a_folder_that_cannot_be_used_names_its_cause() {
         &["tokenizer of another model", "</s>"],
     );
     refuses(
+        &|it| {
+            edit_json(
+                it,
+                "base/config.json",
+                "eos_token_id",
+                json!(VOCABULARY - 1),
+            )
+        },
+        &["tokenizer of another model", "eos_token_id"],
+    );
+    refuses(
         &|it| fs::remove_file(it.path("base/tokenizer.json")).unwrap(),
         &["has no tokenizer.json"],
     );
@@ -353,6 +364,34 @@ fn exports_come_back_and_replace_only_exports() {
             .to_string_lossy()
             .starts_with('.'))
     );
+}
+
+#[test]
+fn exports_keep_a_classifiers_classes_and_pooling() {
+    let project = encoder();
+    project.ok(&words("init texts.csv --from base"));
+    project.ok(&words("train --max-steps 3 --set base.pooling=max --set Model.lora=*.query --set Model.lora_rank=2"));
+    assert!(
+        project
+            .ok(&words("export --hf"))
+            .stdout
+            .contains("`pooling`")
+    );
+    project.ok(&words("export --peft"));
+    let answer = |options: &str| {
+        project
+            .json(&words(&format!("predict model.ini --text sky {options}")))
+            .remove(0)
+    };
+    let expected = answer("");
+    let merged = answer("--out none --set Model.pretrained=model-hf");
+    fs::remove_file(project.path("texts.csv")).unwrap();
+    assert_eq!(
+        answer("--adapter model-peft --set base.pooling=max"),
+        expected
+    );
+    let scores = [merged, expected].map(|it| it["values"][0].as_f64().unwrap() as f32);
+    assert_close(&scores[..1], &scores[1..], 1e-5);
 }
 
 #[test]

@@ -2,7 +2,9 @@
 
 use serde_json::{Value, json};
 
-use crate::tiny_models::{chatting, encoder, json_lines_of, losses, losses_in, questions};
+use crate::tiny_models::{
+    chatting, edit_json, encoder, json_lines_of, losses, losses_in, questions,
+};
 use crate::{Project, assert_close, words};
 
 const SHORT: &str = "--set Model.epochs=2";
@@ -32,6 +34,10 @@ fn every_form_of_a_chat_gives_the_same_run() {
         let (first, rest) = question.split_once(' ').unwrap();
         json!({"Instruction": first, "Input": rest, "Output": colour, "id": 7})
     };
+    let passage = |question: &str, colour: &str| {
+        let (first, rest) = question.split_once(' ').unwrap();
+        json!({"question": first, "input": "", "context": rest, "answer": colour})
+    };
     let array = Value::from_iter(
         questions()
             .iter()
@@ -49,9 +55,10 @@ fn every_form_of_a_chat_gives_the_same_run() {
             format!("\u{feff}{}", json_lines_of(chat).replace('\n', "\r\n\r\n")),
         ),
         ("instructions.txt", json_lines_of(instruction)),
+        ("passages.jsonl", json_lines_of(passage)),
         ("array.json", format!("{array:#}")),
         ("table.csv", format!("Completion;Prompt\r\n{rows}")),
-        ("labelled.csv", format!("label;text\r\n{rows}")),
+        ("labelled.csv", format!("label;text\r\n{rows}blue;\r\n")),
     ] {
         project.write(name, text);
         assert_eq!(
@@ -64,6 +71,49 @@ fn every_form_of_a_chat_gives_the_same_run() {
             "{name}"
         );
     }
+    let named =
+        format!("{SHORT} --set train_set.path=instructions.txt --set train_set.label=output");
+    assert_eq!(losses(&project, "run", &named), expected);
+}
+
+#[test]
+fn an_answer_is_not_taken_from_its_question_and_the_system_message_is_kept() {
+    let project = chatting();
+    let turns = |before: &str| {
+        format!(
+            "{{% for it in messages if it.role != 'system' %}}{{{{ it.role }}}} : {before}{{{{ it.content }}}} <end> {{% endfor %}}{{{{ 'assistant : ' if add_generation_prompt }}}}"
+        )
+    };
+    let run = |template: String, record: Value| {
+        edit_json(
+            &project,
+            "base/tokenizer_config.json",
+            "chat_template",
+            json!(template),
+        );
+        project.write("chats.jsonl", format!("{record}\n"));
+        losses(
+            &project,
+            "run",
+            &format!("{SHORT} --set train_set.validation_split=0 --set valid_set.path=chats.jsonl"),
+        )
+    };
+    let asked = |prompt: &str| json!({"prompt": prompt, "completion": "blue"});
+    let while_last = "{{ messages[0].content ~ '\\n\\n' if loop.last and it.role == 'user' and messages[0].role == 'system' }}";
+    let expected = run(turns(""), asked("very blue or green ?"));
+    assert_eq!(
+        run(
+            turns(while_last),
+            json!({"system": "very", "prompt": "blue or green ?", "completion": "blue"})
+        ),
+        expected
+    );
+    let once_answered =
+        "{{ 'very ' if it.role == 'user' and not loop.last and strftime_now('%Y') }}";
+    assert_eq!(
+        run(turns(once_answered), asked("blue or green ?")),
+        expected
+    );
 }
 
 #[test]
@@ -88,6 +138,14 @@ fn a_broken_chat_names_its_line_and_its_cause() {
         ),
         (r#"{"messages": "what"}"#, "must be a list"),
         (r#"{"prompt": "what"}"#, "no answer"),
+        (
+            r#"{"prompt": "what", "completion": "sky", "tools": [{}]}"#,
+            "`tools`",
+        ),
+        (
+            r#"{"messages": [{"role": "assistant", "weight": 0}]}"#,
+            "`weight`",
+        ),
         (
             r#"{"prompt": "what", "completion": {}}"#,
             "`completion` must be text",
@@ -252,7 +310,7 @@ fn labelled_texts_as_users_save_them_give_the_same_run() {
         head.to_owned() + &String::from_iter(rows.iter().enumerate().map(quoted))
     };
     let cased = |index: usize, colour: &str| {
-        if index % 7 == 0 {
+        if index.is_multiple_of(7) {
             colour.to_uppercase()
         } else {
             colour.to_owned()
@@ -298,4 +356,34 @@ fn labelled_texts_as_users_save_them_give_the_same_run() {
         runs.push(losses(&project, "run", SHORT));
         assert_eq!(runs.last(), runs.first(), "{name}");
     }
+}
+
+#[test]
+fn a_test_set_is_read_as_the_training_set_and_pairs_are_refused() {
+    let project = encoder();
+    let rows = String::from_iter(
+        questions()
+            .iter()
+            .map(|(text, colour)| format!("{text},{colour}\n")),
+    );
+    project.write(
+        "old.csv",
+        [b"text,label\ncaf\xe9,blue\n", rows.as_bytes()].concat(),
+    );
+    project.ok(&words(
+        "init old.csv --from base --encoding windows-1252 --force",
+    ));
+    losses(
+        &project,
+        "run",
+        &format!("{SHORT} --set test_set.path=old.csv"),
+    );
+    project.write(
+        "pairs.csv",
+        "sentence1,sentence2,label\nsky,sea,blue\nleaf,grass,green\n",
+    );
+    project.fails(
+        &words("init pairs.csv --from base --force"),
+        &["pairs.csv", "`sentence2`"],
+    );
 }

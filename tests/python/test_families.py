@@ -7,6 +7,7 @@ TRAINER_TEST_LLAMA names the folder of llama.cpp's programs.
 import csv
 import json
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -108,6 +109,40 @@ def test_a_decoder_reads_scores_and_writes_as_transformers(trainer, tmp_path, ba
     assert written["prompt_tokens"] + written["tokens"] == expected
     wanted = tokenizer.decode(expected[len(ids) :], skip_special_tokens=True)
     assert "/" not in case or written["text"] == wanted
+
+
+@pytest.mark.parametrize(
+    ("case", "kind", "key", "value"),
+    [
+        ("gpt2", "GPT2Tokenizer", "add_prefix_space", True),
+        ("bert", "BertTokenizer", "do_lower_case", False),
+    ],
+)
+def test_the_tokenizers_settings_override_its_file(trainer, tmp_path, base, case, kind, key, value):
+    folder = shutil.copytree(base(case), tmp_path / "edited")
+    settings = folder / "tokenizer_config.json"
+    settings.write_text(
+        json.dumps(json.loads(settings.read_text()) | {key: value, "tokenizer_class": kind})
+    )
+    ids, unedited = (
+        transformers.AutoTokenizer.from_pretrained(it)(TEXTS[0])["input_ids"]
+        for it in [folder, base(case)]
+    )
+    assert ids != unedited
+    if case == "gpt2":
+        init_chats(trainer, tmp_path, folder)
+        assert (
+            last(trainer("generate", "--raw", "--prompt", TEXTS[0], "--max-tokens=1", "--json"))[
+                "prompt_tokens"
+            ]
+            == ids
+        )
+    else:
+        init_texts(trainer, tmp_path, folder, ["a", "b"])
+        assert_close(
+            classify(trainer, *sets(base__classes=0))[0],
+            load("", folder)(torch.tensor([ids]))[0][0, 0],
+        )
 
 
 def labelled(tokenizer, chat):

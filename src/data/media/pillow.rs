@@ -1,6 +1,6 @@
 //! Resizes and crops a picture to the very values that a pretrained model saw through Pillow.
 //!
-//! The `image` crate takes the axes in the other order and rounds once. That moves a deep model's outputs.
+//! The `image` crate rounds only once. That moves a deep model's outputs.
 
 use anyhow::{Context, Result};
 use image::{DynamicImage, ImageBuffer, Pixel, Primitive};
@@ -20,13 +20,17 @@ pub fn framed(image: DynamicImage, size: [usize; 2], framing: Framing) -> Result
     let whole = |pixels: f64| (pixels + 1e-6).floor();
     let [across, down] =
         [0, 1].map(|axis| whole(size[axis] as f64 / framing.crop_share.unwrap_or(1.0)) / own[axis]);
-    let taps = [0, 1].map(|axis| {
-        let resized = if framing.crop {
+    let resized = [0, 1].map(|axis| {
+        if framing.crop {
             whole(own[axis] * across.max(down))
         } else {
             size[axis] as f64
-        };
-        let margin = (resized - size[axis] as f64) / 2.0;
+        }
+    });
+    // As Pillow 13 chooses. Values are rounded between the two passes.
+    let rows_first = own[1] - resized[1] > (2.0 * (own[0] - resized[0])).max(0.0);
+    let taps = [0, 1].map(|axis| {
+        let margin = (resized[axis] - size[axis] as f64) / 2.0;
         let first = if framing.rounds_to_even {
             margin.round_ties_even()
         } else {
@@ -36,16 +40,16 @@ pub fn framed(image: DynamicImage, size: [usize; 2], framing: Framing) -> Result
             taps_of(
                 first + pixel as f64,
                 own[axis],
-                resized,
+                resized[axis],
                 framing.bicubic == Some(true),
             )
         }))
     });
     Ok(match image {
-        DynamicImage::ImageLuma8(image) => resampled(&image, &taps)?.into(),
-        DynamicImage::ImageLuma16(image) => resampled(&image, &taps)?.into(),
-        DynamicImage::ImageRgb16(image) => resampled(&image, &taps)?.into(),
-        other => resampled(&other.into_rgb8(), &taps)?.into(),
+        DynamicImage::ImageLuma8(image) => resampled(&image, &taps, rows_first)?.into(),
+        DynamicImage::ImageLuma16(image) => resampled(&image, &taps, rows_first)?.into(),
+        DynamicImage::ImageRgb16(image) => resampled(&image, &taps, rows_first)?.into(),
+        other => resampled(&other.into_rgb8(), &taps, rows_first)?.into(),
     })
 }
 
@@ -72,6 +76,7 @@ fn taps_of(pixel: f64, own: f64, resized: f64, bicubic: bool) -> Taps {
 fn resampled<P: Pixel>(
     image: &ImageBuffer<P, Vec<P::Subpixel>>,
     [columns, rows]: &[Vec<Taps>; 2],
+    rows_first: bool,
 ) -> Result<ImageBuffer<P, Vec<P::Subpixel>>>
 where
     P::Subpixel: Into<i64> + TryFrom<i64>,
@@ -84,16 +89,29 @@ where
             .try_into()
             .unwrap_or(P::Subpixel::DEFAULT_MAX_VALUE)
     };
-    let (channels, mut narrowed) = (usize::from(P::CHANNEL_COUNT), Vec::new());
-    for line in image.chunks(channels * image.width() as usize) {
-        for taps in columns {
-            narrowed.extend((0..channels).map(|channel| blend(&line[channel..], channels, taps)));
+    let channels = usize::from(P::CHANNEL_COUNT);
+    // Along an axis whose neighbours are `step` values apart, within runs of `run` values.
+    let pass = |values: &[P::Subpixel], run: usize, step: usize, axis: &[Taps]| {
+        let mut blended = Vec::new();
+        for run in values.chunks(run) {
+            for taps in axis {
+                blended.extend((0..step).map(|place| blend(&run[place..], step, taps)));
+            }
         }
-    }
-    let (line, mut values) = (channels * columns.len(), Vec::new());
-    for taps in rows {
-        values.extend((0..line).map(|place| blend(&narrowed[place..], line, taps)));
-    }
+        blended
+    };
+    let line = channels * image.width() as usize;
+    let values = if rows_first {
+        pass(
+            &pass(image, image.len(), line, rows),
+            line,
+            channels,
+            columns,
+        )
+    } else {
+        let narrowed = pass(image, line, channels, columns);
+        pass(&narrowed, narrowed.len(), channels * columns.len(), rows)
+    };
     ImageBuffer::from_raw(columns.len() as u32, rows.len() as u32, values)
         .context("internal error: a picture has the wrong size")
 }

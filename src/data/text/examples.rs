@@ -32,6 +32,7 @@ const LABEL_NAMES: &[&str] = &[
     "sentiment",
     "topic",
 ];
+const SECOND_TEXT_NAMES: &[&str] = &["sentence2", "question2", "text2", "text_b", "hypothesis"];
 const CHAT_NAMES: &[&str] = &["messages", "conversations"];
 const QUESTION_NAMES: &[&str] = &["instruction", "prompt", "question", "input"];
 const ANSWER_NAMES: &[&str] = &["output", "completion", "response", "answer"];
@@ -87,7 +88,7 @@ fn names_in(fields: &Fields) -> String {
 
 impl Columns {
     /// Fills in what is open from a file's first records: by name, or else the longest field and the last with few values.
-    pub fn guess(&mut self, records: &[Fields], is_labelled: bool) {
+    fn guess(&mut self, records: &[Fields], is_labelled: bool) {
         let Some(first) = records.first() else { return };
         let values = |name: &str| {
             Vec::from_iter(
@@ -173,6 +174,7 @@ impl Columns {
 
     /// A text with a class is a question with its answer.
     pub fn for_decoder(&self, fields: &Fields) -> Result<Example> {
+        refuse_tools(fields, "tools")?;
         let optional = |name: &str| field(fields, name).map(|it| text_of(name, it)).transpose();
         let own = |given: &Option<String>, key, usual| match given {
             Some(name) => {
@@ -199,10 +201,20 @@ impl Columns {
             }
             (_, Some((asking, question)), Some((answering, answer))) => {
                 let mut question = text_of(&asking, &question)?;
-                let input = optional("input")?
-                    .or(optional("context")?)
-                    .filter(|it| asking == "instruction" && !it.trim().is_empty());
-                question.extend(input.map(|it| format!("\n\n{it}")));
+                for name in ["input", "context"].into_iter().filter(|it| {
+                    ![&asking, &answering]
+                        .iter()
+                        .any(|taken| taken.eq_ignore_ascii_case(it))
+                }) {
+                    question.extend(
+                        optional(name)?
+                            .filter(|it| !it.trim().is_empty())
+                            .map(|it| format!("\n\n{it}")),
+                    );
+                }
+                if question.trim().is_empty() && self.label.is_some() {
+                    return Ok(Example::Blank);
+                }
                 messages.extend([
                     Message::new("user", question),
                     Message::new("assistant", text_of(&answering, &answer)?),
@@ -253,13 +265,46 @@ impl Columns {
         })
     }
 
-    /// Whether a decoder's record is a text with a class, which no usual pair of names stands for.
-    pub fn is_labelled_text(fields: &Fields) -> bool {
-        first_of(fields, CHAT_NAMES)
-            .or(first_of(fields, ANSWER_NAMES))
-            .is_none()
-            && first_of(fields, LABEL_NAMES).is_some()
+    /// A language model needs a guess only for a text with a class, which no usual pair of names stands for.
+    pub fn guess_for_decoder(&mut self, records: &[Fields]) {
+        let has = |names| {
+            records
+                .first()
+                .is_some_and(|it| first_of(it, names).is_some())
+        };
+        let is_labelled = has(LABEL_NAMES) && !has(CHAT_NAMES) && !has(ANSWER_NAMES);
+        if self.text.is_none()
+            && if self.label.is_some() {
+                !has(QUESTION_NAMES)
+            } else {
+                is_labelled
+            }
+        {
+            self.guess(records, true);
+        }
     }
+
+    pub fn guess_for_encoder(&mut self, records: &[Fields], is_labelled: bool) -> Result<()> {
+        let second = records
+            .first()
+            .and_then(|it| first_of(it, SECOND_TEXT_NAMES));
+        if let Some((name, _)) = second.filter(|_| self.text.is_none()) {
+            bail!(
+                "`{name}` is the second of two texts, and a sample can have only one; join them, or pick one with --text"
+            );
+        }
+        self.guess(records, is_labelled);
+        Ok(())
+    }
+}
+
+fn refuse_tools(fields: &Fields, name: &str) -> Result<()> {
+    let is_empty = |it: &Value| it == "" || it.as_array().is_some_and(Vec::is_empty);
+    ensure!(
+        field(fields, name).is_none_or(is_empty),
+        "`{name}` are not supported; write them into a message's `content`"
+    );
+    Ok(())
 }
 
 fn turns_of(name: &str, turns: &Value) -> Result<Vec<Message>> {
@@ -287,9 +332,10 @@ fn message_of(turn: &Value) -> Result<Message> {
             quoted(other)
         ),
     };
+    refuse_tools(fields, "tool_calls")?;
     ensure!(
-        field(fields, "tool_calls").is_none_or(|it| it.as_array().is_some_and(Vec::is_empty)),
-        "`tool_calls` are not supported; write the call into `content`"
+        field(fields, "weight").is_none_or(|it| it.as_f64() == Some(1.0)),
+        "a `weight` is not supported; every answer is learnt alike"
     );
     let content = match first_of(fields, &["content", "value"]).context("there is no `content`")? {
         (_, Value::Array(parts)) => {

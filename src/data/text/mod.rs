@@ -178,10 +178,7 @@ impl Texts {
                 .map(|it| it.columns.clone())
                 .unwrap_or_default(),
         );
-        hints.encoding = fitted
-            .text
-            .as_ref()
-            .and_then(|it| encoding_named(it.encoding.as_deref()?).ok());
+
         if let Some(keys) = keys {
             let labels = keys.get(CSV.label);
             ensure!(
@@ -192,6 +189,8 @@ impl Texts {
             columns.label = labels.first().map(|&it| it.to_owned()).or(columns.label);
             hints = Hints::of_keys(keys)?;
         }
+        let usual = || encoding_named(fitted.text.as_ref()?.encoding.as_deref()?).ok();
+        hints.encoding = hints.encoding.or_else(usual);
         hints.names.extend(
             columns
                 .text
@@ -233,11 +232,11 @@ impl Texts {
                         first.push(fields.clone());
                         Ok(first.len() < FIRST_RECORDS)
                     })?;
-                    if !model.is_decoder
-                        || columns.label.is_some()
-                        || first.first().is_some_and(Columns::is_labelled_text)
-                    {
-                        columns.guess(&first, is_labelled);
+                    match model.is_decoder {
+                        true => columns.guess_for_decoder(&first),
+                        false => columns
+                            .guess_for_encoder(&first, is_labelled)
+                            .with_context(|| path.display().to_string())?,
                     }
                     for_each_record(path, form, &hints, |place, fields| {
                         let example = if model.is_decoder {

@@ -198,13 +198,12 @@ pub fn for_each_record(
         return Ok(());
     }
     let mut file = decoded(path, hints)?;
-    if !file
+    let first = file
         .by_ref()
         .bytes()
-        .flatten()
-        .find(|byte| !byte.is_ascii_whitespace())
-        .is_some_and(|first| first == b'[')
-    {
+        .map_while(Result::ok)
+        .find(|byte| !byte.is_ascii_whitespace());
+    if first != Some(b'[') {
         return for_each_line(path, hints, |number, line| {
             // Its own position would always say line 1.
             let cause = |error: serde_json::Error| {

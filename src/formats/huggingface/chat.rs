@@ -11,7 +11,7 @@ use super::{Folder, Tokenizer};
 const PLAIN_TEMPLATE: &str = "{% for message in messages %}{{ message.content }}\
     {{ eos_token if message.role == 'assistant' else '\\n' }}{% endfor %}";
 
-#[derive(Serialize)]
+#[derive(Clone, Serialize)]
 pub struct Message {
     pub role: String,
     pub content: String,
@@ -59,7 +59,7 @@ fn ids_in(value: &Value) -> Vec<u32> {
         .collect()
 }
 
-fn shared_start(first: &[u32], second: &[u32]) -> usize {
+fn shared_start<T: PartialEq>(first: &[T], second: &[T]) -> usize {
     first.iter().zip(second).take_while(|(a, b)| a == b).count()
 }
 
@@ -157,20 +157,40 @@ impl Chat {
         self.ids(&self.render(messages, true)?)
     }
 
+    /// Mistral's template puts the system message before the last question, but only while that has no answer.
+    fn with_system_folded(&self, messages: &[Message], text: &str) -> Option<Vec<Message>> {
+        let (system, rest) = messages
+            .split_first()
+            .filter(|(it, _)| it.role == "system" && !text.contains(it.content.trim()))?;
+        let (mut folded, last) = (
+            rest.to_vec(),
+            rest.iter().rposition(|it| it.role == "user")?,
+        );
+        folded[last]
+            .content
+            .insert_str(0, &format!("{}\n\n", system.content));
+        (self.render(&folded[..=last], true).ok()?
+            == self.render(&messages[..last + 2], true).ok()?)
+        .then_some(folded)
+    }
+
     /// Each answer counts, with its end marker. Those that start after `most` tokens are left unmarked, but for the first.
     pub fn tokens(&self, messages: &[Message], most: usize) -> Result<Vec<Token>> {
         let text = self.render(messages, false)?;
+        if let Some(folded) = self.with_system_folded(messages, &text) {
+            return self.tokens(&folded, most);
+        }
         let ids = self.ids(&text)?;
         let mut tokens = Vec::from_iter(ids.iter().map(|&id| Token { id, counts: false }));
         let (mut searched, mut last_end) = (0, 0);
         for (turn, answer) in messages.iter().enumerate().filter(|(_, it)| it.is_answer()) {
             let asking = self.render(&messages[..turn], true)?;
-            let shared = asking
-                .bytes()
-                .zip(text.bytes())
-                .take_while(|(a, b)| a == b)
-                .count();
-            let from = text.floor_char_boundary(shared).max(searched);
+            let shared = shared_start(asking.as_bytes(), text.as_bytes());
+            // The question may have the same words, so the search starts where another answer would change the text.
+            let mut other = messages.to_vec();
+            other[turn].content = char::REPLACEMENT_CHARACTER.into();
+            let unchanged = shared_start(self.render(&other, false)?.as_bytes(), text.as_bytes());
+            let from = text.floor_char_boundary(unchanged).max(searched);
             // A template may drop the reasoning of an earlier answer, so its last line is what is sure to be there.
             let whole = answer.content.trim();
             let kept = [whole, whole.lines().last().unwrap_or_default()];

@@ -72,7 +72,7 @@ fn defused(mut settings: Value) -> minijinja::Value {
 pub fn fill(
     files: &[(String, String)],
     folder: &Folder,
-    mut given: Map<String, Value>,
+    given: Map<String, Value>,
 ) -> Result<Vec<Span>> {
     let mut environment = environment()?;
     environment.set_undefined_behavior(UndefinedBehavior::SemiStrict);
@@ -85,7 +85,7 @@ pub fn fill(
     });
     let mut settings = folder.config.as_object().cloned().unwrap_or_default();
     settings.insert("model_type".to_owned(), folder.model_type().into());
-    settings.append(&mut given);
+    settings.extend(given);
     for (name, value) in settings.into_iter().filter(|(_, value)| !value.is_null()) {
         environment.add_global(name, defused(value));
     }
@@ -148,6 +148,19 @@ impl Template {
             }
         }
         let mut environment = environment()?;
+        // Today's date would keep a run from repeating. This is the one that Llama's templates fall back on.
+        environment.add_function("strftime_now", |format: String| {
+            let parts = [
+                ("%d", "26"),
+                ("%b", "Jul"),
+                ("%B", "July"),
+                ("%m", "07"),
+                ("%Y", "2024"),
+            ];
+            parts
+                .iter()
+                .fold(format, |text, (code, part)| text.replace(code, part))
+        });
         environment
             .add_template_owned(Self::NAME, text)
             .map_err(worded)?;

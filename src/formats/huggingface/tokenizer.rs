@@ -84,8 +84,11 @@ impl Tokenizer {
     /// The text of its file. Older BERTs have only a list of pieces.
     fn json(folder: &Folder) -> Result<String> {
         match (folder.text(FILE)?, folder.text("vocab.txt")?) {
-            (Some(json), _) => Ok(json),
-            (None, Some(pieces)) => word_pieces(&pieces, &folder.json(SETTINGS)?),
+            (Some(json), _) => with_settings(json, folder),
+            (None, Some(pieces)) => with_settings(
+                word_pieces(&pieces, &folder.json("added_tokens.json")?)?,
+                folder,
+            ),
             (None, None) => bail!(
                 "{} has no {FILE}; download it with the model",
                 folder.path.display()
@@ -119,11 +122,17 @@ impl Tokenizer {
                 "it lacks {text}, the `{name}` of {SETTINGS}"
             );
         }
-        // A table may have spare rows, but then the model's own marks are still the tokenizer's.
+        // A table may have spare rows, but it has many only to reach a round size, and its marks are still the tokenizer's.
+        ensure!(
+            vocabulary - size < 1000 || vocabulary.is_multiple_of(8),
+            "it has {size} tokens, and the model has a vocabulary of {vocabulary}"
+        );
         let own = ["eos_token_id", "pad_token_id"]
             .into_iter()
             .find_map(|key| Some((key, config[key].as_u64()?)));
-        if let Some((key, id)) = own.filter(|_| 10 * size < 9 * vocabulary) {
+        if let Some((key, id)) = own.filter(|&(_, id)| {
+            10 * size < 9 * vocabulary || (size..vocabulary).contains(&(id as usize))
+        }) {
             ensure!(
                 self.added.contains_key(&(id as u32)),
                 "it has {size} tokens where the model has {vocabulary}, and the model's `{key}`, {id}, is no special token in it"
@@ -133,7 +142,62 @@ impl Tokenizer {
     }
 }
 
-fn word_pieces(pieces: &str, settings: &Value) -> Result<String> {
+/// In `transformers`, these settings override the file, unless its class is the plain one.
+fn with_settings(json: String, folder: &Folder) -> Result<String> {
+    let settings = folder.json(SETTINGS)?;
+    let adds_space = settings["add_prefix_space"] == true;
+    let is_plain = ["PreTrainedTokenizerFast", "TokenizersBackend"]
+        .iter()
+        .any(|it| settings["tokenizer_class"] == *it);
+    if is_plain || !adds_space && !json.contains("BertNormalizer") {
+        return Ok(json);
+    }
+    let mut file = parse_json(Some(json), &folder.path.join(FILE))?;
+    for (part, kind, key, setting) in [
+        (
+            "/normalizer",
+            "BertNormalizer",
+            "lowercase",
+            "do_lower_case",
+        ),
+        (
+            "/normalizer",
+            "BertNormalizer",
+            "strip_accents",
+            "strip_accents",
+        ),
+        (
+            "/normalizer",
+            "BertNormalizer",
+            "handle_chinese_chars",
+            "tokenize_chinese_chars",
+        ),
+        (
+            "/pre_tokenizer",
+            "ByteLevel",
+            "add_prefix_space",
+            "add_prefix_space",
+        ),
+        (
+            "/pre_tokenizer/pretokenizers/1",
+            "ByteLevel",
+            "add_prefix_space",
+            "add_prefix_space",
+        ),
+    ] {
+        if let Some((part, value)) = file
+            .pointer_mut(part)
+            .filter(|it| it["type"] == kind)
+            .zip(settings[setting].as_bool())
+        {
+            part[key] = value.into();
+        }
+    }
+    Ok(file.to_string())
+}
+
+/// `further` are the tokens that were added later, with their ids.
+fn word_pieces(pieces: &str, further: &Value) -> Result<String> {
     let vocabulary = Map::from_iter(
         pieces
             .lines()
@@ -145,19 +209,26 @@ fn word_pieces(pieces: &str, settings: &Value) -> Result<String> {
             .get(mark)
             .with_context(|| format!("vocab.txt lacks {mark}"))
     };
-    let added = |mark| {
-        anyhow::Ok(json!({"id": id(mark)?, "content": mark, "special": true,
-            "single_word": false, "lstrip": false, "rstrip": false, "normalized": false}))
+    let token = |text: &str, id: &Value, special: bool| {
+        json!({"id": id, "content": text, "special": special,
+            "single_word": false, "lstrip": false, "rstrip": false, "normalized": !special})
     };
-    let added = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+    let marks =
+        ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"].map(|mark| Ok(token(mark, id(mark)?, true)));
+    let further = further
+        .as_object()
         .into_iter()
-        .map(added)
+        .flatten()
+        .filter(|(text, _)| !vocabulary.contains_key(*text));
+    let added = marks
+        .into_iter()
+        .chain(further.map(|(text, id)| Ok(token(text, id, false))))
         .collect::<Result<Vec<_>>>()?;
     let file = json!({
         "version": "1.0",
         "added_tokens": added,
-        "normalizer": {"type": "BertNormalizer", "clean_text": true, "strip_accents": settings["strip_accents"],
-            "handle_chinese_chars": settings["tokenize_chinese_chars"] != false, "lowercase": settings["do_lower_case"] != false},
+        "normalizer": {"type": "BertNormalizer", "clean_text": true, "strip_accents": null,
+            "handle_chinese_chars": true, "lowercase": true},
         "pre_tokenizer": {"type": "BertPreTokenizer"},
         "post_processor": {"type": "BertProcessing", "cls": ["[CLS]", id("[CLS]")?], "sep": ["[SEP]", id("[SEP]")?]},
         "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": true},

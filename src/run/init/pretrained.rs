@@ -229,7 +229,12 @@ fn text_needs(args: &InitOptions, data: &mut Section, bare: &Model) -> Result<Ne
     let (tokens, note) = match survey.kind {
         TextKind::Chats => (
             most.next_multiple_of(64),
-            format!("{name} has {samples} chats, {sizes}. Only the answers are learnt."),
+            match &survey.columns {
+                [Some(text), Some(label)] => format!(
+                    "{name} has {samples} texts in `{text}`, {sizes}. Only their `{label}` is learnt, as an answer; `--text {text}` alone learns the texts."
+                ),
+                _ => format!("{name} has {samples} chats, {sizes}. Only the answers are learnt."),
+            },
         ),
         TextKind::Documents => {
             samples = lengths.iter().map(|it| it.div_ceil(DOCUMENT_TOKENS)).sum();

@@ -176,8 +176,15 @@ pub struct WeightFiles<'a> {
 
 impl<'a> WeightFiles<'a> {
     pub fn metadata(self) -> Result<Option<Metadata>> {
-        let own = self.adapter.filter(|it| weights::peft_folder(it).is_none());
-        Metadata::read(own.map_or(self.base, Input::from))
+        let Some(folder) = self.adapter.and_then(weights::peft_folder) else {
+            return Metadata::read(self.adapter.map_or(self.base, Input::from));
+        };
+        let path = folder.join(weights::PEFT_WEIGHTS);
+        let read = || match weights::note_of_export(&path)? {
+            Some(note) => Ok(serde_json::from_str(&note)?),
+            None => Metadata::read(self.base),
+        };
+        read().with_context(|| format!("cannot read {}", path.display()))
     }
 
     /// Every weight of the model, without optimizer state.

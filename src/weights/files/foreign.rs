@@ -15,6 +15,7 @@ use crate::diagnostic::write_atomically;
 use crate::weights::{Role, Store, Weight};
 
 const PRODUCER: (&str, &str) = ("producer", "trainer");
+const NOTE_KEY: &str = "trainer.note";
 
 /// Its values are made when they are asked for, so that one tensor at a time is in memory.
 pub struct ForeignTensor<'a> {
@@ -159,7 +160,8 @@ impl Foreign<'_> {
 }
 
 /// As F32, which loses nothing of a small change to a 16-bit weight.
-pub fn save_tensors(path: &Path, tensors: Vec<ForeignTensor>) -> Result<()> {
+/// Other programs pass over the `note`.
+pub fn save_tensors(path: &Path, tensors: Vec<ForeignTensor>, note: Option<&str>) -> Result<()> {
     let entries = tensors.into_iter().map(
         |ForeignTensor {
              name,
@@ -176,7 +178,11 @@ pub fn save_tensors(path: &Path, tensors: Vec<ForeignTensor>) -> Result<()> {
     );
     let (entries, texts) = (
         Vec::from_iter(entries),
-        BTreeMap::from([("format", "pt"), PRODUCER]),
+        BTreeMap::from_iter(
+            [("format", "pt"), PRODUCER]
+                .into_iter()
+                .chain(note.map(|it| (NOTE_KEY, it))),
+        ),
     );
     write_atomically(path, |out| archive::write_plain(out, &entries, texts))
 }
@@ -184,4 +190,10 @@ pub fn save_tensors(path: &Path, tensors: Vec<ForeignTensor>) -> Result<()> {
 /// Whether `save_tensors` wrote this file.
 pub fn is_export(path: &Path) -> bool {
     Archive::open(path.into()).is_ok_and(|it| it.text(PRODUCER.0) == Some(PRODUCER.1))
+}
+
+pub fn note_of_export(path: &Path) -> Result<Option<String>> {
+    Ok(Archive::open(path.into())?
+        .text(NOTE_KEY)
+        .map(str::to_owned))
 }

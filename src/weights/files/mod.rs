@@ -17,7 +17,7 @@ mod tests;
 pub use bin::{Progress, check_bin, save_bin};
 pub use checkpoint::{read_metadata, save_adapter, save_checkpoint};
 pub use digest::file_digest;
-pub use foreign::{Foreign, is_export, save_tensors};
+pub use foreign::{Foreign, is_export, note_of_export, save_tensors};
 pub use load::{Format, LoadOptions, Loaded, load};
 pub use pytorch::{PEFT_ROOT, PEFT_WEIGHTS, peft_folder};
 pub use report::Report;

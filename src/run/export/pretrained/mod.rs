@@ -14,8 +14,9 @@ use serde_json::{Value, json};
 use super::Export;
 use crate::data::Fitted;
 use crate::diagnostic::{TEMPORARY_PREFIX, is_same_file, write_atomically};
+use crate::layers::COMMON;
 use crate::learner::Learner;
-use crate::model::{Base, FACTS, Family, Model};
+use crate::model::{Base, FACTS, FAMILY, Family, Model};
 use crate::run::destination::check_destination;
 use crate::run::job::Job;
 use crate::run::trained::Trained;
@@ -109,7 +110,7 @@ pub fn export(job: &Job, trained: Trained, form: &Export, path: &Path) -> Result
         Export::Peft => {
             fs::create_dir(&staged)?;
             Foreign::with(learner.store()?, &base.weights, |it| {
-                peft::write(&staged, tuned, it)
+                peft::write(&staged, tuned, it, &chosen.metadata)
             })?;
             if let Some(spec) = model
                 .weights
@@ -135,6 +136,9 @@ pub fn export(job: &Job, trained: Trained, form: &Export, path: &Path) -> Result
             )
         }
     };
+    if main_file.is_some() {
+        notes.extend(unwritten_keys(tuned));
+    }
     let difference = probe.compare(&expected, &found);
     ensure!(
         difference.share <= tolerance.unwrap_or(f32::MAX),
@@ -150,6 +154,27 @@ pub fn export(job: &Job, trained: Trained, form: &Export, path: &Path) -> Result
         text: [&lines[..], &notes].concat().join("\n"),
         json: json!({"file": path.to_string_lossy(), "bytes": bytes, "check": difference, "notes": notes}),
     })
+}
+
+/// A folder keeps the base's own way to prepare pictures and to pool.
+fn unwritten_keys(Tuned { model, family, .. }: Tuned) -> Option<String> {
+    let shape = family.keys.is_set(COMMON.input_shape) && model.tokens.is_none();
+    let mut keys = Vec::from_iter(shape.then_some("input_shape"));
+    keys.extend(family.keys.is_set(FAMILY.pooling).then_some("pooling"));
+    if let Some((own, usual)) = model.data.first().zip(model.preparation.as_ref()) {
+        let changed = own
+            .iter()
+            .zip(usual.iter())
+            .filter(|(own, usual)| own.1 != usual.1)
+            .map(|((key, _), _)| key.name);
+        keys.extend(changed.filter(|&key| {
+            key == "standardize"
+                || family
+                    .section("train_set")
+                    .is_some_and(|it| it.get(key).is_some())
+        }));
+    }
+    (!keys.is_empty()).then(|| format!("It does not hold your `{}`. Give the program that loads it the same, or its outputs will differ.", keys.join("`, `")))
 }
 
 /// Only an empty folder or an earlier export is written into.

@@ -8,9 +8,16 @@ use anyhow::{Result, bail, ensure};
 use super::{Tuned, write_json};
 use crate::formats::huggingface::peft::{CONFIG, Lora, is_target};
 use crate::model::FACTS;
+use crate::run::record::Metadata;
 use crate::weights::{Foreign, PEFT_ROOT, PEFT_WEIGHTS, Role, Weight, save_tensors};
 
-pub fn write(folder: &Path, Tuned { base, family, .. }: Tuned, foreign: &Foreign) -> Result<()> {
+/// `metadata` goes with them, since PEFT has no place for classes.
+pub fn write(
+    folder: &Path,
+    Tuned { base, family, .. }: Tuned,
+    foreign: &Foreign,
+    metadata: &Metadata,
+) -> Result<()> {
     let module_of = |weight: &Weight| {
         foreign.name(weight).map(|name| {
             name.rsplit_once('.')
@@ -109,5 +116,9 @@ pub fn write(folder: &Path, Tuned { base, family, .. }: Tuned, foreign: &Foreign
         tensor.name = format!("{PEFT_ROOT}{name}");
         tensor
     });
-    save_tensors(&folder.join(PEFT_WEIGHTS), named.collect())
+    let note = serde_json::to_string(&Metadata {
+        recipe: None,
+        ..metadata.clone()
+    })?;
+    save_tensors(&folder.join(PEFT_WEIGHTS), named.collect(), Some(&note))
 }

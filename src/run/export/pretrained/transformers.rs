@@ -9,7 +9,7 @@ use wildmatch::WildMatch;
 
 use super::{Tuned, write_json, write_text};
 use crate::formats::huggingface::CONFIG;
-use crate::model::FACTS;
+use crate::model::{FACTS, FAMILY, Family};
 use crate::run::generate::{chat_of, takes_chats};
 use crate::weights::{Foreign, WHOLE_MODEL, save_tensors};
 
@@ -56,7 +56,7 @@ pub fn write(
         tensor.name.insert_str(0, if has_root { root } else { "" });
         tensors.push(tensor);
     }
-    save_tensors(&folder.join(WHOLE_MODEL), tensors)?;
+    save_tensors(&folder.join(WHOLE_MODEL), tensors, None)?;
 
     let mut config = base.folder.config.as_object().cloned().unwrap_or_default();
     let mut replace = |key: &str, value| config.get_mut(key).map(|old| *old = value);
@@ -91,6 +91,13 @@ pub fn write(
             .facts
             .get(FACTS.architecture)
             .map(|it| ("architectures".to_owned(), json!([it]))),
+    );
+
+    config.extend(
+        family
+            .keys
+            .get(FAMILY.pooling)
+            .map(|it| (Family::POOLING.to_owned(), json!(it))),
     );
     write_json(&folder.join(CONFIG), &config.into())?;
 
