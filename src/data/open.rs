@@ -241,8 +241,13 @@ impl Set {
 }
 
 fn open_input(path: &Path, ports: &Ports, fitted: &Fitted) -> Result<Box<dyn Source>> {
-    path.metadata()
-        .with_context(|| format!("cannot open {}", path.display()))?;
+    path.metadata().with_context(|| {
+        let advice = fitted
+            .text
+            .as_ref()
+            .map_or("", |_| " as a file (a text goes after --text)");
+        format!("cannot open {}{advice}", path.display())
+    })?;
     media::check_extension(path)?;
     let name = path
         .file_name()

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
-use tracing::info;
+use tracing::{info, warn};
 
 use super::destination::files_of;
 use super::job::Job;
@@ -67,6 +67,15 @@ impl Job {
             .flat_map(|it| it.replaced_files(path))
             .collect();
         let pretrained = origin.map_or(Vec::new(), |origin| origin.pretrained);
+        let beside = RunDirectory {
+            path: path
+                .with_file_name("")
+                .join(RunDirectory::new(None, path).path),
+        };
+        let is_missed = self.out.is_none()
+            && beside.last().exists()
+            && !is_same_file(&beside.last(), &directory.last());
+        let run_beside = is_missed.then_some(beside.path);
         Ok(Trained {
             model,
             directory,
@@ -75,6 +84,7 @@ impl Job {
             files,
             metadata,
             is_given,
+            run_beside,
             other_model,
         })
     }
@@ -124,6 +134,8 @@ pub struct Trained {
     metadata: Option<Metadata>,
     /// Whether the user named the weights.
     is_given: bool,
+    /// The run that was started in the model file's folder, if this command was not.
+    run_beside: Option<PathBuf>,
     /// The model file of that name whose run is in the default directory, if it is not this one.
     other_model: Option<PathBuf>,
 }
@@ -194,6 +206,13 @@ impl Trained {
                 metadata.without_resume()
             }
             None if base.is_dir() && !self.is_given => {
+                if let Some(beside) = &self.run_beside {
+                    let here = self.directory.path.display();
+                    bail!(
+                        "{here} holds no checkpoint of this model, but there is a run beside its file\nhelp: add `--out {}`",
+                        beside.display()
+                    );
+                }
                 let metadata = Metadata::refit(&model)?;
                 let name = model.base.as_ref().map_or(&path, |it| &it.folder.name);
                 ensure!(
@@ -206,8 +225,8 @@ impl Trained {
                         )
                     )
                 );
-                info!(
-                    "Using {name} as it is, since {} holds no checkpoint of this model",
+                warn!(
+                    "using {name} as it is, since {} holds no checkpoint of this model",
                     self.directory.path.display()
                 );
                 metadata

@@ -43,6 +43,17 @@ fn three_commands_teach_a_decoder_and_its_checkpoint_names_its_base() {
         "green\n"
     );
 
+    let elsewhere = project
+        .command(&words("generate ../model.ini --prompt sky"))
+        .current_dir(project.path("base"))
+        .output()
+        .unwrap();
+    assert!(
+        crate::Finished::from(elsewhere)
+            .stderr
+            .contains("add `--out ../runs/model`")
+    );
+
     let checkpoint = project.read("runs/model/best.safetensors");
     let names = safetensors::SafeTensors::deserialize(&checkpoint).unwrap();
     assert!(names.names().len() == 14 && names.names().iter().all(|name| name.contains("lora")));
@@ -281,6 +292,16 @@ fn a_name_is_looked_up_in_the_users_cache() {
         project.path("hub/models--maker--tiny/snapshots/abc"),
     )
     .unwrap();
+    let near = project
+        .command(&words("init chats.jsonl --from Tiny"))
+        .env("HF_HUB_CACHE", "hub")
+        .output()
+        .unwrap();
+    assert!(
+        crate::Finished::from(near)
+            .stderr
+            .contains("did you mean maker/tiny")
+    );
     assert_eq!(init().code, Some(0));
     assert!(
         project
@@ -308,6 +329,11 @@ fn a_user_can_add_a_family_whose_mistakes_show_their_own_lines() {
         &init,
         &[&format!("own.ini:{line}:"), "did you mean `gated_mlp`"],
     );
+    project.write(
+        "own.ini",
+        family.replace("{{ vocab_size }}", "{{ vocab_sze }}"),
+    );
+    project.fails(&init, &["own.ini:", "vocab_sze"]);
     project.write("own.ini", family);
     project.ok(&init);
     project.ok(&words("train --max-steps 1"));
@@ -384,6 +410,12 @@ fn exports_keep_a_classifiers_classes_and_pooling() {
             .remove(0)
     };
     let expected = answer("");
+    project.write("new.jsonl", r#"{"message": "sky"}"#);
+    assert_eq!(
+        project.json(&words("predict model.ini new.jsonl"))[0]["values"],
+        expected["values"]
+    );
+    assert_eq!(project.json(&words("predict --text sky"))[0], expected);
     let merged = answer("--out none --set Model.pretrained=model-hf");
     fs::remove_file(project.path("texts.csv")).unwrap();
     assert_eq!(

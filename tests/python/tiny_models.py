@@ -111,6 +111,7 @@ CLASSES = ["no", "yes", "maybe"]
 def make_tokenizer(style: str) -> Any:
     """Trained on `TEXTS`, in the style of one of the real ones."""
     marks = {"eos_token": "<|im_end|>", "bos_token": "<|im_start|>"}
+    learner: trainers.Trainer
     if style == "words":
         marks = {f"{it}_token": f"[{it.upper()}]" for it in ["pad", "unk", "cls", "sep", "mask"]}
         tokenizer = Tokenizer(models.WordPiece(unk_token="[UNK]"))
@@ -129,10 +130,11 @@ def make_tokenizer(style: str) -> Any:
         learner = trainers.BpeTrainer(vocab_size=352, special_tokens=[*marks.values(), *every_byte])
     else:
         tokenizer = Tokenizer(models.BPE())
-        first = {
+        steps_before: dict[str, list[Any]] = {
             "digits": [splitters.Digits(individual_digits=True)],
             "qwen": [splitters.Split(Regex(QWEN_WORDS), "isolated")],
-        }.get(style)
+        }
+        first = steps_before.get(style)
         last = splitters.ByteLevel(add_prefix_space=False, use_regex=style != "qwen")
         tokenizer.pre_tokenizer = splitters.Sequence([*first, last]) if first else last
         tokenizer.decoder = decoders.ByteLevel()
@@ -190,7 +192,7 @@ def save_picture_model(case: str, folder: Path) -> None:
     folder.mkdir(exist_ok=True)
     scaling = {"mean": [0.4, 0.5, 0.6], "std": [0.2, 0.3, 0.25]}
     if case == "timm":
-        sizes = {"layers": [1, 2, 1, 1], "channels": [4, 8, 8, 8]}
+        sizes: dict[str, Any] = {"layers": [1, 2, 1, 1], "channels": [4, 8, 8, 8]}
         model = scramble(timm.create_model("resnet50", num_classes=len(CLASSES), **sizes))
         save_file(model.state_dict(), folder / "model.safetensors")
         framing = {"input_size": [3, 32, 32], "interpolation": "bicubic", "crop_pct": 0.8}

@@ -119,6 +119,7 @@ Examples:
   trainer predict model.tflite new.csv -o answers.csv")]
 pub struct Predict {
     /// An INI file, or a .tflite
+    #[arg(default_value = "model.ini")]
     pub model: PathBuf,
     /// Tables, arrays, images, clips, or folders of images or clips
     #[arg(value_name = "INPUT", required_unless_present = "text")]

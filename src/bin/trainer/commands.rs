@@ -2,6 +2,7 @@
 
 use std::ops::ControlFlow;
 use std::path::PathBuf;
+use std::sync::Once;
 
 use anyhow::{Result, bail};
 use trainer::commands::{
@@ -12,7 +13,7 @@ use trainer::{Event, GenerateOptions, Options, Quantization, Report, TfliteOptio
 use crate::arguments::{self, Quantize, WeightArgs};
 use crate::output::{print, write};
 use crate::progress::Progress;
-use crate::signals;
+use crate::{code_pages, signals};
 
 pub struct Commands {
     pub options: Options,
@@ -64,6 +65,7 @@ impl Commands {
         (options.resume, options.max_steps, options.profile) =
             (args.resume, args.max_steps, args.profile);
         options.ranks = ranks;
+        let compiled = Once::new();
         let (mut progress, mut printed) = (Progress::new(self.quiet), Ok(()));
         commands::train(
             &self.job(args.model, args.weights),
@@ -71,7 +73,10 @@ impl Commands {
             &mut |event| {
                 progress.update(&event);
                 match event {
-                    Event::Pass { .. } => signals::defer(),
+                    Event::Pass { .. } => {
+                        signals::defer();
+                        compiled.call_once(code_pages::release);
+                    }
                     Event::Progress { .. } if signals::exit_status().is_some() => {
                         return ControlFlow::Break(());
                     }

@@ -2,6 +2,7 @@
 
 mod allocator;
 mod arguments;
+mod code_pages;
 mod commands;
 mod output;
 mod progress;
@@ -149,6 +150,7 @@ fn run(
     }
     globals.quiet |= ranks.index() > 0;
     output::start_logging(globals.log_level());
+    code_pages::release();
     let mut options = Options::default();
     (options.overrides, options.threads, options.seed) =
         (globals.set, globals.threads, globals.seed);

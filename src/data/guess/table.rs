@@ -122,7 +122,8 @@ pub fn guess(
     let width = numbers.len() + texts.iter().map(|it| it.values.len()).sum::<usize>();
     ensure!(
         width > 0,
-        "{} has no column to predict from\n{}",
+        "{} has no column to predict from\n{}\n\
+         help: to learn from sentences, name a pretrained model with --from",
         path.display(),
         notes.join("\n")
     );

@@ -96,11 +96,6 @@ impl Framing {
             bicubic: keys.get(DIR.interpolation).map(|it| it == "bicubic"),
         }
     }
-
-    /// Whether it is resized first, and cropped then, as pretrained models' own programs do.
-    fn follows_pillow(self) -> bool {
-        self.bicubic.is_some() || self.crop_share.is_some() || self.rounds_to_even
-    }
 }
 
 impl Media {

@@ -154,7 +154,8 @@ pub fn decode(path: &Path, shape: [usize; 3], framing: Framing) -> Result<Pictur
             "it is {own_width}x{own_height}, and the model takes a flat row of {width} values; \
              with `input_shape = {channels}:HEIGHT:WIDTH`, images are resized"
         );
-    } else if framing.follows_pillow() {
+    } else if framing.bicubic.is_some() || framing.crop_share.is_some() || framing.rounds_to_even {
+        // It is resized first, and cropped then, as pretrained models' own programs do.
         image = pillow::framed(image, [width, height], framing)?;
     } else if (own_width, own_height) != (width, height) {
         if crop {

@@ -37,6 +37,9 @@ const CHAT_NAMES: &[&str] = &["messages", "conversations"];
 const QUESTION_NAMES: &[&str] = &["instruction", "prompt", "question", "input"];
 const ANSWER_NAMES: &[&str] = &["output", "completion", "response", "answer"];
 
+const OTHER_TEXT: &str = "`text` in the data's section, or --text of `init`, names another";
+const OTHER_LABEL: &str = "`label` in the data's section, or --label of `init`, names another";
+
 /// Those by which a table's header is known.
 pub fn usual_names() -> impl Iterator<Item = &'static str> {
     [&TEXT_NAMES[..2], &LABEL_NAMES[..4], &QUESTION_NAMES[..3]]
@@ -137,7 +140,7 @@ impl Columns {
         });
     }
 
-    fn read(name: &Option<String>, key: &str, fields: &Fields) -> Result<String> {
+    fn read(name: &Option<String>, fix: &str, fields: &Fields) -> Result<String> {
         let name = name.as_deref().with_context(|| {
             format!(
                 "a text needs a class beside it, and this has only {}",
@@ -148,7 +151,7 @@ impl Columns {
             Some(value) => text_of(name, value),
             None if fields.contains_key(name) => Ok(String::new()),
             None => bail!(
-                "there is no {} here, only {}; `{key}` in the data's section names another",
+                "there is no {} here, only {}; {fix}",
                 quoted(name),
                 names_in(fields)
             ),
@@ -160,11 +163,19 @@ impl Columns {
             !field(fields, "messages").is_some_and(Value::is_array),
             "this is a chat, and the model is an encoder, which sorts texts into classes; start from a language model"
         );
-        let text = Self::read(&self.text, "text", fields)?;
         if !is_labelled {
+            let only = fields.keys().next().filter(|_| fields.len() == 1).cloned();
+            let text = Self::read(
+                &only.or(self.text.clone()),
+                "give the text the name that it had in training",
+                fields,
+            )?;
             return Ok(Example::Labelled(text, None));
         }
-        let class = Self::read(&self.label, "label", fields)?.trim().to_owned();
+        let text = Self::read(&self.text, OTHER_TEXT, fields)?;
+        let class = Self::read(&self.label, OTHER_LABEL, fields)?
+            .trim()
+            .to_owned();
         Ok(if text.trim().is_empty() || class.is_empty() {
             Example::Blank
         } else {
@@ -176,9 +187,9 @@ impl Columns {
     pub fn for_decoder(&self, fields: &Fields) -> Result<Example> {
         refuse_tools(fields, "tools")?;
         let optional = |name: &str| field(fields, name).map(|it| text_of(name, it)).transpose();
-        let own = |given: &Option<String>, key, usual| match given {
+        let own = |given: &Option<String>, fix, usual| match given {
             Some(name) => {
-                Self::read(given, key, fields).map(|text| Some((name.clone(), Value::from(text))))
+                Self::read(given, fix, fields).map(|text| Some((name.clone(), Value::from(text))))
             }
             None => {
                 Ok(first_of(fields, usual).map(|(name, value)| (name.to_owned(), value.clone())))
@@ -190,8 +201,8 @@ impl Columns {
                 .map(|it| Message::new("system", it)),
         );
         let (question, answer) = (
-            own(&self.text, "text", QUESTION_NAMES)?,
-            own(&self.label, "label", ANSWER_NAMES)?,
+            own(&self.text, OTHER_TEXT, QUESTION_NAMES)?,
+            own(&self.label, OTHER_LABEL, ANSWER_NAMES)?,
         );
         match (first_of(fields, CHAT_NAMES), question, answer) {
             (Some((name, turns)), ..) => messages.extend(turns_of(name, turns)?),
@@ -233,7 +244,7 @@ impl Columns {
             {
                 let text = Self::read(
                     &self.text.clone().or(Some("text".to_owned())),
-                    "text",
+                    OTHER_TEXT,
                     fields,
                 )?;
                 return Ok(if text.trim().is_empty() {
@@ -243,7 +254,7 @@ impl Columns {
                 });
             }
             _ => bail!(
-                "this has {}, and a language model takes `messages`; `prompt` and `completion`; `instruction`, `input` and `output`; or `text`",
+                "this has {}, and a language model takes `messages`; `prompt` and `completion`; `instruction`, `input` and `output`; or `text`. For other names, give `init` --text and --label",
                 names_in(fields)
             ),
         }

@@ -43,6 +43,28 @@ fn cached(name: &str) -> Option<PathBuf> {
     Some(model.join("snapshots").join(revision.trim())).filter(|it| it.is_dir())
 }
 
+/// A cached model that the name may mean: without its maker, in other letters, or as a web address.
+fn cached_alike(name: &str) -> Option<String> {
+    let last = |name: &str| {
+        name.trim_end_matches('/')
+            .replace("--", "/")
+            .rsplit('/')
+            .next()
+            .map(str::to_lowercase)
+    };
+    let names = fs::read_dir(cache()?).ok()?.flatten().filter_map(|it| {
+        Some(
+            it.file_name()
+                .to_str()?
+                .strip_prefix("models--")?
+                .replace("--", "/"),
+        )
+    });
+    names
+        .filter(|other| last(other) == last(name) && cached(other).is_some())
+        .min()
+}
+
 impl Folder {
     /// `name` is a folder, which starts from `beside`, or else a model in the user's cache.
     pub fn find(name: &str, beside: &Path) -> Result<Self> {
@@ -60,6 +82,11 @@ impl Folder {
                 !local.exists(),
                 "{name} is a file; give the folder that has the model's {CONFIG} and its weights"
             );
+            if let Some(other) = cached_alike(name) {
+                bail!(
+                    "{name} is no folder, and is not in the Hugging Face cache\nhelp: did you mean {other}, which is? If not, use `hf download {name}`"
+                );
+            }
             let is_plain = |letter: char| letter.is_ascii_alphanumeric() || "-_./".contains(letter);
             let is_model_name =
                 name.starts_with(char::is_alphanumeric) && name.chars().all(is_plain);

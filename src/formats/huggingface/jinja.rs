@@ -38,7 +38,7 @@ fn environment() -> Result<Environment<'static>> {
 }
 
 /// A template's own refusal needs no line.
-fn worded(error: Error) -> anyhow::Error {
+fn worded(error: Error, files: &[(String, String)]) -> anyhow::Error {
     let mut cause = &error;
     while let Some(inner) = std::error::Error::source(cause).and_then(|it| it.downcast_ref()) {
         cause = inner;
@@ -48,7 +48,19 @@ fn worded(error: Error) -> anyhow::Error {
         .filter(|_| cause.kind() == ErrorKind::WriteFailure)
     {
         Some(message) => anyhow!("{message}"),
-        None => anyhow!("{cause}"),
+        None => {
+            let text = files
+                .iter()
+                .find(|(name, _)| cause.name() == Some(name))
+                .map(|(_, text)| text);
+            let line = text
+                .zip(cause.line())
+                .and_then(|(text, line)| text.lines().nth(line.checked_sub(1)?));
+            anyhow!(
+                "{cause}{}",
+                line.map_or(String::new(), |it| format!(": {}", it.trim()))
+            )
+        }
     }
 }
 
@@ -108,7 +120,7 @@ pub fn fill(
     let filled = environment
         .get_template(&files[0].0)
         .and_then(|it| it.render_with_spans(()));
-    let (text, origins) = filled.map_err(worded)?;
+    let (text, origins) = filled.map_err(|error| worded(error, files))?;
     let (mut lines, mut start) = (Vec::new(), 0);
     for line in text.split_inclusive('\n') {
         let first = start + line.len() - line.trim_start().len();
@@ -163,7 +175,7 @@ impl Template {
         });
         environment
             .add_template_owned(Self::NAME, text)
-            .map_err(worded)?;
+            .map_err(|error| worded(error, &[]))?;
         Ok(Self(environment))
     }
 
@@ -171,6 +183,6 @@ impl Template {
         self.0
             .get_template(Self::NAME)
             .and_then(|it| it.render(Serde(variables)))
-            .map_err(worded)
+            .map_err(|error| worded(error, &[]))
     }
 }

@@ -100,7 +100,7 @@ fn from_scratch(
         .is_some_and(|it| it.eq_ignore_ascii_case("jsonl"));
     ensure!(
         !is_text && args.text.is_none() && args.family.is_none(),
-        "text, --text and --family need a pretrained model; name one with --from"
+        "learning from text needs a pretrained model, as does --family; name one with --from"
     );
     let mut guess = Guess::of(&args.data, &args.label, args.regression, given)?;
     for key in READING_KEYS.iter().map(|key| key.name) {

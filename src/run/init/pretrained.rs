@@ -138,7 +138,7 @@ pub fn model_file(
     ini.explained(
         "decay_steps",
         epochs * per_epoch,
-        "about the steps of all epochs",
+        "about the steps of all epochs; change it with `epochs`",
     );
     ini.section("train_set");
     data.entries.sort_by_key(|entry| entry.key != "type");
@@ -231,7 +231,7 @@ fn text_needs(args: &InitOptions, data: &mut Section, bare: &Model) -> Result<Ne
             most.next_multiple_of(64),
             match &survey.columns {
                 [Some(text), Some(label)] => format!(
-                    "{name} has {samples} texts in `{text}`, {sizes}. Only their `{label}` is learnt, as an answer; `--text {text}` alone learns the texts."
+                    "{name} has {samples} texts in `{text}`, {sizes}. Only their `{label}` is learnt, as an answer; with --text and no --label, the texts are."
                 ),
                 _ => format!("{name} has {samples} chats, {sizes}. Only the answers are learnt."),
             },
@@ -248,7 +248,7 @@ fn text_needs(args: &InitOptions, data: &mut Section, bare: &Model) -> Result<Ne
             let count = survey.classes.len();
             ensure!(
                 count > 1 && 2 * count <= samples.max(4),
-                "the label `{label}` has {count} different values in {samples} samples, so it holds no classes; pick another with --label"
+                "the label `{label}` has {count} different values in {samples} samples, so it holds no classes; pick another with --label or, to learn answers, start from a language model"
             );
             let classes = describe_classes(&survey.classes);
             (

@@ -41,7 +41,7 @@ impl fmt::Display for Difference {
         } = self;
         write!(
             formatter,
-            "outputs differ by at most {share:.1e} of their range, and {same_choice} of {rows} top choices are the same"
+            "outputs differ by at most {share:.1e} of the largest, and {same_choice} of {rows} top choices are the same"
         )
     }
 }
