@@ -236,23 +236,25 @@ def test_a_decoders_exports_give_its_logits(trainer, tmp_path, base, case):
     + real(SMOLLM, "distilbert/distilgpt2"),
 )
 def test_llama_cpp_writes_our_text(trainer, tmp_path, base, case):
-    def llama(program, *options):
-        command = [f"{LLAMA_CPP}/llama-{program}", "-m", "model.gguf", "--no-escape", *options]
-        done = subprocess.run(command, cwd=tmp_path, capture_output=True, check=True, input=b"")
-        return done.stdout.decode(errors="replace")
+    def llama_ids():
+        """From its session file, which has all but the last: on a busy machine it drops its printed text."""
+        session = tmp_path / "session"
+        session.unlink(missing_ok=True)
+        command = [f"{LLAMA_CPP}/llama-completion", "-m", "model.gguf", "--no-escape", "-p", prompt, "-no-cnv"]
+        command += ["-n", str(count), "--temp", "0", "--prompt-cache", session, "--prompt-cache-all"]
+        command += ["-c", "128", "-t", "1", "-ctk", "f32", "-ctv", "f32", "--no-warmup"]
+        subprocess.run(command, cwd=tmp_path, capture_output=True, check=True, input=b"")
+        _magic, _version, length = np.fromfile(session, np.int32, 3)
+        return np.fromfile(session, np.int32, length, offset=12).tolist()
 
     tune_decoder(trainer, tmp_path, base(case))
-    prompt, count = f"{TEXTS[2]} {TEXTS[3]} {TEXTS[0]}", 50 if "/" in case else 8
+    prompt, count = f"{TEXTS[2]} {TEXTS[3]} {TEXTS[0]}", 51 if "/" in case else 9
     ours = last(trainer("generate", "--raw", "--prompt", prompt, f"--max-tokens={count}", "--json"))
-    options = ["-p", prompt, "-n", str(count), "--temp", "0", "-no-cnv", "--no-display-prompt"]
-    options += ["-c", "128", "-t", "1", "-ctk", "f32", "-ctv", "f32", "--no-warmup"]
     for quantize in ["q4_0", "q8_0", "fp16"]:
         trainer("export", "--gguf", "--quantize", quantize)
-        text = llama("completion", *options).removesuffix("\n\n").replace(" [end of text]\n", "")
-        assert text or not ours["text"]
-    assert json.loads(llama("tokenize", "-p", prompt, "--ids")) == ours["prompt_tokens"]
-    # A random model writes broken UTF-8, which each program replaces in its own way.
-    assert text.encode("ascii", "ignore") == ours["text"].encode("ascii", "ignore")
+        ids = llama_ids()
+        assert ids[: len(ours["prompt_tokens"])] == ours["prompt_tokens"]
+    assert ids == ours["prompt_tokens"] + ours["tokens"][:-1]
 
 
 def init_texts(trainer, folder, source, classes):

@@ -99,8 +99,13 @@ fn from_scratch(
         .extension()
         .is_some_and(|it| it.eq_ignore_ascii_case("jsonl"));
     ensure!(
-        !is_text && args.text.is_none() && args.family.is_none(),
-        "learning from text needs a pretrained model, as does --family; name one with --from"
+        !is_text,
+        "{} is JSON Lines, which is read as text for a pretrained model; name one with --from, or save a table as CSV",
+        args.data.display()
+    );
+    ensure!(
+        args.text.is_none() && args.family.is_none(),
+        "--text and --family need a pretrained model; name one with --from"
     );
     let mut guess = Guess::of(&args.data, &args.label, args.regression, given)?;
     for key in READING_KEYS.iter().map(|key| key.name) {
