@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
-use ndarray::{ArrayD, Axis, Dimension, Ix4, IxDyn, Slice, Zip, indices};
+use ndarray::{ArrayD, Axis, Dimension, IxDyn, Slice, Zip, indices};
 
 use super::op::to_integer;
 use super::{Binary, Node, Op, Pooling, Reduction, Resize, Unary, Window};
@@ -148,29 +148,25 @@ fn apply(node: &Node, operands: &[&Tensor]) -> Result<Tensor> {
             | Op::ConvFilterGrad { window, groups },
             [a, b],
         ) => {
-            let (a, b) = (
-                a.view().into_dimensionality::<Ix4>()?,
-                b.view().into_dimensionality::<Ix4>()?,
-            );
-            let (mut sums, own) = (
-                result.view_mut().into_dimensionality::<Ix4>()?,
-                &node.shape[..],
-            );
+            let (a_shape, b_shape, own) = (a.shape(), b.shape(), &node.shape[..]);
+            let (a, b) = (a.flatten().to_vec(), b.flatten().to_vec());
+            let mut sums = vec![0.0; node.size()];
             match node.op {
                 Op::Conv { .. } => {
-                    for_each_product(window, *groups, [a.shape(), b.shape(), own], |i, f, o| {
+                    for_each_product(window, *groups, [a_shape, b_shape, own], |i, f, o| {
                         sums[o] += a[i] * b[f]
                     })
                 }
                 Op::ConvTranspose { .. } => {
-                    for_each_product(window, *groups, [own, b.shape(), a.shape()], |i, f, o| {
+                    for_each_product(window, *groups, [own, b_shape, a_shape], |i, f, o| {
                         sums[i] += a[o] * b[f]
                     })
                 }
-                _ => for_each_product(window, *groups, [a.shape(), own, b.shape()], |i, f, o| {
+                _ => for_each_product(window, *groups, [a_shape, own, b_shape], |i, f, o| {
                     sums[f] += a[i] * b[o]
                 }),
             }
+            result = Tensor::from_shape_vec(shape, sums)?;
         }
         (Op::Pool { kind, window }, [x]) => {
             for_each_share(*kind, window, x, &node.shape, |i, o, share| {
@@ -340,23 +336,24 @@ fn taps(
     indices(window.size).into_iter().filter_map(place).collect()
 }
 
-/// Visits each multiplication of a convolution with its places in the input, filter and output.
+/// Visits each multiplication of a convolution with its offsets in the input, filter and output.
 fn for_each_product(
     window: &Window,
     groups: usize,
     [input, filter, output]: [&[usize]; 3],
-    mut visit: impl FnMut(Place, Place, Place),
+    mut visit: impl FnMut(usize, usize, usize),
 ) {
+    let start =
+        |shape: &[usize], [a, b, c]: [usize; 3]| ((a * shape[1] + b) * shape[2] + c) * shape[3];
+    let (channels, units) = (filter[2], filter[3]);
     for (sample, row, column) in indices((output[0], output[1], output[2])) {
+        let sums = start(output, [sample, row, column]);
         for ([r, q], [y, x]) in taps(window, input, [row, column]) {
-            for unit in 0..filter[3] {
-                let first_channel = unit / (filter[3] / groups) * filter[2];
-                for channel in 0..filter[2] {
-                    visit(
-                        [sample, y, x, first_channel + channel],
-                        [r, q, channel, unit],
-                        [sample, row, column, unit],
-                    );
+            let (pixel, tap) = (start(input, [sample, y, x]), start(filter, [r, q, 0]));
+            for unit in 0..units {
+                let group = pixel + unit / (units / groups) * channels;
+                for channel in 0..channels {
+                    visit(group + channel, tap + channel * units + unit, sums + unit);
                 }
             }
         }
