@@ -1,4 +1,4 @@
-"""The benchmark's models, as model files: seven standard ones, and other sizes of their families."""
+"""The benchmark's models, as model files: seven standard ones, and other sizes and large ones of their families."""
 
 from collections.abc import Callable, Sequence
 from typing import Self
@@ -74,8 +74,11 @@ def resnet(shape: str, widths: Sequence[int], batch: int, optimizer: str, classe
     return model.average().classify(classes)
 
 
-def recurrent(kind: str, shape: str, unit: int, batch: int) -> str:
-    return Model(shape, batch).layer(kind, unit=unit).classify(6)
+def recurrent(kind: str, shape: str, unit: int, batch: int, layers: int = 1) -> str:
+    model = Model(shape, batch)
+    for _ in range(layers - 1):
+        model.layer(kind, unit=unit, return_sequences="true")
+    return model.layer(kind, unit=unit).classify(6)
 
 
 def transformer(steps: int, width: int, heads: int, batch: int, activation: str) -> str:
@@ -118,4 +121,15 @@ OTHER_SIZES: Family = {
     "gru": (lambda: recurrent("gru", "1:100:13", 75, 20), 12),
     "odd_transformer": (lambda: transformer(50, 96, 6, 12, "gelu"), 12),
     "conv1d": (lambda: conv1d("6:1:500", [24, 48, 48], 7, 32), 40),
+}
+
+LARGE: Family = {
+    "wide_mlp": (lambda: mlp(2048, [2048, 2048], 256), 6),
+    "deep_mlp": (lambda: mlp(300, [300] * 16, 128), 20),
+    "stacked_lstm": (lambda: recurrent("lstm", "1:100:64", 384, 32, layers=2), 3),
+    "long_attention": (lambda: transformer(1024, 128, 4, 4, "relu"), 3),
+    "wide_transformer": (lambda: transformer(128, 512, 8, 8, "gelu"), 3),
+    "large_images": (lambda: resnet("3:96:96", [32, 64, 128, 256], 8, "sgd", 10), 3),
+    "mlp_of_one": (lambda: mlp(784, [1024, 512], 1), 200),
+    "lstm_of_one": (lambda: recurrent("lstm", "1:300:16", 256, 1), 12),
 }

@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from models import STANDARD
-from race import MODELS, measure, prepare, run_trainer
+from race import MODELS, measure, prepare, run_trainer, step_ms
 
 MACHINES = (4, 16, 64)
 # Bytes per second, and seconds for one message.
@@ -34,7 +34,7 @@ def main() -> None:
     for name in args.models:
         with tempfile.TemporaryDirectory() as folder:
             model, steps = prepare(name, Path(folder))
-            seconds = run_trainer(args.trainer, model, steps, 1).step_ms / 1000
+            seconds = step_ms(run_trainer(args.trainer, "f32", model, 1), steps) / 1000
             train = [args.trainer, "train", model, "--json", "--profile", "--max-steps", 2]
             events, _ = measure([args.mpirun, "-n", 2, *train], model.parent)
         (profile,) = (event for event in events if event["event"] == "profile")

@@ -162,7 +162,13 @@ impl Footprint {
     ) -> Self {
         let each = |part: fn(Cost) -> u64| programs.iter().map(move |it| part(it.cost()));
         let largest = |part| each(part).max().unwrap_or(0);
-        let weights: u64 = weights.iter().map(WeightSpec::stored_bytes).sum();
+        // One streamed weight is whole in memory as it loads, and at most as much while a step reads it.
+        let streamed = programs.first().and_then(|it| it.cost().streamed);
+        let stays = weights
+            .iter()
+            .filter(|it| streamed.is_none() || it.streams_from.is_none());
+        let weights = stays.map(WeightSpec::stored_bytes).sum::<u64>()
+            + streamed.unwrap_or(0) * tracks as u64;
         Self {
             without_threads: MemoryUse {
                 weights: weights + largest(|it| it.constants + it.device.weights),

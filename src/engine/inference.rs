@@ -34,7 +34,7 @@ impl Inference {
         );
         tidy_heap(options);
         let program = engine.compile(
-            to_differentiable_ops(graph)?,
+            to_differentiable_ops(graph, engine.target().looping)?,
             weights,
             options,
             None,

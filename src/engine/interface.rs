@@ -17,6 +17,10 @@ use crate::weights::{Store, WeightSpec};
 pub trait Compiler: Send {
     fn target(&self) -> Target;
 
+    fn multiplies_bfloat16(&self) -> bool {
+        false
+    }
+
     /// `recompute` says what the backward pass computes again.
     fn compile(
         &self,
@@ -125,6 +129,8 @@ pub struct Cost {
     pub compiling: u64,
     /// How many steps follow each other. It is no size.
     pub steps: u64,
+    /// If it reads weights from their files, the largest of those.
+    pub streamed: Option<u64>,
     pub device: DeviceCost,
 }
 

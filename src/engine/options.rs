@@ -18,6 +18,8 @@ pub struct Options {
     pub swap_folder: Option<PathBuf>,
     /// Activations and gradients wait as FP16, and the loss is scaled to suit.
     pub half_activations: bool,
+    /// Products may round their operands to bfloat16, or to bytes beside a quantized weight.
+    pub narrow_products: bool,
     pub threads: usize,
     /// Those that share each batch of training.
     pub ranks: Ranks,
@@ -32,6 +34,7 @@ impl Default for Options {
             reuse_buffers: true,
             swap_folder: None,
             half_activations: false,
+            narrow_products: false,
             threads: 1,
             ranks: Ranks::default(),
         }

@@ -18,16 +18,12 @@ impl Strategy {
     /// for another thread. `None` unless the work outweighs what each part spends on the weights,
     /// and the tracks' sums and activations take little memory.
     pub fn side_by_side(forward: &Graph, batch: usize, limits: &Tracks) -> Option<Strategy> {
-        let [mut flops, mut products, mut results, mut weights] = [0u64; 4];
-        for (id, node) in forward.iter() {
-            if is_product(&node.op) {
-                flops = flops.saturating_add(forward.flops(id));
-                products += 1;
-                results += node.size() as u64;
-            } else if matches!(node.op, Op::Param(_)) {
-                weights += node.size() as u64;
-            }
-        }
+        let [flops, products, results] = of_products(forward);
+        let params = forward
+            .nodes
+            .iter()
+            .filter(|node| matches!(node.op, Op::Param(_)));
+        let weights: u64 = params.map(|node| node.size() as u64).sum();
         let pays = |&parts: &u64| match parts {
             _ if parts > batch as u64 || parts.min(limits.most as u64) * weights > results => false,
             2 => flops / 2 >= limits.flops_per_weight_in_halves * weights,
@@ -80,4 +76,23 @@ impl Strategy {
                 recompute: Some(segments),
             })
     }
+}
+
+/// Their operations, their number, and the values that they give.
+fn of_products(graph: &Graph) -> [u64; 3] {
+    let mut totals = [0u64; 3];
+    for (id, node) in graph.iter() {
+        let size = node.size() as u64;
+        let own = match &node.op {
+            Op::Loop(looped) => {
+                of_products(&looped.body).map(|turn| turn.saturating_mul(looped.turns.count as u64))
+            }
+            // Scores that are kept take about as much again.
+            Op::Attention(_) => [graph.flops(id), 2, 3 * size],
+            op if is_product(op) => [graph.flops(id), 1, size],
+            _ => continue,
+        };
+        totals = std::array::from_fn(|index| totals[index].saturating_add(own[index]));
+    }
+    totals
 }

@@ -1,11 +1,14 @@
 //! What the passes and the search know of an engine. Sizes are in floats unless they say otherwise.
 
+use crate::graph::Looping;
+
 #[derive(Clone, Copy, Debug)]
 pub struct Target {
     /// A tensor of this size does not stay near the processor from one step to the next.
     pub large_tensor: usize,
     /// Products with fewer rows are too thin to be efficient one at a time.
     pub thin_rows: usize,
+    pub looping: Looping,
     /// Storing a value in a file and fetching it takes as long as so many operations.
     pub flops_per_cached_value: u64,
     /// With no memory limit, a batch is split if its activations take more bytes than this, and more

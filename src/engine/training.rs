@@ -51,6 +51,7 @@ impl<'a> Planner<'a> {
             weights,
             loss_scaling: options.half_activations,
             thin_rows: engine.target().thin_rows,
+            looping: engine.target().looping,
             over_ranks: !options.ranks.is_alone(),
         };
         Self {

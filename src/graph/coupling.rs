@@ -48,7 +48,7 @@ fn keeps_samples_leading(graph: &Graph, node: &Node, found: &[Samples], rows: us
     };
     let apart = match &node.op {
         Op::Unary(_) | Op::Reshape | Op::Resize(_) | Op::Pool { .. } => true,
-        Op::Binary(_) | Op::Select | Op::Broadcast | Op::Attention { .. } => leading_axes_meet(),
+        Op::Binary(_) | Op::Select | Op::Broadcast | Op::Attention(_) => leading_axes_meet(),
         Op::Transpose(axes) => axes[0] == 0,
         Op::Slice { axis, .. } | Op::Concat { axis } => *axis > 0,
         Op::Pad { amounts, .. } => amounts[0] == [0, 0],

@@ -4,18 +4,36 @@ use std::collections::{HashMap, HashSet};
 
 use anyhow::Result;
 
+use super::attention_tiles::Tiles;
 use crate::ir::{
     Binary, Builder, Graph, Id, Node, Op, Pooling, Reduction, Resize, Unary, decomposed,
 };
 
+/// What an engine does with loops.
+#[derive(Clone, Copy, Debug)]
+pub enum Looping {
+    Unrolls,
+    /// So long attention becomes loops too.
+    Runs(Tiles),
+}
+
 /// Removes `Attention`, `Resize`, and the channel multiplier of depthwise convolutions. A ReLU moves past a
 /// maximum, where it has fewer elements.
-pub fn to_differentiable_ops(graph: &Graph) -> Result<Graph> {
+pub fn to_differentiable_ops(graph: &Graph, looping: Looping) -> Result<Graph> {
+    let graph = match looping {
+        Looping::Unrolls => &graph.unrolled(|_| true)?,
+        Looping::Runs(_) => graph,
+    };
     let readers = graph.readers();
     graph.rewrite(|b, id, inputs| {
         let node = &graph[id];
         match node.op {
-            Op::Attention { .. } => decomposed(b, node, inputs),
+            Op::Attention(attention) => match looping {
+                Looping::Runs(tiles) if tiles.suit(b.shape(inputs[0]), b.shape(inputs[1])) => {
+                    tiles.attend(b, attention, inputs)
+                }
+                _ => decomposed(b, node, inputs),
+            },
             Op::Resize(resize) => [2, 1].into_iter().try_fold(inputs[0], |x, axis| {
                 resized(b, x, resize, axis, node.shape[axis])
             }),

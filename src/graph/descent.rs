@@ -3,12 +3,13 @@
 use anyhow::{Context, Result};
 
 use super::autodiff::{Backward, with_late_weights};
-use super::decompose::to_differentiable_ops;
+use super::decompose::{Looping, to_differentiable_ops};
 use super::reassociate::through_linear_layers;
+use super::touched_rows::Gradient;
 use super::watch::Watch;
 use crate::ir::{Binary, Builder, Graph, Id, Knob, Op, ParamRef, Part, Scoring, Unary};
 use crate::layers::Optimizer;
-use crate::weights::WeightSpec;
+use crate::weights::{Role, WeightSpec};
 
 /// Gradients go to the other ranks in bundles of up to so many floats, since each exchange has to wait.
 const BUNDLE: usize = 4 << 20;
@@ -21,6 +22,7 @@ pub struct Descent<'a> {
     pub loss_scaling: bool,
     /// Products with fewer rows are too thin to be efficient one at a time.
     pub thin_rows: usize,
+    pub looping: Looping,
     /// Other ranks hold the rest of the batch.
     pub over_ranks: bool,
 }
@@ -75,7 +77,10 @@ impl Descent<'_> {
         watch: &Watch,
         deliver: impl Fn(&mut Updater<'a>, usize, Id, Id) -> Result<()>,
     ) -> Result<Updater<'a>> {
-        forward = watch.graph("differentiable", to_differentiable_ops(&forward)?);
+        forward = watch.graph(
+            "differentiable",
+            to_differentiable_ops(&forward, self.looping)?,
+        );
         forward = with_late_weights(through_linear_layers(&forward)?);
         forward = watch.graph("reassociate", forward);
         let (
@@ -115,7 +120,7 @@ struct Updater<'a> {
     scoring: Scoring<Id>,
     updates: Vec<(ParamRef, Id)>,
     /// The index, node and gradient of each weight that must wait for all the gradients.
-    waiting: Vec<(usize, Id, Id)>,
+    waiting: Vec<(usize, Id, Gradient)>,
     /// The same, of those whose gradients are of this rank alone.
     unshared: Vec<(usize, Id, Id)>,
     /// The sum of the squares of the gradients that are clipped.
@@ -182,13 +187,30 @@ impl<'a> Updater<'a> {
         Ok(())
     }
 
-    fn accept(&mut self, index: usize, weight: Id, gradient: Id) -> Result<()> {
+    /// Whether the rows of this table that have no gradient stay as they are, and whether that needs saying.
+    fn skips_rows(&self, index: usize) -> [bool; 2] {
+        let (spec, optimizer) = (&self.descent.weights[index], self.descent.optimizer);
+        let is_table = spec.role == Role::Table && spec.shape.len() == 2;
+        let stays_anyway =
+            optimizer.state_names().is_empty() && spec.update.l2 + spec.update.decay == 0.0;
+        [
+            is_table && (stays_anyway || optimizer.is_lazy()),
+            is_table && !stays_anyway && optimizer.is_lazy(),
+        ]
+    }
+
+    fn accept(&mut self, index: usize, weight: Id, whole: Id) -> Result<()> {
+        let own = match self.skips_rows(index)[0] {
+            true => Gradient::by_rows(&mut self.b, whole)?,
+            false => Gradient::whole(whole),
+        };
+        let gradient = own.values;
         let (b, clipped) = (
             &mut self.b,
             self.descent.weights[index].update.clip.is_some(),
         );
         if !clipped && !self.descent.loss_scaling {
-            return self.apply(index, weight, gradient);
+            return self.apply(index, weight, own);
         }
         if self.descent.loss_scaling {
             // By comparing, since a GPU's compiler may regroup a product that was meant to overflow.
@@ -205,7 +227,7 @@ impl<'a> Updater<'a> {
             let sum = b.sum_all(square)?;
             self.squares = b.add(self.squares, sum)?;
         }
-        self.waiting.push((index, weight, gradient));
+        self.waiting.push((index, weight, own));
         Ok(())
     }
 
@@ -229,30 +251,37 @@ impl<'a> Updater<'a> {
                 let shrink = b.binary(Binary::Min, one, ratio)?;
                 factor = b.mul(factor, shrink)?;
             }
-            let gradient = b.mul(gradient, factor)?;
-            self.apply(index, weight, gradient)?;
+            let values = b.mul(gradient.values, factor)?;
+            self.apply(index, weight, Gradient { values, ..gradient })?;
         }
         Ok(())
     }
 
-    fn apply(&mut self, index: usize, weight: Id, mut gradient: Id) -> Result<()> {
+    fn apply(&mut self, index: usize, weight: Id, own: Gradient) -> Result<()> {
         let (spec, optimizer) = (&self.descent.weights[index], self.descent.optimizer);
-        if spec.update.l2 + spec.update.decay != 0.0 {
-            let pull = self.b.scale(weight, spec.update.l2 + spec.update.decay)?;
-            gradient = self.b.add(gradient, pull)?;
+        let mut stored = vec![(ParamRef::values_of(index), weight)];
+        for at in 0..optimizer.state_names().len() {
+            stored.push(self.stored(index, Part::State(at))?);
         }
-        let state =
-            (0..optimizer.state_names().len()).map(|at| self.stored(index, Part::State(at)));
-        let (params, state): (Vec<_>, Vec<_>) = state.collect::<Result<_>>()?;
-        let (weight, state) = optimizer.update(
-            &mut self.b,
-            weight,
-            gradient,
-            &state,
-            spec.update.rate_factor,
-        )?;
-        self.updates.push((ParamRef::values_of(index), weight));
-        self.updates.extend(params.into_iter().zip(state));
+        let (is_partial, b) = (own.rows.is_some() || self.skips_rows(index)[1], &mut self.b);
+        let old = stored.iter().map(|&(_, whole)| own.part_of(b, whole));
+        let (old, mut gradient) = (old.collect::<Result<Vec<_>>>()?, own.values);
+        if spec.update.l2 + spec.update.decay != 0.0 {
+            let pull = b.scale(old[0], spec.update.l2 + spec.update.decay)?;
+            gradient = b.add(gradient, pull)?;
+        }
+        let (weight, state) =
+            optimizer.update(b, old[0], gradient, &old[1..], spec.update.rate_factor)?;
+        for (((param, whole), old), mut new) in stored
+            .into_iter()
+            .zip(old)
+            .zip([weight].into_iter().chain(state))
+        {
+            if is_partial {
+                new = own.where_touched(b, [whole, old, new])?;
+            }
+            self.updates.push((param, new));
+        }
         Ok(())
     }
 

@@ -100,6 +100,7 @@ fn frozen_layers(graph: &Graph, specs: &[WeightSpec]) -> HashSet<String> {
     for ((id, node), samples) in graph.iter().zip(samples_in(graph)) {
         let is_changing = match node.op {
             Op::Random(_) => true,
+            Op::Attention(attention) if attention.dropout.is_some() => true,
             Op::Param(ParamRef { weight, .. }) => {
                 updated.contains(&weight) || changing.contains(&*specs[weight].name)
             }

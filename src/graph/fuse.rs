@@ -150,7 +150,7 @@ pub fn fuse(graph: &Graph, limits: FusionLimits) -> Fusion {
     fuser.mark_stored(&in_chain);
     fuser.mark_recomputed(&in_chain, &readers);
 
-    let readings: BTreeSet<_> = graph.readings().collect();
+    let mut readings: BTreeSet<_> = graph.readings().collect();
     for (id, node) in graph.iter() {
         if let Some(chain) = chains[id.0].take() {
             fuser.run_alone(Unit::Product(chain));
@@ -158,17 +158,23 @@ pub fn fuse(graph: &Graph, limits: FusionLimits) -> Fusion {
             || fuser.fusion.recomputed[id.0]
             || node.op.is_view()
             || node.op.is_source()
+            || matches!(node.op, Op::Last(_) | Op::Stacked(_))
         {
         } else if let Some(domain) = domain(graph, node) {
             fuser.join(id, domain);
         } else {
             fuser.run_alone(Unit::Single(id));
         }
-        if readings.contains(&id) {
+        // Only an update has to wait for a reading.
+        if !graph.updates.is_empty() && readings.remove(&id) {
             fuser.run_alone(Unit::Reading(id));
         }
     }
     fuser.close(|_| true);
+    fuser
+        .fusion
+        .units
+        .extend(readings.into_iter().map(Unit::Reading));
     fuser.fusion
 }
 

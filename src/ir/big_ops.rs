@@ -4,28 +4,12 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use super::{Builder, Id, Node, Op, Reduction, Unary};
+use super::{Binary, Builder, Id, Node, Op, Reduction, Unary};
 
 /// Adds a node with these operands: a big op as small ones, and any other as it is.
 pub fn decomposed(b: &mut Builder, node: &Node, inputs: &[Id]) -> Result<Id> {
     match (&node.op, inputs) {
-        (Op::Attention { scale }, &[queries, keys, values, ref mask @ ..]) => {
-            // A group's heads become more rows of one product, so no key is copied for each head.
-            let (rows, groups, asked) = (node.shape[0], b.shape(keys)[1], b.shape(keys)[2]);
-            let grouped = |width| [rows, groups, node.shape[1] / groups * node.shape[2], width];
-            let queries = b.reshape(queries, &grouped(b.shape(keys)[3]))?;
-            let keys = b.transpose_matrix(keys)?;
-            let scores = b.matmul(queries, keys)?;
-            let scores = b.scale(scores, scale.0)?;
-            let scores = b.reshape(scores, &[&node.shape[..3], &[asked]].concat())?;
-            let scores = mask
-                .iter()
-                .try_fold(scores, |scores, &mask| b.add(scores, mask))?;
-            let weights = b.softmax(scores)?;
-            let weights = b.reshape(weights, &grouped(asked))?;
-            let attended = b.matmul(weights, values)?;
-            b.reshape(attended, &node.shape)
-        }
+        (Op::Attention(attention), _) => Ok(attention.whole(b, inputs)?[2]),
         (&Op::ProjectedCrossEntropy { block }, &[x, matrix, classes]) => {
             let [log_total, chosen] = Projection {
                 x,
@@ -35,6 +19,22 @@ pub fn decomposed(b: &mut Builder, node: &Node, inputs: &[Id]) -> Result<Id> {
             }
             .log_total_and_chosen(b)?;
             b.sub(log_total, chosen)
+        }
+        (Op::FirstEqual { .. }, &[indices]) => {
+            let count = node.size();
+            let column = b.reshape(indices, &[count, 1])?;
+            let is_equal = b.binary(Binary::Equal, column, indices)?;
+            let from_end = b.constant(
+                Vec::from_iter((0..count).map(|at| (count - at) as f32)),
+                &[count],
+            )?;
+            let matches = b.mul(is_equal, from_end)?;
+            let (first, all) = (
+                b.reduce(Reduction::Max, matches, &[1])?,
+                b.scalar(count as f32),
+            );
+            let positions = b.sub(all, first)?;
+            b.reshape(positions, &[count])
         }
         _ => b.copy(node, inputs),
     }

@@ -23,7 +23,8 @@ pub struct Builder {
     known: HashTable<Id>,
     hasher: DefaultHashBuilder,
     layer: usize,
-    random_streams: u32,
+    /// The last stream that was drawn from.
+    pub random_streams: u32,
 }
 
 impl Builder {
@@ -145,8 +146,8 @@ impl Builder {
             return Ok(node);
         };
         let stored: usize = operands.iter().map(|(values, _)| values.len()).sum();
-        let varies = operands.is_empty() || node.op == Op::SumOverRanks;
-        if varies || node.size() > stored.max(SMALL_CONSTANT) {
+        let stays = matches!(node.op, Op::SumOverRanks | Op::Loop(_) | Op::Attention(_));
+        if operands.is_empty() || stays || node.size() > stored.max(SMALL_CONSTANT) {
             return Ok(node);
         }
         let values = match node.op {
@@ -292,8 +293,13 @@ impl Builder {
 
     /// Uniform values that are independent of every other call's. The batch is the leading axis.
     pub fn random(&mut self, shape: &[usize]) -> Result<Id> {
-        self.random_streams += 1;
-        self.apply(Op::Random(self.random_streams), &[], shape)
+        let stream = self.next_stream();
+        self.apply(Op::Random(stream), &[], shape)
+    }
+
+    pub fn next_stream(&mut self) -> u32 {
+        self.random_streams = self.random_streams.wrapping_add(1);
+        self.random_streams
     }
 
     pub fn unary(&mut self, kind: Unary, x: Id) -> Result<Id> {

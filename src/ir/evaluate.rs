@@ -14,23 +14,110 @@ pub type Tensor = ArrayD<f64>;
 #[cfg(test)]
 pub fn evaluate(graph: &super::Graph, source: &dyn Fn(&Node) -> Vec<f64>) -> Result<Vec<Tensor>> {
     let mut values: Vec<Tensor> = Vec::with_capacity(graph.nodes.len());
-    for node in &graph.nodes {
+    let mut loops = std::collections::HashMap::new();
+    for (id, node) in graph.iter() {
+        let operands = Vec::from_iter(node.inputs.iter().map(|id| &values[id.0]));
         let value = match &node.op {
             Op::Input(_) | Op::Knob(_) | Op::Param(_) | Op::Random(_) => {
                 Tensor::from_shape_vec(&*node.shape, source(node))?
             }
-            _ => apply(
-                node,
-                &node
-                    .inputs
-                    .iter()
-                    .map(|id| &values[id.0])
-                    .collect::<Vec<_>>(),
-            )?,
+            Op::Loop(looped) => {
+                loops.insert(id, every_turn(looped, &operands, source)?);
+                Tensor::zeros(IxDyn(&[]))
+            }
+            &Op::Last(index) => loops[&node.inputs[0]].0[index].clone(),
+            Op::Stacked(of) => {
+                let turns = loops[&node.inputs[0]].1.iter();
+                ndarray::stack(
+                    Axis(0),
+                    &Vec::from_iter(turns.map(|turn| turn[of.0].view())),
+                )?
+            }
+            &Op::Attention(attention) => attend(attention, &operands, |stream, shape| {
+                let (op, shape) = (Op::Random(stream), shape.to_vec());
+                source(&Node {
+                    op,
+                    shape,
+                    ..node.clone()
+                })
+            })?,
+            _ => apply(node, &operands)?,
         };
         values.push(value);
     }
     Ok(values)
+}
+
+/// The last carried values, and the values of the body at each position.
+#[cfg(test)]
+fn every_turn(
+    looped: &super::Loop,
+    operands: &[&Tensor],
+    source: &dyn Fn(&Node) -> Vec<f64>,
+) -> Result<(Vec<Tensor>, Vec<Vec<Tensor>>)> {
+    let mut carried = Vec::from_iter(operands[..looped.carried()].iter().copied().cloned());
+    let mut turns = vec![Vec::new(); looped.turns.count];
+    for position in looped.turns.positions() {
+        turns[position] = evaluate(&looped.body, &|node| match node.op {
+            Op::Input(slot) if looped.is_sequence(slot) => operands[slot]
+                .index_axis(Axis(0), position)
+                .flatten()
+                .to_vec(),
+            Op::Input(slot) => carried
+                .get(slot)
+                .unwrap_or(operands[slot])
+                .flatten()
+                .to_vec(),
+            Op::Random(stream) => source(&Node {
+                op: Op::Random(stream.wrapping_add(looped.streams_at(position))),
+                ..node.clone()
+            }),
+            _ => source(node),
+        })?;
+        let next = looped.body.outputs.iter();
+        carried = next.map(|id| turns[position][id.0].clone()).collect();
+    }
+    Ok((carried, turns))
+}
+
+/// `draw` gives a stream's values in a shape.
+#[cfg(test)]
+fn attend(
+    attention: super::Attention,
+    operands: &[&Tensor],
+    draw: impl Fn(u32, &[usize]) -> Vec<f64>,
+) -> Result<Tensor> {
+    let [queries, keys, values] = [0, 1, 2].map(|operand| operands[operand]);
+    let (heads, groups) = (queries.shape()[1], keys.shape()[1]);
+    let group_of = Vec::from_iter((0..heads).map(|head| head / (heads / groups)));
+    let keys = keys
+        .select(Axis(1), &group_of)
+        .permuted_axes(&[0, 1, 3, 2][..]);
+    let shape = [&queries.shape()[..3], &keys.shape()[3..]].concat();
+    let scores = matmul(queries, &keys)? * f64::from(attention.scale.0);
+    let mut scores = scores.into_shape_with_order(&*shape)?;
+    operands[3..].iter().for_each(|&mask| scores += mask);
+    for (at, score) in scores.indexed_iter_mut() {
+        *score = attention
+            .floor
+            .map_or(*score, |floor| score.max(floor.0.into()));
+        if !attention.sees(at[2], at[3]) {
+            *score = f64::NEG_INFINITY;
+        }
+    }
+    let mut weights = softmax(&scores);
+    if let Some(dropout) = attention.dropout {
+        let (chance, boost) = dropout.chance_and_boost();
+        for (weight, draw) in weights.iter_mut().zip(draw(dropout.stream, &shape)) {
+            *weight *= if draw < chance.into() {
+                boost.into()
+            } else {
+                0.0
+            };
+        }
+    }
+    let attended = matmul(&weights, &values.select(Axis(1), &group_of))?;
+    Ok(attended.into_shape_with_order([&shape[..3], &values.shape()[3..]].concat())?)
 }
 
 /// The value of a node whose operands are all known, given as values and shape.
@@ -105,6 +192,9 @@ fn apply(node: &Node, operands: &[&Tensor]) -> Result<Tensor> {
                     update;
             }
         }
+        (Op::FirstEqual { .. }, [x]) => {
+            result = x.map(|index| x.iter().take_while(|&other| other != index).count() as f64)
+        }
         (&Op::Resize(resize), [x]) => {
             result = resized(
                 &resized(x, resize, 1, node.shape[1]),
@@ -121,19 +211,6 @@ fn apply(node: &Node, operands: &[&Tensor]) -> Result<Tensor> {
             let total = reduce(Reduction::Sum, &lowered.mapv(f64::exp), &last);
             let surprise = total.mapv(f64::ln) - lowered.mapv(|z| z.max(f64::MIN));
             result = reduce(Reduction::Sum, &(surprise * *labels), &last);
-        }
-        (Op::Attention { scale }, [queries, keys, values, mask @ ..]) => {
-            let (heads, groups) = (queries.shape()[1], keys.shape()[1]);
-            let group_of = Vec::from_iter((0..heads).map(|head| head / (heads / groups)));
-            let keys = keys
-                .select(Axis(1), &group_of)
-                .permuted_axes(&[0, 1, 3, 2][..]);
-            let scores = matmul(queries, &keys)? * f64::from(scale.0);
-            let mut scores =
-                scores.into_shape_with_order([&node.shape[..3], &keys.shape()[3..]].concat())?;
-            mask.iter().for_each(|&mask| scores += mask);
-            result = matmul(&softmax(&scores), &values.select(Axis(1), &group_of))?
-                .into_shape_with_order(shape)?;
         }
         (Op::ProjectedCrossEntropy { .. }, [x, matrix, classes]) => {
             let probabilities = softmax(&matmul(x, matrix)?.into_dyn());

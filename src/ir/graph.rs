@@ -247,7 +247,13 @@ impl Graph {
         let taps = |filter: &Node| filter.shape[..3].iter().product::<usize>();
         let (elements, each) = match &node.op {
             Op::MatMul => (node.size(), 2 * operand(0).shape.last().unwrap_or(&1)),
-            Op::Attention { .. } => (operand(0).size() + node.size(), 2 * operand(1).shape[2]),
+            Op::Attention(_) => (operand(0).size() + node.size(), 2 * operand(1).shape[2]),
+            Op::Loop(looped) => {
+                let turn = looped.body.iter().map(|(id, _)| looped.body.flops(id));
+                return turn
+                    .fold(0, u64::saturating_add)
+                    .saturating_mul(looped.turns.count as u64);
+            }
             Op::ProjectedCrossEntropy { .. } => (node.size(), operand(1).size().saturating_mul(2)),
             Op::Conv { .. } => (node.size(), 2 * taps(operand(1))),
             Op::ConvTranspose { .. } => (operand(0).size(), 2 * taps(operand(1))),

@@ -6,6 +6,9 @@
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
+use super::loops::SharedLoop;
+use super::{Attention, Id};
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Op {
     /// The value that the caller supplies in this slot.
@@ -45,6 +48,10 @@ pub enum Op {
     Gather {
         axis: usize,
         batch_axes: usize,
+    },
+    /// For each of a list of indices below `limit`, the position of the first that equals it.
+    FirstEqual {
+        limit: usize,
     },
     /// Resamples H and W to the node's shape.
     Resize(Resize),
@@ -90,9 +97,15 @@ pub enum Op {
     /// `(queries [N, H, Q, D], keys [N, G, K, D], values [N, G, K, E])` gives `softmax(scale · q·kᵀ) · v`,
     /// `[N, H, Q, E]`. Each of the `G` groups serves `H / G` neighbouring heads. A fourth operand is added to
     /// the scores, and broadcasts.
-    Attention {
-        scale: Scalar,
-    },
+    Attention(Attention),
+    /// It has no value of its own; the next two read it.
+    Loop(SharedLoop),
+    /// This carried value of a loop, after its last turn.
+    Last(usize),
+    /// This node of a loop's body at each position, along a new leading axis.
+    Stacked(Id),
+    /// What changes from turn to turn while a loop is being built. No finished graph has one.
+    Variable(usize),
     /// `(x [.., D], matrix [D, V], classes [.., 1])` gives `−ln softmax(x · matrix)` at each row's class,
     /// `[.., 1]`. No more than `block` of a row's logits exist at once.
     ProjectedCrossEntropy {
@@ -353,9 +366,8 @@ impl Op {
     /// What this operand must hold; `None` if either will do.
     pub fn takes(&self, operand: usize) -> Option<Element> {
         match (self, operand) {
-            (Op::Gather { .. } | Op::ScatterAdd { .. }, 1) | (Op::Unary(Unary::ToFloat), _) => {
-                Some(Element::Integer)
-            }
+            (Op::Gather { .. } | Op::ScatterAdd { .. }, 1)
+            | (Op::Unary(Unary::ToFloat) | Op::FirstEqual { .. }, _) => Some(Element::Integer),
             _ => (!self.is_view()).then_some(Element::Float),
         }
     }
@@ -363,7 +375,7 @@ impl Op {
     /// `first` is what its first operand holds, or for a source what it is declared to.
     pub fn gives(&self, first: Element) -> Element {
         match self {
-            Op::Unary(Unary::ToInteger) => Element::Integer,
+            Op::Unary(Unary::ToInteger) | Op::FirstEqual { .. } => Element::Integer,
             _ if self.is_view() || self.is_source() => first,
             _ => Element::Float,
         }

@@ -40,6 +40,9 @@ impl Display for Op {
             Op::Concat { axis } | Op::Gather { axis, .. } | Op::ScatterAdd { axis, .. } => {
                 write!(f, " axis {axis}")
             }
+            Op::Loop(looped) => write!(f, " of {looped:?}"),
+            Op::Last(index) => write!(f, " {index}"),
+            Op::Stacked(of) => write!(f, " {of}"),
             Op::Pad { amounts, .. } => write!(f, " {amounts:?}"),
             Op::Conv { window, groups }
             | Op::ConvTranspose { window, groups }
@@ -100,6 +103,11 @@ impl Display for Graph {
                 node.shape,
                 self.layer_name(id)
             )?;
+            if let Op::Loop(looped) = &node.op {
+                for line in looped.body.to_string().lines() {
+                    writeln!(f, "    {}", line.split("  # ").next().unwrap_or(line))?;
+                }
+            }
         }
         for (param, value) in &self.updates {
             writeln!(f, "update {param} = {value}")?;

@@ -45,7 +45,22 @@ fn broadcast(shapes: &[&[usize]]) -> Result<Vec<usize>> {
 /// `given` is the wanted shape, for the ops whose operands do not decide it.
 pub fn infer(op: &Op, operands: &[&[usize]], given: &[usize]) -> Result<Vec<usize>> {
     let shape = match (op, operands) {
-        (Op::Input(_) | Op::Knob(_) | Op::Param(_) | Op::Random(_), []) => given.to_vec(),
+        (Op::Input(_) | Op::Knob(_) | Op::Param(_) | Op::Random(_) | Op::Variable(_), [])
+        | (Op::Last(_) | Op::Stacked(_), [[]]) => given.to_vec(),
+        (Op::Loop(looped), _) => {
+            let (body, inputs) = (&looped.body, looped.body.inputs());
+            let wanted = inputs.iter().enumerate().map(|(slot, &id)| {
+                let turns = looped.is_sequence(slot).then_some(looped.turns.count);
+                [turns.as_slice(), &body[id].shape].concat()
+            });
+            let mut next = body.outputs.iter().zip(operands);
+            ensure!(
+                wanted.eq(operands.iter().copied())
+                    && next.all(|(&id, first)| body[id].shape == *first),
+                "a loop's body does not fit operands of {operands:?}"
+            );
+            Vec::new()
+        }
         (Op::Const(values), []) => {
             let count = values.0.len();
             ensure!(
@@ -54,7 +69,7 @@ pub fn infer(op: &Op, operands: &[&[usize]], given: &[usize]) -> Result<Vec<usiz
             );
             given.to_vec()
         }
-        (Op::Unary(_) | Op::SumOverRanks, [x]) => x.to_vec(),
+        (Op::Unary(_) | Op::SumOverRanks, [x]) | (Op::FirstEqual { .. }, [x @ [_]]) => x.to_vec(),
         (Op::Binary(_), [_, _]) | (Op::Select, [_, _, _]) => broadcast(operands)?,
         (Op::Reshape, [x]) => {
             ensure!(
@@ -132,8 +147,13 @@ pub fn infer(op: &Op, operands: &[&[usize]], given: &[usize]) -> Result<Vec<usiz
             );
             with_size(logits, logits.len() - 1, 1)
         }
-        (Op::Attention { .. }, [queries, keys, values, mask @ ..]) if mask.len() < 2 => {
-            attended(queries, keys, values, mask.first().copied())?
+        (Op::Attention(attention), [queries, keys, values, mask @ ..]) if mask.len() < 2 => {
+            let shape = attended(queries, keys, values, mask.first().copied())?;
+            ensure!(
+                attention.sight.is_none() || queries[2] == keys[2],
+                "a causal mask needs as many keys as queries"
+            );
+            shape
         }
         (Op::ProjectedCrossEntropy { block: 1.. }, [x, matrix @ [_, _], classes]) => {
             let rows = with_size(&product(x, matrix)?, x.len() - 1, 1);

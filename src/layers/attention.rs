@@ -6,7 +6,7 @@ use super::dense::{LORA, TARGETS, is_adapted, project};
 use super::keys::{DROPOUT, WEIGHTS};
 use super::{Context, LayerType, Order, Tensor, grouped_attention, mol_attention, spell};
 use crate::config::{Word, keys};
-use crate::ir::{Binary, Graph, Id, Op, Reduction};
+use crate::ir::{Attention, Binary, Graph, Id, Op, Reduction, Scalar};
 
 keys! { pub PLAIN:
     /// Divide the scores by the root of the width.
@@ -71,8 +71,6 @@ pub const TYPES: &[LayerType] = &[
 /// A mask counts as no lower than this, which is low enough for any score to be lost in it. So a
 /// query whose keys are all hidden, by −∞ too, weighs them alike.
 pub const HIDDEN: f32 = -1e9;
-/// Lower still, so that such a query cannot see the future either.
-const FUTURE: f32 = -1e10;
 
 /// `scores + mask`.
 fn masked(cx: &mut Context, scores: Id, mask: Id) -> Result<Id> {
@@ -114,34 +112,22 @@ fn is_from_data_alone(graph: &Graph, id: Id) -> bool {
     false
 }
 
-/// `q·kᵀ + mask`, with the future hidden under `causal_mask`.
-fn scores(cx: &mut Context, query: Id, key: Id, scaled: bool, mask: Option<Id>) -> Result<Id> {
-    let key = cx.ops.transpose_matrix(key)?;
-    let mut scores = cx.ops.matmul(query, key)?;
-    let last = cx.ops.shape(scores).len() - 1;
-    if scaled {
-        scores = cx
-            .ops
-            .scale(scores, 1.0 / (cx.ops.shape(query)[last] as f32).sqrt())?;
-    }
-    if let Some(mask) = mask {
-        scores = masked(cx, scores, mask)?;
-    }
-    if !cx.keys.get(PLAIN.causal_mask) {
-        return Ok(scores);
-    }
-    let (queries, keys) = (cx.ops.shape(scores)[last - 1], cx.ops.shape(scores)[last]);
-    if queries != keys {
+/// With the future hidden under `causal_mask`. The operands are by head.
+fn settings(cx: &Context, operands: &[Id], is_scaled: bool) -> Result<Attention> {
+    let [queries, keys] = [0, 1].map(|operand| cx.ops.shape(operands[operand]));
+    let is_causal: bool = cx.keys.get(PLAIN.causal_mask);
+    if is_causal && queries[2] != keys[2] {
+        let (queries, keys) = (queries[2], keys[2]);
         let message = format!(
             "a causal mask needs as many queries as keys, but there are {queries} and {keys}"
         );
         return Err(cx.error(PLAIN.causal_mask, message));
     }
-    let mask = cx.table(
-        [queries, keys],
-        |query, key| if key > query { FUTURE } else { 0.0 },
-    )?;
-    cx.ops.add(scores, mask)
+    let width = if is_scaled { queries[3] } else { 1 };
+    Ok(Attention {
+        sight: is_causal.then_some(usize::MAX),
+        ..Attention::plain(1.0 / (width as f32).sqrt())
+    })
 }
 
 fn attention(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
@@ -151,14 +137,16 @@ fn attention(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         key.shape == value.shape && query.shape[2] == key.shape[2],
         "the key and the value must have one shape, with the query's width"
     );
-    let (query, key, value) = (
-        cx.sequence(query, "query")?,
-        cx.sequence(key, "key")?,
-        cx.sequence(value, "value")?,
-    );
-    let scores = scores(cx, query, key, cx.keys.get(PLAIN.scaled_dot_product), None)?;
-    let weights = cx.ops.softmax(scores)?;
-    let y = cx.ops.matmul(weights, value)?;
+    let mut operands = Vec::new();
+    for (x, role) in [(query, "query"), (key, "key"), (value, "value")] {
+        let sequence = cx.sequence(x, role)?;
+        operands.push(
+            cx.ops
+                .reshape(sequence, &[cx.rows, 1, x.shape[1], x.shape[2]])?,
+        );
+    }
+    let settings = settings(cx, &operands, cx.keys.get(PLAIN.scaled_dot_product))?;
+    let y = cx.ops.apply(Op::Attention(settings), &operands, &[])?;
     cx.output(y, Order::PLANAR)
 }
 
@@ -203,11 +191,14 @@ fn multi_head(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         .keys
         .get(MULTI_HEAD.projected_value_dim)
         .unwrap_or(key_width);
-    let query = split_heads(cx, &inputs[0], "query", key_width)?;
-    let key = split_heads(cx, &inputs[1], "key", key_width)?;
-    let value = split_heads(cx, &inputs[2], "value", value_width)?;
-
-    let mask = inputs.get(3).map(|mask| {
+    let mut operands = vec![
+        split_heads(cx, &inputs[0], "query", key_width)?,
+        split_heads(cx, &inputs[1], "key", key_width)?,
+        split_heads(cx, &inputs[2], "value", value_width)?,
+    ];
+    let mut settings = settings(cx, &operands, true)?;
+    settings.dropout = cx.next_dropout();
+    if let Some(mask) = inputs.get(3) {
         let full = [heads, queries, keys];
         ensure!(
             mask.broadcasts_to(full),
@@ -215,13 +206,21 @@ fn multi_head(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
             spell(full),
             spell(mask.shape)
         );
-        mask.view(cx.ops, Order::PLANAR, 3)
-    });
-    let mask = mask.transpose()?;
-    let scores = scores(cx, query, key, true, mask)?;
-    let before = cx.ops.softmax(scores)?;
-    let after = cx.dropout(before)?;
-    let by_head = cx.ops.matmul(after, value)?;
+        let mask = mask.view(cx.ops, Order::PLANAR, 3)?;
+        operands.push(cx.with_scalar(Binary::Max, mask, HIDDEN)?);
+        // As in `masked`.
+        settings.floor = cx.is_training().then_some(Scalar(HIDDEN));
+    }
+    let (weights, by_head) = match cx.keys.get(MULTI_HEAD.return_attention_weight) {
+        "none" => (None, cx.ops.apply(Op::Attention(settings), &operands, &[])?),
+        which => {
+            let [before, after, by_head] = settings.whole(cx.ops, &operands)?;
+            (
+                Some(if which == "before" { before } else { after }),
+                by_head,
+            )
+        }
+    };
     let by_position = cx.ops.transpose(by_head, &[0, 2, 1, 3])?;
     let joined = cx
         .ops
@@ -230,10 +229,8 @@ fn multi_head(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     let y = project(cx, joined, "fc_", output_width, is_adapted(cx, "output"))?;
 
     let mut outputs = cx.output(y, Order::PLANAR)?;
-    let mut weights = match cx.keys.get(MULTI_HEAD.return_attention_weight) {
-        "before" => before,
-        "after" => after,
-        _ => return Ok(outputs),
+    let Some(mut weights) = weights else {
+        return Ok(outputs);
     };
     if cx.keys.get(MULTI_HEAD.average_attention_weight) {
         weights = cx.ops.reduce(Reduction::Mean, weights, &[1])?;

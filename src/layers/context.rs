@@ -10,7 +10,7 @@ use super::{ClassWeights, Declared, LayerType, Order, Shape, Tensor, spell};
 use crate::config::{Key, Properties, Property};
 use crate::diagnostic::Diagnostic;
 use crate::formats::Backbones;
-use crate::ir::{Binary, Builder, Id, ParamRef};
+use crate::ir::{Binary, Builder, Dropout, Id, ParamRef, Scalar};
 use crate::weights::TensorType;
 
 /// The most values in a constant that a layer computes for itself: 256 MB.
@@ -234,16 +234,18 @@ impl Context<'_> {
     }
 
     /// Inverted dropout at the layer's `dropout_rate`, in training only.
-    pub fn dropout(&mut self, x: Id) -> Result<Id> {
+    pub fn next_dropout(&mut self) -> Option<Dropout> {
         let rate: f32 = self.keys.get(DROPOUT.dropout_rate);
-        if !self.is_training() || rate <= 0.001 {
-            return Ok(x);
-        }
-        let shape = self.ops.shape(x).to_vec();
-        let kept = self.chance(1.0 - rate, &shape)?;
-        let boost = if rate < 1.0 { 1.0 / (1.0 - rate) } else { 1.0 };
-        let mask = self.ops.scale(kept, boost)?;
-        self.ops.mul(x, mask)
+        (self.is_training() && rate > 0.001).then(|| Dropout {
+            rate: Scalar(rate),
+            stream: self.ops.next_stream(),
+            samples: self.rows / self.rows_per_sample,
+        })
+    }
+
+    pub fn dropout(&mut self, x: Id) -> Result<Id> {
+        self.next_dropout()
+            .map_or(Ok(x), |it| it.apply(self.ops, x))
     }
 
     pub fn with_scalar(&mut self, kind: Binary, x: Id, value: f32) -> Result<Id> {

@@ -5,7 +5,7 @@ use anyhow::{Result, ensure};
 use super::attention::{HIDDEN, PLAIN};
 use super::{Context, LayerType, Mode, Order, Tensor};
 use crate::config::keys;
-use crate::ir::{Binary, Id, Op, Scalar};
+use crate::ir::{Attention, Binary, Id, Op};
 
 keys! { GROUPED:
     /// A head's width. The key and the value may have fewer heads than the query, each serving a group.
@@ -45,13 +45,20 @@ fn grouped_attention(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>>
         operands.push(cx.ops.transpose(by_head, &[0, 2, 1, 3])?);
     }
 
-    let mut seen = None;
+    let scale = cx
+        .keys
+        .get(GROUPED.scale)
+        .unwrap_or((head_dim as f32).sqrt().recip());
+    let (mut settings, mut seen) = (Attention::plain(scale), None);
     if cx.keys.get(PLAIN.causal_mask) {
         ensure!(
             inputs[1].shape[1] == tokens,
             "a causal mask needs as many keys as queries"
         );
-        seen = Some(earlier_tokens(cx, tokens)?);
+        match cx.mode {
+            Mode::Generate { past } => seen = Some(earlier_tokens(cx, past, tokens)?),
+            _ => settings.sight = Some(cx.keys.get(GROUPED.sliding_window).unwrap_or(usize::MAX)),
+        }
     } else {
         cx.refuse(&[GROUPED.sliding_window], "needs `causal_mask`")?;
     }
@@ -68,32 +75,24 @@ fn grouped_attention(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>>
         operands.push(cx.ops.scale(unless_seen, -HIDDEN)?);
     }
 
-    let scale = Scalar(
-        cx.keys
-            .get(GROUPED.scale)
-            .unwrap_or((head_dim as f32).sqrt().recip()),
-    );
-    let by_head = cx.ops.apply(Op::Attention { scale }, &operands, &[])?;
+    let by_head = cx.ops.apply(Op::Attention(settings), &operands, &[])?;
     let by_token = cx.ops.transpose(by_head, &[0, 2, 1, 3])?;
     let y = cx.ops.reshape(by_token, &[cx.rows, tokens, width])?;
     cx.output(y, Order::PLANAR)
 }
 
 /// `[queries, keys]`: 1 where the key is not after the query, nor outside its window.
-fn earlier_tokens(cx: &mut Context, tokens: usize) -> Result<Id> {
+fn earlier_tokens(cx: &mut Context, past: usize, tokens: usize) -> Result<Id> {
     let own = cx.positions(tokens)?;
-    let mut of_keys = own;
-    if let Mode::Generate { past } = cx.mode {
-        // The part of the cache that is still empty counts as the far future.
-        let (places, first) = (
-            cx.table([1, past], |_, place| place as f32)?,
-            cx.ops.slice(own, 0, 0, 1)?,
-        );
-        let (places, never) = (cx.ops.reshape(places, &[past])?, cx.ops.scalar(-HIDDEN));
-        let is_filled = cx.ops.binary(Binary::Less, places, first)?;
-        let cached = cx.ops.select(is_filled, places, never)?;
-        of_keys = cx.ops.concat(&[cached, own], 0)?;
-    }
+    // The part of the cache that is still empty counts as the far future.
+    let (places, first) = (
+        cx.table([1, past], |_, place| place as f32)?,
+        cx.ops.slice(own, 0, 0, 1)?,
+    );
+    let (places, never) = (cx.ops.reshape(places, &[past])?, cx.ops.scalar(-HIDDEN));
+    let is_filled = cx.ops.binary(Binary::Less, places, first)?;
+    let cached = cx.ops.select(is_filled, places, never)?;
+    let of_keys = cx.ops.concat(&[cached, own], 0)?;
     let of_queries = cx.ops.reshape(own, &[tokens, 1])?;
     let ahead = cx.ops.sub(of_keys, of_queries)?;
     let is_earlier = cx.with_scalar(Binary::Less, ahead, 1.0)?;

@@ -16,6 +16,10 @@ keys! { EPSILON:
     /// Added to the root of the second moment.
     epsilon: f64 = AboveZero, default("1e-7");
 }
+keys! { LAZY:
+    /// The rows of an embedding that have no gradient in a step keep their values and state, and cost no time.
+    lazy: bool = Bool, default("false"), added;
+}
 const DECAY: Table = &[
     DECAY_RATE.decay_rate.property,
     DECAY_STEPS.decay_steps.property,
@@ -50,17 +54,17 @@ pub static OPTIMIZERS: &[Variant] = &[
     Variant {
         name: "adam",
         help: "Adam, the default.",
-        keys: &[ADAM.table, EPSILON.table, DECAY],
+        keys: &[ADAM.table, EPSILON.table, LAZY.table, DECAY],
     },
     Variant {
         name: "adamw",
         help: "Adam with decoupled weight decay.",
-        keys: &[ADAM.table, ADAMW.table, DECAY],
+        keys: &[ADAM.table, ADAMW.table, LAZY.table, DECAY],
     },
     Variant {
         name: "sgd",
         help: "Gradient descent.",
-        keys: &[SGD.table, DECAY],
+        keys: &[SGD.table, LAZY.table, DECAY],
     },
 ];
 
@@ -145,6 +149,10 @@ impl Optimizer {
     /// `step` counts from 0.
     pub fn rate(&self, step: u64) -> f64 {
         self.schedule.rate(step)
+    }
+
+    pub fn is_lazy(&self) -> bool {
+        self.keys.get(LAZY.lazy)
     }
 
     /// The tensors kept beside each trained weight.

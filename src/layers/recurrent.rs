@@ -7,10 +7,11 @@ use super::keys::{DROPOUT, OF_MODEL, WEIGHTS};
 use super::recurrent_cell::{Cell, Family};
 use super::{Context, LayerType, Mode, Order, Tensor, activation, spell};
 use crate::config::{Word, keys};
-use crate::ir::Id;
+use crate::ir::{Id, OpenLoop, Turns};
 use crate::weights::{Initializer, Role, WeightSpec};
 
 const MOST_STEPS: usize = 20_000;
+const FEW_FEATURES: usize = 32;
 
 keys! { pub STATE:
     use UNIT.table[0];
@@ -140,15 +141,7 @@ fn over_time(cx: &mut Context, inputs: &[Tensor], family: Family) -> Result<Vec<
     let whole: bool = cx.keys.get(SEQUENCE.return_sequences);
 
     let forward = Cell::declare(cx, family, "", features)?;
-    let outputs = run(cx, &forward, x, 0..steps)?;
-    let mut y = join(
-        cx,
-        if whole {
-            &outputs
-        } else {
-            &outputs[steps - 1..]
-        },
-    )?;
+    let mut y = run(cx, &forward, x, false)?;
     if cx.keys.try_get(LSTM.bidirectional) == Some(true) {
         if cx.mode == Mode::Streaming {
             return Err(cx.error(
@@ -158,24 +151,26 @@ fn over_time(cx: &mut Context, inputs: &[Tensor], family: Family) -> Result<Vec<
         }
         let reverse = Cell::declare(cx, family, "reverse_", features)?;
         let first = if whole { 0 } else { steps - 1 };
-        let mut outputs = run(cx, &reverse, x, (first..steps).rev())?;
-        outputs.reverse();
-        let backwards = join(cx, &outputs)?;
+        let x = cx.ops.slice(x, 0, first, steps - first)?;
+        let backwards = run(cx, &reverse, x, true)?;
         let last_axis = cx.ops.shape(y).len() - 1;
         y = cx.ops.concat(&[y, backwards], last_axis)?;
     }
     cx.output(y, Order::PLANAR)
 }
 
-/// The output after each of the positions in `order`. `x` is `[T, rows, F]`.
-fn run(
-    cx: &mut Context,
-    cell: &Cell,
-    x: Id,
-    order: impl Iterator<Item = usize>,
-) -> Result<Vec<Id>> {
-    let projected = cell.project(cx, x)?;
-    let step_shape = [cx.rows, cx.ops.shape(projected)[2]];
+/// The layer's output for one direction. `x` is `[T, rows, F]`.
+fn run(cx: &mut Context, cell: &Cell, x: Id, backwards: bool) -> Result<Id> {
+    // One product for all steps is fastest, unless it does little but write its result. In an export, a loop
+    // copies whatever it reads, so it is given the narrower sequence.
+    let features = cx.ops.shape(x)[2];
+    let projects_in_turn =
+        features <= FEW_FEATURES || cx.mode == Mode::Infer && features < cell.columns();
+    let sequence = if projects_in_turn {
+        x
+    } else {
+        cell.project(cx, x)?
+    };
     let names = cell.family.state_names();
     let mut state = Vec::new();
     for index in 0..names.len() {
@@ -188,30 +183,30 @@ fn run(
             cx.ops.filled(0.0, &shape)?
         });
     }
-    let mut outputs = Vec::new();
-    for position in order {
-        let step = cx.ops.slice(projected, 0, position, 1)?;
-        let step = cx.ops.reshape(step, &step_shape)?;
-        state = cell.step(cx, step, &state)?;
-        state[0] = cx.dropout(state[0])?;
-        outputs.push(state[0]);
+    let turns = Turns {
+        count: cx.ops.shape(x)[0],
+        backwards,
+        forgets: false,
+    };
+    let mut open = OpenLoop::new(cx.ops, turns);
+    let old = state.into_iter().map(|first| open.carry(cx.ops, first));
+    let old = old.collect::<Result<Vec<_>>>()?;
+    let mut step = open.each(cx.ops, sequence)?;
+    if projects_in_turn {
+        step = cell.project(cx, step)?;
     }
+    let mut new = cell.step(cx, step, &old)?;
+    new[0] = cx.dropout(new[0])?;
+    let results = open.close(cx.ops, &new, &new[..1])?;
+    let y = match cx.keys.get(SEQUENCE.return_sequences) && turns.count > 1 {
+        true => cx.ops.transpose(results.stacked[0], &[1, 0, 2])?,
+        false => results.last[0],
+    };
     if cx.mode == Mode::Streaming {
         let named = names.iter().map(|name| format!("{}/{name}", cx.layer.name));
-        cx.effects.states.extend(named.zip(state));
+        cx.effects.states.extend(named.zip(results.last));
     }
-    Ok(outputs)
-}
-
-/// Steps of `[rows, units]` as a sequence.
-fn join(cx: &mut Context, steps: &[Id]) -> Result<Id> {
-    if let [only] = steps {
-        return Ok(*only);
-    }
-    let units = cx.ops.shape(steps[0])[1];
-    let stacked = cx.ops.concat(steps, 0)?;
-    let by_time = cx.ops.reshape(stacked, &[steps.len(), cx.rows, units])?;
-    cx.ops.transpose(by_time, &[1, 0, 2])
+    Ok(y)
 }
 
 /// The state before and after one step.

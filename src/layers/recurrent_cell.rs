@@ -74,6 +74,10 @@ impl Cell {
         })
     }
 
+    pub fn columns(&self) -> usize {
+        self.family.gates() * self.units
+    }
+
     /// The input's part of every gate, for any number of steps at once.
     pub fn project(&self, cx: &mut Context, x: Id) -> Result<Id> {
         let product = cx.ops.matmul(x, self.input_weight)?;

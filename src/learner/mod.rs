@@ -78,9 +78,10 @@ impl Learner {
         state.map(|it| 4 * it.len() as u64).sum::<u64>() * self.copies
     }
 
-    pub fn initialize(&mut self, specs: &[WeightSpec]) {
+    pub fn initialize(&mut self, specs: &[WeightSpec]) -> Result<()> {
         self.drop_copy();
-        self.store = Store::initialize(specs, self.seed);
+        self.store = Store::initialize(specs, self.seed)?;
+        Ok(())
     }
 
     /// Gives all that the file held besides the weights. A failure leaves no weights.
@@ -219,14 +220,15 @@ impl Learner {
         }
         let steps = self.steps;
         // A fold, unlike `all`, is vectorized.
-        let is_finite = |values: &Vec<f32>| {
+        let is_finite = |values: &[f32]| {
             values
                 .iter()
                 .fold(true, |all, value| all & value.is_finite())
         };
         for weight in &self.store()?.weights {
             if let Values::Float(values) = &weight.values
-                && !weight.state.iter().chain([values]).all(is_finite)
+                && weight.spec.streams_from.is_none()
+                && !(is_finite(values) && weight.state.iter().all(|it| is_finite(it)))
             {
                 let name = &weight.spec.name;
                 bail!(Failure::Diverged(format!(

@@ -103,6 +103,7 @@ impl Model {
         };
         survey::complete(&mut model, &mut errors)?;
         model.settings.check_weight_type(&model.weights)?;
+        model.settings.choose_streamed(&mut model.weights);
         model.tokens = model.find_tokens()?;
         Ok(model)
     }

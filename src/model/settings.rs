@@ -1,6 +1,7 @@
 //! The `[Model]` section.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use crate::config::{Connection, FilePath, FromValue, Kind, Properties, Word, keys};
 use crate::diagnostic::{Diagnostic, Diagnostics};
@@ -8,7 +9,7 @@ use crate::formats::Backbones;
 use crate::layers::{
     COMMON, ClassWeights, HUBER_DELTA, LABEL_SMOOTHING, LORA, ModelOptions, OF_MODEL,
 };
-use crate::weights::{TensorType, WeightSpec};
+use crate::weights::{Role, TensorType, WeightSpec};
 
 const NAMES: Kind = Kind::List(&Kind::Connection);
 const PATTERNS: Kind = Kind::List(&Kind::Text);
@@ -51,6 +52,8 @@ keys! { pub MODEL:
     use LORA.lora_alpha.property.added();
     /// The weights' type, a dash, and the activations' type, which is FP32 or FP16.
     model_tensor_type: Word = Text, default("FP32-FP32");
+    /// With bf16, the products of training and generating round their operands to bfloat16, or to 8 bits beside a quantized weight.
+    precision: Word = Choice(&["f32", "bf16"]), default("f32"), added;
     /// With FP16, the first factor by which gradients are kept from underflowing. Left out, 65536.
     loss_scale: Option<f32> = AboveZero;
     /// As in NNTrainer, shared_from shares only weights of the same name, which may be none.
@@ -66,7 +69,7 @@ keys! { pub MODEL:
     memory_limit: Option<u64> = Bytes, added;
     /// Reuse buffers whose values are no longer needed.
     memory_optimization: bool = Bool, default("true");
-    /// Allow swapping to storage. A GPU never swaps.
+    /// Keep frozen weights and waiting activations in files. A GPU never swaps.
     fsu: bool = Bool, default("false");
     /// The folder to swap to. Left out, the working directory.
     fsu_path: Option<FilePath> = Path;
@@ -85,6 +88,7 @@ pub struct Settings {
     /// Set under `fsu`.
     pub swap_folder: Option<PathBuf>,
     pub half_activations: bool,
+    pub narrow_products: bool,
     pub on_gpu: bool,
     pub loss_scale: f32,
     pub class_weights: ClassWeights,
@@ -111,6 +115,7 @@ impl Settings {
             memory_limit: keys.get(MODEL.memory_limit),
             swap_folder: keys.get(MODEL.fsu).then_some(swap_folder),
             half_activations: activation_type == TensorType::Fp16,
+            narrow_products: keys.get(MODEL.precision) == "bf16",
             on_gpu: keys.get(MODEL.engine) == Some("gpu"),
             loss_scale: keys.get(MODEL.loss_scale).unwrap_or(FIRST_LOSS_SCALE),
             class_weights: errors
@@ -137,6 +142,21 @@ impl Settings {
             },
             class_weights: &self.class_weights,
             shares_by_name: self.shares_by_name(),
+        }
+    }
+
+    /// Under `fsu`, the large matrices that never change.
+    pub(super) fn choose_streamed(&self, weights: &mut [WeightSpec]) {
+        /// A smaller one would mostly stay, in the pages that are read around it.
+        const SMALLEST_BYTES: u64 = 64 << 10;
+        let Some(folder) = self.swap_folder.as_deref().map(Arc::<Path>::from) else {
+            return;
+        };
+        for spec in weights {
+            let is_frozen_matrix =
+                !spec.trainable && matches!(spec.role, Role::Kernel | Role::Table);
+            spec.streams_from =
+                (is_frozen_matrix && spec.stored_bytes() >= SMALLEST_BYTES).then(|| folder.clone());
         }
     }
 

@@ -70,7 +70,7 @@ pub fn verify_bounds(program: &mut Program<impl Work>, layers: &[String]) -> Res
         }
         for (view, access) in step.kernel.views() {
             let buffer = &program.buffers[view.buffer];
-            let writable = matches!(buffer.storage, Storage::Arena { .. } | Storage::Param(_));
+            let writable = !matches!(buffer.storage, Storage::Const(_) | Storage::Encoded(_));
             ensure!(
                 view.fits(buffer.size) && (writable || !access.writes),
                 "internal error: a step of `{}` would leave its buffer",

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use super::emitter::Emitter;
 use super::in_place::apply_updates;
 use super::map::{Formula, Map, Operand};
-use super::placement::{homes, places};
+use super::placement::places;
 use super::stash::exact_nodes;
 use super::steps::{Ends, Gather, Program, Work};
 use super::view::View;
@@ -18,7 +18,7 @@ use crate::weights::WeightSpec;
 /// The steps that each engine makes in its own way.
 pub trait Kernels<K> {
     fn product(&mut self, emitter: &mut Emitter<K>, chain: &Chain) -> Result<()>;
-    /// A node that is no formula and no mere copy: a gather, or pooling.
+    /// A node that is no formula and no mere copy: a gather, pooling, or a loop.
     fn single(&mut self, emitter: &mut Emitter<K>, id: Id) -> Result<()>;
 }
 
@@ -29,18 +29,7 @@ pub fn emit<K: Work>(
     weights: &[WeightSpec],
     mut own: impl Kernels<K>,
 ) -> Result<Program<K>> {
-    let mut program = Program::new();
-    let homes = homes(graph, &mut program);
-    let views = vec![None; graph.nodes.len()];
-    let mut emitter = Emitter {
-        graph,
-        weights,
-        program,
-        homes,
-        views,
-
-        layer: 0,
-    };
+    let mut emitter = Emitter::new(graph, weights, Program::new(), &[]);
     let inputs = graph
         .inputs()
         .into_iter()
@@ -53,28 +42,13 @@ pub fn emit<K: Work>(
     let (knobs, mut readings) = (knobs.collect(), HashMap::new());
 
     for unit in &fusion.units {
-        match *unit {
-            Unit::Group(ref members) => emitter.group(fusion, members)?,
-            Unit::Product(ref chain) => {
-                emitter.layer = graph[chain.product].layer;
-                own.product(&mut emitter, chain)?
+        emitter.unit(fusion, unit, &mut own)?;
+        if let Unit::Reading(id) = *unit {
+            let view = emitter.result_view(id);
+            if !graph.updates.is_empty() {
+                emitter.push(K::of_check(view.clone()));
             }
-            Unit::Single(id) => {
-                emitter.layer = graph[id].layer;
-                match graph[id].op {
-                    Op::Concat { axis } => emitter.concat(id, axis),
-                    Op::Pad { ref amounts, value } => emitter.pad(id, amounts, value.0),
-                    Op::SumOverRanks => emitter.exchange(id),
-                    _ => own.single(&mut emitter, id)?,
-                }
-            }
-            Unit::Reading(id) => {
-                let view = emitter.result_view(id);
-                if !graph.updates.is_empty() {
-                    emitter.push(K::of_check(view.clone()));
-                }
-                readings.insert(id, view);
-            }
+            readings.insert(id, view);
         }
     }
     let updates = graph
@@ -98,6 +72,29 @@ pub fn emit<K: Work>(
 }
 
 impl<K: Work> Emitter<'_, K> {
+    /// A reading is left to the caller.
+    pub fn unit(&mut self, fusion: &Fusion, unit: &Unit, own: &mut impl Kernels<K>) -> Result<()> {
+        let graph = self.graph;
+        match *unit {
+            Unit::Group(ref members) => self.group(fusion, members)?,
+            Unit::Product(ref chain) => {
+                self.layer = graph[chain.product].layer;
+                own.product(self, chain)?
+            }
+            Unit::Single(id) => {
+                self.layer = graph[id].layer;
+                match graph[id].op {
+                    Op::Concat { axis } => self.concat(id, axis),
+                    Op::Pad { ref amounts, value } => self.pad(id, amounts, value.0),
+                    Op::SumOverRanks => self.exchange(id),
+                    _ => own.single(self, id)?,
+                }
+            }
+            Unit::Reading(_) => {}
+        }
+        Ok(())
+    }
+
     fn group(&mut self, fusion: &Fusion, members: &[Id]) -> Result<()> {
         let graph = self.graph;
         let mut map = Map::default();

@@ -1,7 +1,7 @@
 //! The program so far, and where in it each node's value is.
 
 use super::map::{Epilogue, Map};
-use super::placement::places;
+use super::placement::{homes, places};
 use super::steps::{Program, Step, Storage, Work};
 use super::view::View;
 use crate::graph::Chain;
@@ -14,11 +14,27 @@ pub struct Emitter<'a, K> {
     pub program: Program<K>,
     pub homes: Vec<Option<View>>,
     pub views: Vec<Option<View>>,
-
     pub layer: usize,
 }
 
-impl<K: Work> Emitter<'_, K> {
+impl<'a, K: Work> Emitter<'a, K> {
+    /// It goes on with `program`, and computes the `wanted` nodes in those places if it can.
+    pub fn new(
+        graph: &'a Graph,
+        weights: &'a [WeightSpec],
+        mut program: Program<K>,
+        wanted: &[(Id, View)],
+    ) -> Self {
+        Self {
+            graph,
+            weights,
+            homes: homes(graph, &mut program, wanted),
+            program,
+            views: vec![None; graph.nodes.len()],
+            layer: 0,
+        }
+    }
+
     pub fn push(&mut self, kernel: K) {
         self.program.steps.push(Step {
             kernel,

@@ -18,20 +18,30 @@ fn can_share(kernel: &mut impl Work, read: usize, written: usize) -> bool {
     })
 }
 
-/// Makes the program store each new value: where it is computed, if the old one has had its last
-/// reader and every check has passed by then; else by a copy at the end.
 pub fn apply_updates<K: Work>(program: &mut Program<K>, updates: Vec<(ParamRef, View)>) {
-    let lifetimes = program.lifetimes();
-    let last_check = program
-        .steps
-        .iter()
-        .rposition(|step| step.kernel.is_check());
     let mut readers: HashMap<ParamRef, Vec<usize>> = HashMap::new();
     for (index, buffer) in program.buffers.iter().enumerate() {
         if let Storage::Param(param) = buffer.storage {
             readers.entry(param).or_default().push(index);
         }
     }
+    let with_old = |(param, value): (ParamRef, View)| {
+        let stored = program.add_buffer(Storage::Param(param), &value.shape);
+        (readers.remove(&param).unwrap_or_default(), stored, value)
+    };
+    let updates = updates.into_iter().map(with_old).collect();
+    write_back(program, updates);
+}
+
+/// Each update has the buffers that show its old value, the whole buffer that stores it, and its new value.
+/// That is stored where it is computed, if the old one has had its last reader and every check has passed
+/// by then; else by a copy at the end.
+pub fn write_back<K: Work>(program: &mut Program<K>, updates: Vec<(Vec<usize>, View, View)>) {
+    let lifetimes = program.lifetimes();
+    let last_check = program
+        .steps
+        .iter()
+        .rposition(|step| step.kernel.is_check());
     let mut pinned = vec![false; program.buffers.len()];
     program
         .ends
@@ -40,11 +50,8 @@ pub fn apply_updates<K: Work>(program: &mut Program<K>, updates: Vec<(ParamRef, 
         .for_each(|view| pinned[view.buffer] = true);
 
     let mut target: Vec<_> = (0..program.buffers.len()).collect();
-    for (param, value) in updates {
+    for (old_values, stored, value) in updates {
         let born = lifetimes[value.buffer].map_or(0, |[first, _]| first);
-        let stored = program.add_buffer(Storage::Param(param), &value.shape);
-        target.push(stored.buffer);
-        let old_values = readers.remove(&param).unwrap_or_default();
         let direct = !pinned[value.buffer]
             && value.size() == program.buffers[value.buffer].size
             && last_check.is_none_or(|check| check < born)

@@ -8,8 +8,12 @@ use super::view::View;
 use crate::ir::{Graph, Id, Node, Op, inverse};
 
 /// For some nodes, where they should be written. That is only a wish: a reader copies whatever it
-/// finds elsewhere.
-pub fn homes(graph: &Graph, program: &mut Program<impl Work>) -> Vec<Option<View>> {
+/// finds elsewhere. The `wanted` places come first.
+pub fn homes(
+    graph: &Graph,
+    program: &mut Program<impl Work>,
+    wanted: &[(Id, View)],
+) -> Vec<Option<View>> {
     let mut copiers: Vec<_> = graph
         .iter()
         .filter(|(_, node)| copies(graph, node))
@@ -17,6 +21,11 @@ pub fn homes(graph: &Graph, program: &mut Program<impl Work>) -> Vec<Option<View
     // Outer ones come first, so that what is nested in them lands in its final place.
     copiers.sort_by_key(|&(id, node)| Reverse((node.size(), id)));
     let mut homes: Vec<Option<View>> = vec![None; graph.nodes.len()];
+    for (id, place) in wanted {
+        if let Some((producer, home)) = producer_home(graph, *id, place.clone()) {
+            homes[producer.0].get_or_insert(home);
+        }
+    }
     for (id, node) in copiers {
         let whole = homes[id.0]
             .get_or_insert_with(|| program.allocate(&node.shape))
@@ -75,7 +84,7 @@ fn producer_home(graph: &Graph, mut id: Id, mut place: View) -> Option<(Id, View
             Op::Reshape if copies(graph, node) => {
                 return place.is_contiguous().then_some((id, place));
             }
-            Op::Gather { .. } | Op::ScatterAdd { .. } => {
+            Op::Gather { .. } | Op::ScatterAdd { .. } | Op::FirstEqual { .. } => {
                 return place.is_contiguous().then_some((id, place));
             }
             Op::Reshape => place.reshaped(&graph[node.inputs[0]].shape)?,

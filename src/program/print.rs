@@ -56,6 +56,7 @@ impl<K: Work> Program<K> {
                 Storage::Param(param) => format!("weight {param}"),
                 Storage::Encoded(weight) => format!("encoded weight {weight}"),
                 Storage::Const(_) => "constant".to_owned(),
+                Storage::Outside => "outside".to_owned(),
             };
             Some(format!(
                 "b{index} = {} values, {place}, steps {first} to {last}",

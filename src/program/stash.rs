@@ -1,5 +1,5 @@
 //! Puts away what would only lie waiting across a check: activations until the backward pass, and
-//! scaled gradients until the update. They go to FP16, or to a file.
+//! scaled gradients until the update. They go to 16 bits, or to a file.
 
 use std::mem::take;
 
@@ -16,11 +16,30 @@ const SHORTEST_WAIT: usize = 6;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Medium {
     Half,
+    /// Bfloat16, for buffers of at least this size.
+    Brain(usize),
     Disk,
 }
 
+/// The floats in the arena that are alive at the first check.
+pub fn waiting_floats(program: &mut Program<impl Work>) -> usize {
+    let Some(check) = program.steps.iter().position(|it| it.kernel.is_check()) else {
+        return 0;
+    };
+    let lifetimes = program.lifetimes().into_iter().enumerate();
+    lifetimes
+        .filter(|&(buffer, _)| program.in_arena(buffer))
+        .filter(|(_, life)| life.is_some_and(|[first, last]| (first..last).contains(&check)))
+        .map(|(buffer, _)| program.buffers[buffer].size)
+        .sum()
+}
+
 pub fn stash<K: Work>(program: &mut Program<K>, medium: Medium) {
-    let (count, rounds) = (program.buffers.len(), medium == Medium::Half);
+    let (count, rounds) = (program.buffers.len(), medium != Medium::Disk);
+    let smallest = match medium {
+        Medium::Brain(size) => size,
+        Medium::Half | Medium::Disk => SMALLEST,
+    };
     let mut exact = Vec::from_iter(program.buffers.iter().map(|it| rounds && it.is_exact));
     let given = program.ends.given().filter(|_| rounds);
     for view in given.chain(program.ends.readings()) {
@@ -40,7 +59,7 @@ pub fn stash<K: Work>(program: &mut Program<K>, medium: Medium) {
             if let Some(previous) = last_use[buffer].replace(index)
                 && previous < last_check
                 && previous + SHORTEST_WAIT < index
-                && size >= SMALLEST
+                && size >= smallest
                 && program.in_arena(buffer)
                 && !exact[buffer]
             {
@@ -49,6 +68,7 @@ pub fn stash<K: Work>(program: &mut Program<K>, medium: Medium) {
                     kernel: K::of_stash(Stash {
                         floats,
                         halves: halves.clone(),
+                        medium,
                         file_offset,
                         restore,
                     }),

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::map::Map;
+use super::stash::Medium;
 use super::view::{Access, View};
 use crate::ir::{Knob, ParamRef, Scoring};
 
@@ -40,7 +41,7 @@ impl Ends {
 pub struct Buffer {
     pub storage: Storage,
     pub size: usize,
-    /// It holds integers, or what they are computed from, which FP16 would round.
+    /// It holds integers, what they are computed from, or packed words, none of which may be rounded.
     pub is_exact: bool,
 }
 
@@ -63,12 +64,26 @@ pub enum Storage {
     /// A weight of a type other than FP32, which kernels expand as they go.
     Encoded(usize),
     Const(Arc<[f32]>),
+    /// For the body of a loop, a buffer of the steps around it.
+    Outside,
 }
 
 #[derive(Clone)]
 pub struct Step<K> {
     pub kernel: K,
     pub layer: usize,
+}
+
+impl<K: Work> Step<K> {
+    pub fn set_layer(&mut self, layer: usize) {
+        self.layer = layer;
+        let inner = self
+            .kernel
+            .body()
+            .into_iter()
+            .flat_map(|body| &mut body.steps);
+        inner.for_each(|step| step.set_layer(layer));
+    }
 }
 
 /// What the passes here must know of an engine's kernels.
@@ -113,8 +128,9 @@ pub struct Gather {
 #[derive(Clone)]
 pub struct Stash {
     pub floats: View,
-    /// Where FP16 values go. Without it, floats go to the swap file.
+    /// Where 16-bit values go. Without it, floats go to the swap file.
     pub halves: Option<View>,
+    pub medium: Medium,
     pub file_offset: u64,
     pub restore: bool,
 }

@@ -293,7 +293,7 @@ impl Chosen {
     /// Call it after compiling, which refuses a model that does not fit in memory.
     pub fn load(&self, learner: &mut Learner, model: &Model) -> Result<()> {
         match &self.files {
-            None => learner.initialize(&model.weights),
+            None => learner.initialize(&model.weights)?,
             Some(files) => files
                 .borrowed()
                 .load(learner, model)?

@@ -61,6 +61,11 @@ impl TensorType {
         !matches!(self, Self::Fp32 | Self::Fp16)
     }
 
+    /// Whether a value takes no more than a byte.
+    pub fn has_few_bits(self) -> bool {
+        self.block_length() > 1 || self.code_bits() <= 8
+    }
+
     /// How many values are stored together: 1 for all but the ggml types.
     pub const fn block_length(self) -> usize {
         match self {

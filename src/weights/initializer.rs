@@ -130,7 +130,7 @@ mod tests {
     fn sample(name: &str, initializer: Initializer, seed: u64) -> Vec<f32> {
         // 64 filters of 32 channels, 3 by 3: the fans are 288 and 576.
         let spec = WeightSpec::new(name, &[3, 3, 32, 64], Role::Kernel, initializer);
-        let store = Store::initialize(&[spec.with_file_axes(&[3, 2, 0, 1])], seed);
+        let store = Store::initialize(&[spec.with_file_axes(&[3, 2, 0, 1])], seed).unwrap();
         store.weights[0].to_floats().into_owned()
     }
 

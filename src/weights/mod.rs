@@ -3,12 +3,13 @@
 mod dtype;
 mod encoded;
 mod files;
+mod held;
 mod initializer;
 mod spec;
 mod store;
 
 pub use dtype::TensorType;
-pub use encoded::{Encoded, q4_0_block, q4_0_values};
+pub use encoded::{Codes, Encoded, from_half, q4_0_block, q4_0_values};
 pub use files::{
     Foreign, Format, LoadOptions, Loaded, PEFT_ROOT, PEFT_WEIGHTS, Pretrained, Progress, Report,
     WHOLE_MODEL, check_bin, file_digest, is_export, load, note_of_export, peft_folder,

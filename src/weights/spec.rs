@@ -17,6 +17,8 @@ pub struct WeightSpec {
     pub dtype: TensorType,
     /// Whether an integer type has a scale per channel, not one for the whole tensor.
     pub per_channel: bool,
+    /// The folder of a file that holds it in place of memory.
+    pub streams_from: Option<std::sync::Arc<std::path::Path>>,
     pub update: Update,
     pub file: InFile,
     pub bin: InBin,
@@ -101,6 +103,7 @@ impl WeightSpec {
             trainable,
             dtype: TensorType::Fp32,
             per_channel: true,
+            streams_from: None,
             update: Update {
                 l2: 0.0,
                 decay: 0.0,

@@ -3,6 +3,9 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 
+use anyhow::{Context, Result};
+
+use super::held::{Held, Streams};
 use super::initializer::Sampler;
 use super::{Encoded, Initializer, Role, WeightSpec};
 
@@ -26,18 +29,20 @@ pub struct Weight {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Values {
-    Float(Vec<f32>),
+    Float(Held<f32>),
     Encoded(Encoded),
 }
 
 impl Store {
     /// Fresh weights, without optimizer state.
-    pub fn initialize(specs: &[WeightSpec], seed: u64) -> Self {
-        let weights = specs.iter().map(|spec| Weight::initialize(spec, seed));
-        Self {
-            weights: weights.collect(),
+    pub fn initialize(specs: &[WeightSpec], seed: u64) -> Result<Self> {
+        let weights = specs
+            .iter()
+            .map(|spec| Weight::initialize(spec, seed).streamed());
+        Ok(Self {
+            weights: weights.collect::<Result<_>>()?,
             base: None,
-        }
+        })
     }
 
     /// Gives each trainable weight that many slots of optimizer state. New ones are zero.
@@ -79,7 +84,7 @@ impl Values {
     /// Encodes the values if `spec` says so.
     pub(super) fn from_floats(spec: &WeightSpec, values: Vec<f32>) -> Self {
         if !spec.is_encoded() {
-            return Self::Float(values);
+            return Self::Float(values.into());
         }
         let [_, columns] = spec.matrix_shape();
         Self::Encoded(Encoded::from_rows(spec, |rows, out| {
@@ -104,7 +109,7 @@ impl Weight {
             if spec.initializer != Initializer::Zeros {
                 Sampler::new(spec, seed).fill(&mut values);
             }
-            return Self::new(spec, Values::Float(values));
+            return Self::new(spec, Values::Float(values.into()));
         }
         let mut sampler = Sampler::new(spec, seed);
         let encoded = Encoded::from_rows(spec, |rows, out| {
@@ -114,6 +119,31 @@ impl Weight {
             sampler.fill(out);
         });
         Self::new(spec, Values::Encoded(encoded))
+    }
+
+    /// Moves it to a file, if its spec says so.
+    pub fn streamed(mut self) -> Result<Self> {
+        if let Some(folder) = &self.spec.streams_from {
+            let held: &mut dyn Streams = match &mut self.values {
+                Values::Float(values) => values,
+                Values::Encoded(encoded) => encoded.held_mut(),
+            };
+            held.move_to(folder).with_context(|| {
+                format!(
+                    "cannot write a swap file in {}, the fsu_path",
+                    folder.display()
+                )
+            })?;
+        }
+        Ok(self)
+    }
+
+    /// Whatever reads a streamed weight calls this afterwards.
+    pub fn release(&self) {
+        match &self.values {
+            Values::Float(values) => values.release(),
+            Values::Encoded(encoded) => encoded.held().release(),
+        }
     }
 
     /// All values in the order of `spec.shape`. It expands an encoded weight whole.

@@ -160,7 +160,8 @@ fn files_do_not_hold_each_other() {
             // A name that `mod.rs` passes on would hide where it is from.
             assert!(
                 used.iter()
-                    .all(|it| folder.join(it).with_extension("rs").exists()),
+                    .map(|it| folder.join(it))
+                    .all(|it| it.is_dir() || it.with_extension("rs").exists()),
                 "{file:?} uses {used:?}"
             );
             uses.insert(

@@ -233,7 +233,7 @@ fn a_language_model_trains_and_writes_as_on_the_cpu() {
     }
     let (project, options) = (
         chatting(),
-        "--set Model.epochs=1 --set Model.batch_size=48 --set Model.model_tensor_type=Q4_0-FP32",
+        "--set Model.epochs=1 --set Model.batch_size=48 --set Model.model_tensor_type=Q4_0-FP32 --set Model.precision=f32",
     );
     assert_close(
         &losses(&project, "gpu", &format!("{options} --engine gpu")),

@@ -3,6 +3,7 @@
 mod app;
 mod command_line;
 mod data;
+mod embeddings;
 mod export;
 mod finetune;
 mod folders;
@@ -21,6 +22,7 @@ mod metrics;
 mod mixed_model;
 mod outputs;
 mod passes;
+mod precision;
 mod pretrained;
 mod provenance;
 mod quantize;

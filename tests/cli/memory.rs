@@ -80,6 +80,32 @@ fn swapping_saves_memory_and_changes_no_bit() {
 }
 
 #[test]
+fn streaming_frozen_weights_saves_their_memory_and_changes_no_bit() {
+    for types in ["FP32-FP32", "QINT8-FP32"] {
+        let frozen =
+            |index| format!("[base{index}]\ntype = fully_connected\nunit = 512\nlora_rank = 2\n");
+        let project = Project::with_model(&format!(
+            "[Model]\nloss = mse\nbatch_size = 4\nmodel_tensor_type = {types}\n[Optimizer]\ntype = adam\n\
+             [train_set]\ntype = random\nnum_samples = 8\n[x]\ntype = input\ninput_shape = 1:1:512\n{}",
+            String::from_iter((0..12).map(frozen))
+        ));
+        let swap = ["--set", "model.fsu=true"];
+        assert!(planned(&project, &swap) + 2 * MEGABYTE < planned(&project, &[]));
+        project.write_floats("in.dat", &random_floats(0, 512));
+        let [streamed, held] = [&swap[..], &[]].map(|settings| {
+            project.ok(&[&["train"], settings].concat());
+            project.ok(&[
+                &["predict", "model.ini", "in.dat", "-o", "out.dat"],
+                settings,
+            ]
+            .concat());
+            project.read("out.dat")
+        });
+        assert!(streamed == held);
+    }
+}
+
+#[test]
 fn frozen_layers_keep_nothing_for_the_backward_pass() {
     let project = project(true);
     let frozen = [

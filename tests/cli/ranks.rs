@@ -318,11 +318,15 @@ fn the_tokens_of_all_ranks_count_alike() {
         let together = ok(
             &project,
             &launcher,
-            "-n 2 @ train --json --set Model.epochs=2",
+            "-n 2 @ train --json --set Model.epochs=2 --set Model.precision=f32",
         );
         assert_close(
             &losses_in(&json_lines(&together.stdout)),
-            &losses(&project, "alone", "--set Model.epochs=2"),
+            &losses(
+                &project,
+                "alone",
+                "--set Model.epochs=2 --set Model.precision=f32",
+            ),
             1e-4,
         );
     }

@@ -96,6 +96,7 @@ OPS = [
         [[1, 2, 2, 2]],
         "StridedSlice",
     ),
+    Op("REVERSE_V2", [IMAGE, ints(1)], [IMAGE]),
     Op("SPLIT", [ints(3), IMAGE], HALVES, "Split", {"numSplits": 2}),
     Op("SPLIT_V", [IMAGE, ints(1, 1), ints(3)], HALVES, "SplitV", {"numSplits": 2}),
     Op("PACK", [[1, 8]] * 2, [[1, 2, 8]], "Pack", {"valuesCount": 2, "axis": 1}),

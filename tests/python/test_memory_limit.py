@@ -56,6 +56,7 @@ def assert_holds(trainer_path, folder, *arguments):
     done = run(smallest)
     assert done.returncode == 0, done.stderr
     assert int(done.stderr.split()[-1]) <= smallest * 1024
+    return smallest
 
 
 @pytest.mark.parametrize(
@@ -82,3 +83,12 @@ def test_a_software_gpu_compiles_its_shaders_within_the_limit(trainer_path, tmp_
     monkeypatch.setenv("MESA_SHADER_CACHE_DISABLE", "true")
     (tmp_path / "model.ini").write_text(RECURRENCE.format(layer="gru", batch=7, samples=10))
     assert_holds(trainer_path, tmp_path, "train", "--engine", "gpu")
+
+
+def test_a_base_larger_than_the_limit_trains_from_its_files(trainer_path, tmp_path):
+    layers = "".join(f"[l{it}]\ntype=fully_connected\nunit=1024\nlora_rank=4\n" for it in range(24))
+    (tmp_path / "model.ini").write_text(
+        "[Model]\nloss=mse\nbatch_size=8\nfsu=true\n[Optimizer]\ntype=adam\n"
+        f"[train_set]\ntype=random\nnum_samples=16\n[x]\ntype=input\ninput_shape=1:1:1024\n{layers}"
+    )
+    assert assert_holds(trainer_path, tmp_path, "train") < 24 * 4 / 2

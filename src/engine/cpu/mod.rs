@@ -4,6 +4,7 @@
 //! work in place. The compiler has checked that every view lies within its buffer, and has ordered
 //! the steps; within a step, tasks write disjoint elements.
 
+mod dots;
 mod float_mode;
 mod jit;
 mod kernels;
@@ -25,6 +26,8 @@ use super::target::Target;
 use crate::graph::{Segments, Watch};
 use crate::ir::Graph;
 use crate::weights::{Store, WeightSpec};
+use dots::Dots;
+use jit::Routines;
 use runtime::{Compiled, Resources};
 use simd::Isa;
 
@@ -55,6 +58,10 @@ impl Compiler for Cpu {
         self.target
     }
 
+    fn multiplies_bfloat16(&self) -> bool {
+        Dots::of(self.isa).has_pairs
+    }
+
     fn compile(
         &self,
         graph: Graph,
@@ -66,7 +73,17 @@ impl Compiler for Cpu {
         let graph = rewrites::for_kernels(graph, self.target.large_tensor, recompute, watch)?;
         let program =
             rewrites::to_program(&graph, weights, options, self.target.large_tensor, watch)?;
-        Ok(Box::new(Compiled::new(program, graph, self.isa, options)?))
+        let dots = match options.narrow_products {
+            true => Dots::of(self.isa),
+            false => Dots::default(),
+        };
+        Ok(Box::new(Compiled::new(
+            program,
+            graph,
+            weights,
+            Routines::new(self.isa, dots),
+            options,
+        )?))
     }
 }
 

@@ -2,7 +2,7 @@
 //! otherwise. A comment also covers the numbers after it that have none.
 
 use crate::engine::target::{Target, Tracks};
-use crate::graph::FusionLimits;
+use crate::graph::{FusionLimits, Looping, Tiles};
 
 /// A cache line.
 pub const LINE: usize = 16;
@@ -11,6 +11,11 @@ pub const TARGET: Target = Target {
     // Smaller tensors stay in the L2 cache.
     large_tensor: 128 << 10,
     thin_rows: 512,
+    // A block of queries is the depth of the products for the keys' gradients, which less would not repay.
+    looping: Looping::Runs(Tiles {
+        queries: 64,
+        most_untiled_keys: 128,
+    }),
     flops_per_cached_value: 64,
     // Past this, the parts of a batch are still large enough to be efficient.
     comfortable_bytes: 32 << 20,
@@ -59,6 +64,8 @@ pub const LARGEST_PIECE: usize = 16 << 10;
 /// Enough to keep threads evenly busy, and few enough that their partial sums stay small.
 pub const FEWEST_PIECES: usize = 8;
 pub const MOST_PIECES: usize = 64;
+/// With fewer for each thread, and some left over, the threads do better to share each piece.
+pub const FEWEST_UNEVEN_PIECES: usize = 3;
 /// It bounds the time spent comparing steps.
 pub const MOST_SWEPT_STEPS: usize = 256;
 /// A piece must cover this many times what it shares with the others, or sums over them.
@@ -130,6 +137,23 @@ pub const MAX_SIDE: usize = 640;
 pub const MOST_SUM_ROWS: usize = 12;
 /// A shorter depth is unrolled whole.
 pub const SHORTEST_LOOPED_DEPTH: usize = 16;
+/// A transposed `a` is copied if its steps in depth are this far apart, and so many columns go by it.
+pub const FAR_DEPTH: usize = 256;
+pub const FEWEST_COPYING_COLUMNS: usize = 48;
+/// The floats of a copy of `a`.
+pub const LEFT_COPY: usize = 80 << 10;
+/// Smaller products would spend more on narrowing than they save.
+pub const FEWEST_NARROW_ROWS: usize = 8;
+pub const FEWEST_NARROW_COLUMNS: usize = 32;
+pub const SHORTEST_NARROW_DEPTH: usize = 32;
+/// Activations wait in bfloat16 if they are as much as so many large tensors, which no cache holds.
+pub const LARGE_TENSORS_TO_NARROW: usize = 64;
+/// The depth that shares a scale. A language model's few large activations coarsen all of theirs.
+pub const SCALED_DEPTH: usize = 128;
+/// So many blocks of that depth are added to some columns of the result while those stay in the L2 cache.
+pub const SCALED_SPAN: usize = 8;
+/// The columns of `b` that are narrowed at a time.
+pub const NARROWED_COLUMNS: usize = 128;
 /// The patches of so many windows stay in the L1 cache while the filters take turns.
 pub const CACHED_WINDOWS: usize = 256;
 
@@ -152,6 +176,8 @@ pub const STREAM_DISTANCE: isize = 512;
 pub const SHORTEST_STREAM: usize = 512;
 /// More lines at once would keep a block waiting.
 pub const MOST_LINES: usize = 32;
+/// How far an encoded weight is read ahead of one row, in bytes.
+pub const THIN_FETCH_BYTES: usize = 2048;
 /// The steps in depth that it takes a line to come.
 pub const STEPS_PER_FETCH: usize = 64;
 

@@ -17,7 +17,7 @@ use crate::engine::interface::{Compiler, Cost, DeviceCost, Executable, StepProfi
 use crate::engine::options::Options;
 use crate::engine::target::Target;
 use crate::graph::{Segments, Watch, recompute, to_kernel_ops};
-use crate::ir::{Graph, Knob, Scoring};
+use crate::ir::{Graph, Knob, Scoring, decomposed};
 use crate::program::{View, Work};
 use crate::weights::WeightSpec;
 
@@ -91,7 +91,7 @@ impl Compiler for Limits {
         watch: &Watch,
     ) -> Result<Box<dyn Executable>> {
         let graph = to_kernel_ops(graph, TARGET.large_tensor, |b, _, node, inputs| {
-            b.copy(node, inputs)
+            decomposed(b, node, inputs)
         })?;
         let graph = watch.graph("decompose", graph);
         let graph = watch.graph("recompute", recompute(graph, segments, TARGET.large_tensor));
@@ -289,6 +289,7 @@ impl Executable for Compiled {
             waiting: code,
             compiling: self.nodes as u64 * NODE_BYTES + self.driver_bytes,
             steps,
+            streamed: None,
             device: DeviceCost {
                 weights: stored(|heap| *heap == Heap::Values),
                 state: stored(|heap| matches!(heap, Heap::State(_))),

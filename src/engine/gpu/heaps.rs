@@ -148,6 +148,7 @@ impl<'a> Places<'a> {
             &Storage::Arena { offset } => {
                 return (Heap::Arena, offset..offset + self.buffers[buffer].size);
             }
+            Storage::Outside => unreachable!("a GPU has its loops written out"),
             Storage::Const(values) => {
                 let words = self.constant_words.entry(buffer).or_insert_with(|| {
                     let words = self.constants.layout.add(values.len(), self.page);

@@ -2,7 +2,7 @@
 //! otherwise. They follow from how such devices are built; none has been fitted on hardware.
 
 use crate::engine::target::Target;
-use crate::graph::FusionLimits;
+use crate::graph::{FusionLimits, Looping};
 
 /// What neighbouring threads read in one transaction.
 pub const LINE: usize = 32;
@@ -11,6 +11,8 @@ pub const TARGET: Target = Target {
     // No cache keeps a tensor from one dispatch to the next, whatever its size.
     large_tensor: usize::MAX,
     thin_rows: 8192,
+    // Every dispatch is recorded ahead anyway, and small ones would leave the device idle.
+    looping: Looping::Unrolls,
     flops_per_cached_value: 1024,
     // A part of a batch takes as many dispatches as the whole, so only want of memory splits one.
     comfortable_bytes: 1 << 30,

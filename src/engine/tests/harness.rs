@@ -14,7 +14,7 @@ use crate::engine::interface::{Attempt, Batch};
 use crate::engine::options::Options;
 use crate::engine::strategy::Strategy;
 use crate::engine::training::{Planner, Training};
-use crate::graph::{Descent, Watch};
+use crate::graph::{Descent, Looping, Watch};
 use crate::ir::{
     Builder, Graph, Id, Knob, Node, Op, Part, RandomStream, Scoring, Window, evaluate,
 };
@@ -118,6 +118,8 @@ pub struct Setup {
     engine: Rc<MakeEngine>,
     pub options: Options,
     pub strategy: Option<Strategy>,
+    /// What its products may lose by rounding their operands, beyond the error of floats.
+    pub rounding: f64,
 }
 
 impl Setup {
@@ -127,6 +129,7 @@ impl Setup {
             engine: Rc::new(engine),
             options: Options::default(),
             strategy: None,
+            rounding: 0.0,
         }
     }
 
@@ -173,7 +176,7 @@ impl<'a> Case<'a> {
     }
 
     /// The loss is a random projection of the result.
-    fn lower(&self, rows: usize) -> Result<(Graph, Vec<WeightSpec>)> {
+    pub fn lower(&self, rows: usize) -> Result<(Graph, Vec<WeightSpec>)> {
         let mut net = Net {
             b: Builder::new(),
             rng: Rng::with_seed(self.seed),
@@ -202,7 +205,7 @@ impl<'a> Case<'a> {
     }
 
     pub fn store(&self, optimizer: &Optimizer) -> Store {
-        let mut store = Store::initialize(&self.specs, 0);
+        let mut store = Store::initialize(&self.specs, 0).unwrap();
         store.allocate_state(optimizer.state_names().len());
         store.set_youth(&Default::default());
         store
@@ -241,6 +244,7 @@ impl<'a> Case<'a> {
             weights: &self.specs,
             loss_scaling: false,
             thin_rows: 512,
+            looping: Looping::Unrolls,
             over_ranks: false,
         };
         descent
@@ -281,6 +285,15 @@ impl<'a> Case<'a> {
         let (attempt, store) = self.attempt(&mut *setup.engine(), optimizer, setup, 1.0)?;
         assert_eq!(attempt.is_applied, attempt.loss.is_finite());
         Ok((attempt.loss, store))
+    }
+
+    pub fn outputs(&self, setup: &Setup) -> Vec<f32> {
+        let (mut engine, forward) = (setup.engine(), self.lower(self.batch).unwrap().0);
+        let inference =
+            Inference::compile(&*engine, &forward, &self.specs, &setup.options).unwrap();
+        let store = self.store(&Optimizer::default());
+        let readings = engine.infer(&*inference.program, &store, self.batch, &self.fill());
+        readings.unwrap().outputs[0].to_vec()
     }
 
     /// The values of the graph's results. The rate is 1, and optimizer state is zero.
@@ -362,17 +375,10 @@ impl<'a> Case<'a> {
 
         for setup in setups {
             let label = format!("{} with {setup:?}", self.name);
-            let (mut engine, store) = (setup.engine(), self.store(&descent));
-            let program = Inference::compile(&*engine, &forward, &self.specs, &setup.options)
-                .unwrap()
-                .program;
-            let readings = engine
-                .infer(&*program, &store, self.batch, &self.fill())
-                .unwrap();
             assert_close(
-                &widened(readings.outputs[0]),
+                &widened(&self.outputs(setup)),
                 &expected[2],
-                2e-5,
+                2e-5 + setup.rounding,
                 &format!("the output of {label}"),
             );
 
@@ -382,7 +388,7 @@ impl<'a> Case<'a> {
                 assert_close(
                     &change,
                     &gradients[index],
-                    1e-4,
+                    1e-4 + setup.rounding,
                     &format!("gradient {index} of {label}"),
                 );
             }

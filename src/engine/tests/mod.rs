@@ -1,6 +1,7 @@
 //! Every engine against the reference evaluator, and gradients against finite differences.
 
 pub mod harness;
+mod loops;
 pub mod math;
 pub mod networks;
 pub mod ops;

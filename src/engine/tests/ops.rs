@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::harness::{Case, Net, window};
 use super::{every_setup, setups_with_gpus};
-use crate::ir::{Binary, Id, Op, Pooling, Reduction, Resize, Scalar, Unary, Window};
+use crate::ir::{Attention, Binary, Id, Op, Pooling, Reduction, Resize, Scalar, Unary, Window};
 use crate::weights::{Role, TensorType};
 
 fn check(name: &str, batch: usize, build: impl Fn(&mut Net) -> Result<Id>) {
@@ -191,6 +191,16 @@ fn gathers() {
         let (table, ids) = (net.weight(&[7, 10])?, indices(net, &[9], 7)?);
         net.b.gather(table, ids, 0, 0)
     });
+    check("a few rows of a table, some of them twice", 3, |net| {
+        let table = net.weight(&[200, 10])?;
+        net.specs[0].role = Role::Table;
+        let (ids, more) = (indices(net, &[9], 12)?, indices(net, &[9], 200)?);
+        let (rows, others) = (
+            net.b.gather(table, ids, 0, 0)?,
+            net.b.gather(table, more, 0, 0)?,
+        );
+        net.b.mul(rows, others)
+    });
     check("a cross entropy of classes", 3, |net| {
         let (logits, classes) = (net.probe(&[4, 19])?, indices(net, &[4, 1], 19)?);
         let classes = net.b.unary(Unary::ToInteger, classes)?;
@@ -251,7 +261,7 @@ fn attention() {
             ];
             operands.extend(is_masked.then(|| net.input(&[1, 3, 5])).transpose()?);
             net.b
-                .apply(Op::Attention { scale: Scalar(0.7) }, &operands, &[])
+                .apply(Op::Attention(Attention::plain(0.7)), &operands, &[])
         });
     }
 }

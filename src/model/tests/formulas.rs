@@ -69,7 +69,7 @@ fn gather_picks_per_sample_and_broadcasts_its_indices() {
 #[test]
 fn centroids_are_running_means_and_an_unseen_class_scores_lowest() {
     let model = model("[Model];[knn];type=centroid_knn;input_shape=2;num_class=3");
-    let mut store = Store::initialize(&model.weights, 0);
+    let mut store = Store::initialize(&model.weights, 0).unwrap();
     let training = model.lower(Mode::Train { batch: 2 }, 2).unwrap();
     for (samples, labels) in [
         ([0.0, 0.0, 2.0, 0.0], [1.0, 0.0, 0.0, 1.0, 0.0, 0.0]),
@@ -77,7 +77,7 @@ fn centroids_are_running_means_and_an_unseen_class_scores_lowest() {
     ] {
         let updates = run(&training, &store, &[&samples, &labels]).split_off(2);
         for ((param, _), values) in training.updates.iter().zip(updates) {
-            store.weights[param.weight].values = crate::weights::Values::Float(values);
+            store.weights[param.weight].values = crate::weights::Values::Float((values).into());
         }
     }
     assert_eq!(*store.weights[1].to_floats(), [3.0, 1.0, 0.0]);
@@ -122,7 +122,7 @@ fn stepping_a_recurrent_model_equals_running_the_sequence() {
     let ids = [4.0, 0.0, 2.0, 2.0];
     let (step, store) = (
         model.lower_streaming(1).unwrap(),
-        Store::initialize(&model.weights, 0),
+        Store::initialize(&model.weights, 0).unwrap(),
     );
     assert_eq!(
         Vec::from_iter(step.states.iter().map(|state| &*state.name)),

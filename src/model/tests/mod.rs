@@ -70,7 +70,7 @@ fn outputs(model: &Model, mode: Mode, inputs: &[&[f32]]) -> Vec<Vec<f32>> {
         .collect();
     run(
         &lowering.finish(Default::default(), results),
-        &Store::initialize(&model.weights, 0),
+        &Store::initialize(&model.weights, 0).unwrap(),
         inputs,
     )
 }

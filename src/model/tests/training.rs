@@ -10,7 +10,11 @@ fn loss(text: &str, batch: usize, x: &[f32], labels: &[f32]) -> f32 {
     let graph = model
         .lower(Mode::Train { batch }, x.len() / model.inputs[0].size())
         .unwrap();
-    run(&graph, &Store::initialize(&model.weights, 0), &[x, labels])[0][0]
+    run(
+        &graph,
+        &Store::initialize(&model.weights, 0).unwrap(),
+        &[x, labels],
+    )[0][0]
 }
 
 #[test]

@@ -11,7 +11,7 @@ use serde::Serialize;
 
 use super::events::{Event, Listener};
 use super::job::Job;
-use super::measure::engine_options;
+use super::measure::{engine_options, note_precision, with_precision};
 use super::wording::{Report, event_json};
 use crate::data::{Fitted, TextKind};
 use crate::engine::{Compiler, Options};
@@ -167,11 +167,12 @@ impl<'a> Writing<'a> {
             .max_tokens
             .min(longest - prompt.len())
             .min(MOST_TOKENS);
+        note_precision(engine, model);
         let decoder = Decoder::new(
             engine,
             model,
             [prompt.len(), prompt.len() + most_new],
-            limits()?,
+            with_precision(model, &limits()?),
         )?;
         Ok(Self {
             chat,

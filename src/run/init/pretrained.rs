@@ -15,7 +15,7 @@ use crate::formats::huggingface::{Folder, built_in_family};
 use crate::model::{FACTS, Model};
 use crate::run::job::Job;
 
-/// Attention's memory grows with the square of this.
+/// Attention's time grows with the square of this.
 const MOST_TOKENS: usize = 512;
 const DOCUMENT_TOKENS: usize = 256;
 /// More would only make each epoch's validation slow.
@@ -117,6 +117,11 @@ pub fn model_file(
     ini.key("pretrained", source);
     ini.explained("epochs", epochs, "the best epoch's weights are kept");
     ini.key("batch_size", batch);
+    ini.explained(
+        "precision",
+        "bf16",
+        "trains faster where the processor has it",
+    );
     ini.explained(
         "train_only",
         "adapters",

@@ -7,7 +7,7 @@ use anyhow::{Result, bail, ensure};
 use serde_json::{Value, json};
 
 use super::job::{EXTENSIONS, Engine, Job, ModelFile};
-use super::measure::engine_options;
+use super::measure::{engine_options, with_precision};
 use super::tflite_file::is_tflite;
 use super::train::memory_use;
 use super::wording::{Format, Table, with_commas};
@@ -77,6 +77,7 @@ fn show_stage(file: &ModelFile, stage: &str, format: Format) -> Result<String> {
     let (batch, classes) = (model.settings.batch_size, usual_class_labels(&model));
     let lower = |rows| model.lower_with_classes(Mode::Train { batch }, rows, &classes, None);
     let options = engine_options(&model, &Fitted::default(), file.options.for_engine()?)?;
+    let options = with_precision(&model, &options);
     let optimizer = model.optimizer.clone().unwrap_or_default();
     let planner = Planner::new(
         &*compiler,

@@ -7,6 +7,7 @@ use std::sync::Mutex;
 use anyhow::{Context, Result};
 
 use super::feed::Feed;
+use super::memory::with_precision;
 use super::pass::Pass;
 use crate::data::{self, Length, Set};
 use crate::engine::{Compiler, Options, Planner, Training};
@@ -99,6 +100,10 @@ impl<'a> Lowering<'a> {
         let (batch, specs) = (self.model.settings.batch_size, &self.model.weights);
         let lower = |rows, length| Ok(front.split(&self.graph(rows, length)?, rows)?.front);
         let samples = set.map_or((batch, vec![None]), |set| (set.len(), set.buckets(batch)));
+        let options = &match self.mode {
+            Mode::Train { .. } => with_precision(self.model, options),
+            _ => options.clone(),
+        };
         Ok(Some(Front(Pass::compile(
             self.engine,
             &lower,
@@ -122,7 +127,7 @@ impl<'a> Lowering<'a> {
             batch,
             optimizer,
             &self.model.weights,
-            options,
+            &with_precision(self.model, options),
         )
         .choose()
     }

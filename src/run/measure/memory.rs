@@ -3,9 +3,10 @@
 use std::io::{self, Write};
 
 use anyhow::Result;
+use tracing::info;
 
 use crate::data::{self, Fitted};
-use crate::engine::{Options, held_bytes};
+use crate::engine::{Compiler, Options, held_bytes};
 use crate::model::Model;
 
 /// Reading or writing a checkpoint holds its text of what was fitted about so many times.
@@ -28,6 +29,20 @@ pub fn engine_options(model: &Model, fitted: &Fitted, base: Options) -> Result<O
         reserved_bytes,
         ..options
     })
+}
+
+/// For training and generating. Whatever measures a model or predicts stays in f32, as its export does.
+pub fn with_precision(model: &Model, options: &Options) -> Options {
+    Options {
+        narrow_products: model.settings.narrow_products,
+        ..options.clone()
+    }
+}
+
+pub fn note_precision(engine: &dyn Compiler, model: &Model) {
+    if model.settings.narrow_products && !engine.multiplies_bfloat16() {
+        info!("`precision` is bf16, which this processor lacks, so floats are multiplied in f32");
+    }
 }
 
 struct ByteCount(u64);

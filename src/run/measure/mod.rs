@@ -10,6 +10,6 @@ mod pass;
 pub use evaluate::{Evaluation, Evaluator, require_loss, targets};
 pub use feed::Feed;
 pub use lowering::{Front, Lowering};
-pub use memory::engine_options;
+pub use memory::{engine_options, note_precision, with_precision};
 pub use metrics::{Metric, OutputScores, Scorer, Target, Task, largest};
 pub use pass::Pass;

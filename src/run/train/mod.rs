@@ -20,7 +20,7 @@ use super::destination::{check_destination, files_of};
 use super::events::{Event, Listener};
 use super::job::Job;
 use super::keys::RUN;
-use super::measure::engine_options;
+use super::measure::{engine_options, note_precision};
 use super::record::{LockedRun, Metadata, Origin, WeightFiles};
 use super::wording::{Worded, event_json};
 use crate::data::{Basis, Set, Sets, Split};
@@ -97,6 +97,7 @@ pub fn train(job: &Job, wishes: &TrainOptions, listener: Listener) -> Result<()>
     }
     let mut options = engine_options(&model, &sets.fitted, job.options.for_engine()?)?;
     options.ranks = ranks;
+    note_precision(&*state.learner.engine, &model);
     let mut programs = Programs::compile(&*state.learner.engine, &model, &sets, &options)?;
     let settings = Settings::read(&model, programs.validation.as_ref().map(|it| &*it.targets))?;
     writes.then(|| prepare_copies(&model)).transpose()?;

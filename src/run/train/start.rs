@@ -48,7 +48,7 @@ impl State {
 
     pub fn initialize(&mut self, model: &Model) -> Result<()> {
         warn_of_frozen_noise(model);
-        self.learner.initialize(&model.weights);
+        self.learner.initialize(&model.weights)?;
         self.start_statistics(|_| true)
     }
 

@@ -1,6 +1,6 @@
 //! Integer matrices: `value = scale · (code − zero)`.
 
-use super::Tile;
+use super::{Held, Tile};
 use crate::weights::{TensorType, WeightSpec};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -8,7 +8,7 @@ pub struct Affine {
     pub dtype: TensorType,
     pub channels: Channels,
     /// Row-major and little-endian. Of two 4-bit codes, the first is the high nibble.
-    pub codes: Vec<u8>,
+    pub codes: Held<u8>,
     pub scales: Vec<f32>,
     /// One for each scale; 0 for the signed types.
     pub zeros: Vec<u32>,
@@ -58,7 +58,7 @@ impl Affine {
         Self {
             dtype,
             channels,
-            codes: vec![0; (spec.size() * dtype.code_bits()).div_ceil(8)],
+            codes: vec![0; (spec.size() * dtype.code_bits()).div_ceil(8)].into(),
             scales: vec![0.0; count],
             zeros: vec![0; count],
             columns: spec.matrix_shape()[1],

@@ -4,7 +4,7 @@
 //! lines are interleaved byte by byte, so that a row of a tile expands from consecutive bytes.
 
 use super::ggml::{Format, Q4_0, Q4K, Q6K};
-use super::{Target, Tile};
+use super::{Held, Target, Tile};
 use crate::weights::{Role, TensorType, WeightSpec};
 
 /// The columns of a kernel whose scales are worked out together.
@@ -16,7 +16,7 @@ pub struct Blocks {
     pub lines: usize,
     pub line_bytes: usize,
     interleaved: bool,
-    pub(super) bytes: Vec<u8>,
+    pub(super) bytes: Held<u8>,
 }
 
 impl Blocks {
@@ -34,7 +34,7 @@ impl Blocks {
             lines,
             line_bytes,
             interleaved,
-            bytes: vec![0; lines * line_bytes],
+            bytes: vec![0; lines * line_bytes].into(),
         }
     }
 

@@ -179,10 +179,15 @@ pub fn pack_six_bit_pairs(pairs: [(u8, u8); 8]) -> [u8; 12] {
     bytes
 }
 
-/// An f16's value, in a form that vectorizes.
 #[inline(always)]
 fn half(low: u8, high: u8) -> f32 {
-    let bits = u32::from(low) | u32::from(high) << 8;
+    from_half(u16::from(low) | u16::from(high) << 8)
+}
+
+/// An f16's value, in a form that vectorizes.
+#[inline(always)]
+pub fn from_half(bits: u16) -> f32 {
+    let bits = u32::from(bits);
     let magnitude = bits & 0x7fff;
     let value = match magnitude {
         // Subnormal as an f16, so a count of its smallest value.

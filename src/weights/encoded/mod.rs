@@ -16,9 +16,10 @@ use half::slice::HalfFloatSliceExt;
 
 pub(super) use affine::{Affine, Channels};
 pub(super) use blocks::Blocks;
+pub use ggml::{from_half, q4_0_block, q4_0_values};
 pub(super) use ggml::{pack_six_bit_pairs, six_bit_pair};
-pub use ggml::{q4_0_block, q4_0_values};
 
+use super::held::{Held, Streams};
 use super::{TensorType, Values, WeightSpec};
 
 /// A matrix of `WeightSpec::matrix_shape`.
@@ -29,9 +30,19 @@ pub struct Encoded {
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Encoding {
-    Half { values: Vec<f16>, columns: usize },
+    Half { values: Held<f16>, columns: usize },
     Affine(Affine),
     Blocks(Blocks),
+}
+
+/// A matrix as it is held, for a kernel that decodes it itself.
+#[derive(Clone, Copy)]
+pub enum Codes<'a> {
+    /// The bits of FP16.
+    Halves(&'a [u16]),
+    Bytes(&'a [i8]),
+    /// Blocks of Q4_0, laid out as `Blocks` says.
+    Nibbles(&'a [u8]),
 }
 
 /// A rectangle of a float matrix, row by row.
@@ -87,6 +98,39 @@ impl Encoded {
         });
     }
 
+    /// With the scales of the rows and those of the columns, where one may stand for all.
+    pub fn codes(&self) -> Option<(Codes<'_>, [&[f32]; 2])> {
+        let mut scales = [&[1.0][..]; 2];
+        let codes = match &self.encoding {
+            Encoding::Half { values, .. } => Codes::Halves(bytemuck::cast_slice(values)),
+            Encoding::Blocks(blocks) if blocks.dtype == TensorType::Q4_0 => {
+                Codes::Nibbles(&blocks.bytes)
+            }
+            Encoding::Affine(affine) if affine.dtype == TensorType::Qint8 => {
+                scales[usize::from(affine.channels == Channels::Columns)] = &affine.scales;
+                Codes::Bytes(bytemuck::cast_slice(&affine.codes))
+            }
+            _ => return None,
+        };
+        Some((codes, scales))
+    }
+
+    pub(super) fn held(&self) -> &dyn Streams {
+        match &self.encoding {
+            Encoding::Half { values, .. } => values,
+            Encoding::Affine(affine) => &affine.codes,
+            Encoding::Blocks(blocks) => &blocks.bytes,
+        }
+    }
+
+    pub(super) fn held_mut(&mut self) -> &mut dyn Streams {
+        match &mut self.encoding {
+            Encoding::Half { values, .. } => values,
+            Encoding::Affine(affine) => &mut affine.codes,
+            Encoding::Blocks(blocks) => &mut blocks.bytes,
+        }
+    }
+
     pub(super) fn bytes_for(spec: &WeightSpec) -> u64 {
         let bytes = match spec.dtype {
             TensorType::Fp16 => 2 * spec.size(),
@@ -112,7 +156,10 @@ impl Encoded {
                     values[row * columns..][tile.columns.clone()].convert_from_f32_slice(line);
                 }
             })?;
-            Encoding::Half { values, columns }
+            Encoding::Half {
+                values: values.into(),
+                columns,
+            }
         } else if spec.dtype.block_length() > 1 {
             let mut blocks = Blocks::zeros(spec, spec.dtype);
             tiles(&mut |tile| blocks.encode(&tile))?;
@@ -129,7 +176,7 @@ impl Encoded {
         if !spec.is_encoded() {
             let mut values = vec![0.0; spec.size()];
             self.expand(0..rows, 0..columns, &mut values, columns);
-            return Values::Float(values);
+            return Values::Float(values.into());
         }
         if self.dtype() == spec.dtype {
             return Values::Encoded(self);

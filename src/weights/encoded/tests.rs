@@ -7,7 +7,7 @@ fn weight(shape: [usize; 2], role: Role, dtype: TensorType, per_channel: bool) -
         trainable: false,
         ..WeightSpec::new("layer/weight", &shape, role, Initializer::HeNormal)
     };
-    Store::initialize(&[spec], 3).weights.remove(0)
+    Store::initialize(&[spec], 3).unwrap().weights.remove(0)
 }
 
 /// Odd sizes, so that rows of 4-bit codes start in the middle of a byte.

@@ -60,6 +60,7 @@ pub fn save_bin(path: &Path, store: &Store, progress: Option<Progress>, adam: bo
     write_atomically(path, |out| {
         for weight in &weights {
             write_weight(out, weight).with_context(|| format!("in `{}`", weight.spec.name))?;
+            weight.release();
         }
         let Some(Progress { epoch, steps }) = progress else {
             return Ok(());
@@ -159,7 +160,7 @@ pub fn load(input: Input, specs: &[WeightSpec], state_names: &[&str]) -> Result<
         let spec = &specs[index];
         let values = read_values(&file, spec, offset, stored)
             .with_context(|| format!("in `{}`", spec.name))?;
-        let mut weight = Weight::new(spec, values);
+        let mut weight = Weight::new(spec, values).streamed()?;
         if let Some(offset) = moments.as_mut().filter(|_| spec.bin.moments) {
             if spec.trainable {
                 weight.state = read_moments(&file, spec, *offset)

@@ -96,19 +96,21 @@ fn save<'a>(
 ) -> Result<()> {
     let mut entries = Vec::new();
     let mut quantized = BTreeMap::new();
-    for Weight {
+    for weight @ Weight {
         spec,
         values,
         state,
         ..
     } in weights
     {
-        match values {
-            Values::Float(values) => {
-                entries.push(float_entry(spec.name.clone(), spec, Dtype::F32, values))
-            }
-            Values::Encoded(encoded) => entries.extend(encoded_entries(spec, encoded)),
-        }
+        let own = match values {
+            Values::Float(values) => vec![float_entry(spec.name.clone(), spec, Dtype::F32, values)],
+            Values::Encoded(encoded) => encoded_entries(spec, encoded),
+        };
+        entries.extend(own.into_iter().map(|entry| Entry {
+            write: Box::new(move |out| (entry.write)(out).map(|()| weight.release())),
+            ..entry
+        }));
         if spec.is_encoded() && spec.dtype.is_quantized() {
             let (dtype, shape) = (spec.dtype.to_string(), spec.file.shape.clone());
             quantized.insert(&spec.name, Quantized { dtype, shape });

@@ -54,7 +54,7 @@ impl Base {
         let mut weights: Vec<_> = store.weights.iter().filter(is_base).collect();
         weights.sort_by_key(|weight| &weight.spec.name);
         let mut hasher = Sha256::new();
-        for Weight { spec, values, .. } in weights {
+        for weight @ Weight { spec, values, .. } in weights {
             match values {
                 Values::Float(values) => hasher.update(bytemuck::cast_slice(values)),
                 Values::Encoded(encoded) => {
@@ -66,6 +66,7 @@ impl Base {
                     }
                 }
             }
+            weight.release();
         }
         Self {
             file: file.map(str::to_owned),

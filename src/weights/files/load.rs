@@ -92,6 +92,7 @@ pub fn load(input: Input, specs: &[WeightSpec], options: &LoadOptions) -> Result
             check_encoded(weight).with_context(|| {
                 format!("`{}` does not fit {}", weight.spec.name, weight.spec.dtype)
             })?;
+            weight.release();
         }
         anyhow::Ok(loaded)
     };
@@ -281,7 +282,7 @@ fn load_by_name(
             loaded.has_state &= state.is_some();
             weight.state = state.unwrap_or_default();
         }
-        loaded.store.weights.push(weight);
+        loaded.store.weights.push(weight.streamed()?);
     }
     let exact = is_ours && report.new.is_empty() && report.unused.is_empty();
     (loaded.report, loaded.store.base) =

@@ -138,7 +138,7 @@ fn trained(specs: &[WeightSpec]) -> Store {
         initializer: Initializer::Values(counting(spec.size()).into()),
         ..spec.clone()
     };
-    let mut store = Store::initialize(&specs.iter().map(ramp).collect::<Vec<_>>(), 0);
+    let mut store = Store::initialize(&specs.iter().map(ramp).collect::<Vec<_>>(), 0).unwrap();
     store.allocate_state(2);
     for (weight, spec) in store.weights.iter_mut().zip(specs) {
         weight.spec = spec.clone();
@@ -213,7 +213,7 @@ fn every_type_keeps_its_bits_in_both_formats() {
                 },
                 ..frozen(shape.clone(), dtype)
             }];
-            let store = Store::initialize(&specs, 1);
+            let store = Store::initialize(&specs, 1).unwrap();
             save_checkpoint(&checkpoint, &store, &[], &json!(null)).unwrap();
             assert!(
                 load(&checkpoint, &specs, &FOR_TRAINING).unwrap().store == store,
@@ -249,12 +249,12 @@ fn floats_are_quantized_while_they_load() {
         filter(&[2, 2, 64, 300]),
         spec("up/filter", &[2, 2, 64, 3], Role::Kernel).with_file_axes(&[2, 3, 0, 1]),
     ];
-    let store = Store::initialize(&floats, 1);
+    let store = Store::initialize(&floats, 1).unwrap();
     save_checkpoint(&checkpoint, &store, &[], &json!(null)).unwrap();
     save_bin(&bin, &store, None, false).unwrap();
     for dtype in TensorType::ALL {
         let specs = floats.clone().map(|spec| frozen(spec, dtype));
-        let expected = Store::initialize(&specs, 1);
+        let expected = Store::initialize(&specs, 1).unwrap();
         for path in [&checkpoint, &bin] {
             assert!(
                 load(path, &specs, &FOR_TRAINING).unwrap().store == expected,
@@ -392,7 +392,7 @@ fn an_adapter_holds_what_training_changes() {
         folder.path("adapter.safetensors"),
     );
     let store = trained(&specs);
-    let mut untuned = Store::initialize(&[&specs[..4], &head(7)].concat(), 0);
+    let mut untuned = Store::initialize(&[&specs[..4], &head(7)].concat(), 0).unwrap();
     untuned.weights[2..4].clone_from_slice(&store.weights[2..4]);
     save_checkpoint(&base, &untuned, &[], &json!("base")).unwrap();
     save_adapter(&adapter, &store, None, &json!("tuned")).unwrap();

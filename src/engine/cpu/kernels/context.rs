@@ -59,6 +59,8 @@ pub struct Moment {
     pub steps: u64,
     /// Where in the batch this run's samples start.
     pub first_row: usize,
+    /// What the turns of the loops around a step add to its streams.
+    pub streams: u32,
     pub share: Share,
 }
 

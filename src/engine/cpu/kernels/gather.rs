@@ -6,7 +6,7 @@ use std::slice::{from_raw_parts, from_raw_parts_mut};
 use super::context::Context;
 use super::offsets::share;
 use crate::engine::interface::IndexOutOfRange;
-use crate::program::Gather;
+use crate::program::{Gather, View};
 
 /// Safety: `context` is that of the run which this step belongs to. The indices need no promise: they
 /// are checked.
@@ -83,4 +83,20 @@ pub unsafe fn gather(step: &Gather, context: &Context, layer: &str) -> Result<()
         }
     });
     Ok(())
+}
+
+/// It touches `seen` only at the indices. One out of range stands alone, for a gather to refuse.
+/// Safety: `context` is that of the run which this step belongs to.
+pub unsafe fn first_equal(context: &Context, [indices, seen, out]: [&View; 3]) {
+    let integers =
+        |view: &View| unsafe { from_raw_parts_mut(context.at(view).cast::<u32>(), view.size()) };
+    let (indices, seen) = (integers(indices), integers(seen));
+    for (position, &index) in indices.iter().enumerate().rev() {
+        if let Some(first) = seen.get_mut(index as usize) {
+            *first = position as u32;
+        }
+    }
+    for (position, (&index, out)) in (0..).zip(indices.iter().zip(integers(out))) {
+        *out = seen.get(index as usize).copied().unwrap_or(position);
+    }
 }

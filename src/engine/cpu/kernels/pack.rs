@@ -4,8 +4,11 @@
 use pulp::Simd;
 
 use super::context::{Context, Place};
+use super::narrow::{Narrowing, Side};
+use super::offsets::chunks;
+use crate::engine::cpu::dots::Dot;
 use crate::engine::cpu::simd::{Vector, runs_with_simd};
-use crate::engine::cpu::tuning::MAX_SIDE;
+use crate::engine::cpu::tuning::{LINE, MAX_SIDE, NARROWED_COLUMNS};
 
 /// Element `[k][j]` of the block is at `depth[k] + j · column_stride`.
 #[derive(Clone, Copy)]
@@ -25,17 +28,90 @@ fn is_run(offsets: &[isize]) -> bool {
     offsets.windows(2).all(|pair| pair[1] - pair[0] == 1)
 }
 
-/// Packs a block of the buffer at `place`, whatever `block.source` says. A packed weight is first
-/// expanded into `staging`, which must then have room for the block.
-/// Safety: the block lies within the buffer at `place`, and its `out` and `staging` each have room for
-/// its panels.
-pub unsafe fn pack(context: &Context, place: Place, block: Block, staging: *mut f32) {
+fn narrowed_at_once(width: usize) -> usize {
+    (NARROWED_COLUMNS / width).max(1) * width
+}
+
+/// What `pack_as` needs for a block of this depth and these columns.
+pub fn staging_size(
+    dot: Dot,
+    [depth, columns]: [usize; 2],
+    width: usize,
+    is_encoded: bool,
+) -> usize {
+    let (columns, words) = match dot {
+        Dot::Floats => (columns, 0),
+        _ => (
+            columns.min(narrowed_at_once(width)),
+            dot.words(depth) + Side::Right.trailer(dot),
+        ),
+    };
+    (words * columns).next_multiple_of(LINE) + if is_encoded { depth * columns } else { 0 }
+}
+
+/// Packs a block of the buffer at `place`, whatever `block.source` says, as the words that `dot` takes.
+/// Safety: the block lies within the buffer at `place`, its `out` has room for its panels, and `staging` has
+/// `staging_size`.
+pub unsafe fn pack_as(dot: Dot, context: &Context, place: Place, block: Block, staging: *mut f32) {
+    if dot == Dot::Floats {
+        return unsafe { as_floats(context, place, block, staging, |it| it.run_on(context.isa)) };
+    }
+    let words = dot.words(block.depth.len()) + Side::Right.trailer(dot);
+    for columns in chunks(0..block.columns, narrowed_at_once(block.width)) {
+        let narrow = |floats: Block| {
+            let is_by_line = floats.column_stride != 1;
+            let [stride, word_step, column_stride] = match is_by_line {
+                true => [words, 1, words],
+                false => [floats.columns, floats.columns, 1],
+            };
+            Narrowing {
+                dot,
+                side: Side::Right,
+                source: floats.source,
+                depth: floats.depth,
+                lines: &evenly(floats.column_stride)[..floats.columns],
+                is_by_line,
+                out: staging,
+                stride,
+            }
+            .run_on(context.isa);
+            Block {
+                source: staging,
+                depth: &evenly(word_step as isize)[..words],
+                column_stride: column_stride as isize,
+                out: block.out.wrapping_add(columns.start * words),
+                ..floats
+            }
+            .run_on(context.isa);
+        };
+        let corner = place.plus(columns.start as isize * block.column_stride);
+        let expanded = staging.wrapping_add((words * columns.len()).next_multiple_of(LINE));
+        let part = Block {
+            columns: columns.len(),
+            ..block
+        };
+        unsafe { as_floats(context, corner, part, expanded, narrow) };
+    }
+}
+
+fn evenly(stride: isize) -> [isize; MAX_SIDE] {
+    std::array::from_fn(|index| index as isize * stride)
+}
+
+/// Shows the block at `place`. An encoded weight is first expanded into `staging`.
+/// Safety: as for `pack_as`.
+unsafe fn as_floats(
+    context: &Context,
+    place: Place,
+    block: Block,
+    staging: *mut f32,
+    show: impl FnOnce(Block),
+) {
     let Some((matrix, width)) = context.encoded(place.buffer) else {
-        return Block {
+        return show(Block {
             source: context.at(place),
             ..block
-        }
-        .run_on(context.isa);
+        });
     };
     // Whichever side of the block runs along the weight's rows does so in the staged copy too.
     let by_rows = if block.columns > 1 {
@@ -43,8 +119,7 @@ pub unsafe fn pack(context: &Context, place: Place, block: Block, staging: *mut 
     } else {
         !is_run(block.depth)
     };
-    let columns: [isize; MAX_SIDE] =
-        std::array::from_fn(|column| column as isize * block.column_stride);
+    let columns = evenly(block.column_stride);
     let (outer, inner) = if by_rows {
         (block.depth, &columns[..block.columns])
     } else {
@@ -78,14 +153,12 @@ pub unsafe fn pack(context: &Context, place: Place, block: Block, staging: *mut 
     } else {
         (1, inner.len() as isize)
     };
-    let depth: [isize; MAX_SIDE] = std::array::from_fn(|k| (k * depth_stride) as isize);
-    Block {
+    show(Block {
         source: staging,
-        depth: &depth[..block.depth.len()],
+        depth: &evenly(depth_stride as isize)[..block.depth.len()],
         column_stride,
         ..block
-    }
-    .run_on(context.isa);
+    });
 }
 
 impl Block<'_> {

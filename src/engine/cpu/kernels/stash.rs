@@ -1,4 +1,4 @@
-//! Moves a buffer to FP16 or to the swap file, and back.
+//! Moves a buffer to 16 bits or to the swap file, and back.
 #![allow(unsafe_code)]
 
 use std::fs::File;
@@ -7,10 +7,13 @@ use std::slice::from_raw_parts_mut;
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
+use pulp::Simd;
 
 use super::context::Context;
+use super::narrow::brain_bits;
 use super::offsets::{chunks, share};
-use crate::program::Stash;
+use crate::engine::cpu::simd::runs_with_simd;
+use crate::program::{Medium, Stash};
 
 /// Safety: `context` is that of the run which this step belongs to.
 pub unsafe fn transfer(
@@ -37,7 +40,15 @@ pub unsafe fn transfer(
             let halves = unsafe {
                 from_raw_parts_mut(context.at(halves).cast::<f16>().add(part.start), part.len())
             };
-            if step.restore {
+            if step.medium != Medium::Half {
+                Brains {
+                    floats: floats.as_mut_ptr(),
+                    halves: halves.as_mut_ptr().cast(),
+                    count: part.len(),
+                    restore: step.restore,
+                }
+                .run_on(context.isa);
+            } else if step.restore {
                 halves.convert_to_f32_slice(floats);
             } else {
                 // An activation too large for FP16 saturates: no loss scale could cure its infinity.
@@ -49,4 +60,32 @@ pub unsafe fn transfer(
         }
     });
     Ok(())
+}
+
+/// Converts to bfloat16, or back.
+struct Brains {
+    floats: *mut f32,
+    halves: *mut u16,
+    count: usize,
+    restore: bool,
+}
+
+runs_with_simd!(Brains);
+
+impl Brains {
+    /// Safety: both have `count` values, and lie apart.
+    #[inline(always)]
+    unsafe fn run<S: Simd>(&self, _: S) {
+        let floats = unsafe { from_raw_parts_mut(self.floats, self.count) };
+        let halves = unsafe { from_raw_parts_mut(self.halves, self.count) };
+        if self.restore {
+            for (float, &half) in floats.iter_mut().zip(&*halves) {
+                *float = f32::from_bits(u32::from(half) << 16);
+            }
+        } else {
+            for (half, &float) in halves.iter_mut().zip(&*floats) {
+                *half = brain_bits(float) as u16;
+            }
+        }
+    }
 }

@@ -3,7 +3,10 @@
 #![allow(unsafe_code)]
 
 use super::context::Context;
-use crate::engine::cpu::jit::{Axis, Entry, Nest, Number, Point, Region, Routines, Term};
+use crate::engine::cpu::dots::Dot;
+use crate::engine::cpu::jit::{
+    Axis, Entry, Nest, Number, Point, Primitive, Region, Routines, Term,
+};
 use crate::program::Epilogue;
 
 /// The routine's pointers, in order, are `a`, `b`, the result, the addend and the factor, and
@@ -63,6 +66,7 @@ pub struct Shape {
     pub rows: Vec<Axis>,
     pub depth: Vec<Axis>,
     pub columns: usize,
+    pub dot: Dot,
 }
 
 pub struct Tile(Entry);
@@ -79,7 +83,16 @@ impl Tile {
     ) -> Self {
         let point = Point::default();
         let read = |stream| point.push(Term::Read { stream });
-        let value = ending.apply(point.push(Term::Sum), read(2), read(1));
+        let mut sum = point.push(Term::Sum);
+        let mut streams = vec![(RESULT, 0), (ADDEND, 0), (FACTOR, 0)];
+        if let (true, [Axis { size, strides }]) = (shape.dot.is_integer(), &shape.depth[..]) {
+            // Each line's trailer follows its words.
+            let after =
+                |pointer: usize, index| (pointer, (size + index) as isize * strides[pointer]);
+            streams.extend([after(0, 0), after(0, 1), after(1, 0)]);
+            sum = (sum.apply(Primitive::ToFloat, &[]) - read(4)) * read(3) * read(5);
+        }
+        let value = ending.apply(sum, read(2), read(1));
         point.push(Term::Write {
             stream: 0,
             value: value.index,
@@ -97,7 +110,8 @@ impl Tile {
             terms: point.into_terms(),
             axes,
             depth: shape.depth,
-            streams: vec![(RESULT, 0), (ADDEND, 0), (FACTOR, 0)],
+            dot: shape.dot,
+            streams,
             prefetches: regions.is_none(),
             regions: (OPERANDS..).zip(regions.unwrap_or_default()).collect(),
         }))

@@ -4,11 +4,19 @@ use super::kernel::{Emitter, Kernel, Product, Program};
 use crate::engine::cpu::tuning::LINE;
 use crate::program::{Epilogue, View};
 
+/// Whether any axes before the last two have size 1.
+pub fn is_one_matrix(shape: &[usize]) -> bool {
+    shape.len() >= 2 && shape[..shape.len() - 2].iter().all(|&size| size == 1)
+}
+
 /// The step that packs a matrix, and the view that products then take for it.
 pub fn pack(program: &mut Program, matrix: View) -> (Kernel, View) {
+    let (shape, axes) = (matrix.shape.clone(), matrix.axes());
+    let matrix = matrix.with_axes(axes.skip(shape.len() - 2));
     // Rows are filled up to a whole vector, and none is longer than a line.
     let out = program.allocate(&[matrix.shape[0], matrix.shape[1].next_multiple_of(LINE)]);
-    let packed = out.sliced(1, 0, 1, matrix.shape[1]);
+    program.buffers[out.buffer].is_exact = true;
+    let packed = out.sliced(1, 0, 1, matrix.shape[1]).broadcast(&shape);
     (Kernel::Pack { matrix, out }, packed)
 }
 

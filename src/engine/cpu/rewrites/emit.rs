@@ -1,4 +1,4 @@
-//! Which kernel takes each product, gather and pooling.
+//! Which kernel takes each product, gather, pooling and loop.
 
 use std::collections::HashMap;
 
@@ -14,6 +14,8 @@ use crate::program::{Kernels, View};
 pub struct Choice {
     /// The matrices that enough products read to be worth packing once, with their packed copies so far.
     shared_matrices: HashMap<Id, Option<View>>,
+    /// The nodes that read each loop.
+    loop_results: HashMap<Id, Vec<Id>>,
 }
 
 impl Choice {
@@ -27,9 +29,20 @@ impl Choice {
             *readers.entry(node.inputs[1]).or_insert(0) += 1;
         }
         let shared = readers.into_iter().filter(|&(_, count)| count > 2);
+        let mut loop_results: HashMap<_, Vec<_>> = HashMap::new();
+        for (id, node) in graph.iter() {
+            if matches!(node.op, Op::Last(_) | Op::Stacked(_)) {
+                loop_results.entry(node.inputs[0]).or_default().push(id);
+            }
+        }
         Self {
             shared_matrices: shared.map(|(id, _)| (id, None)).collect(),
+            loop_results,
         }
+    }
+
+    pub fn has_packed(&mut self, matrix: Id, packed: View) {
+        self.shared_matrices.insert(matrix, Some(packed));
     }
 }
 
@@ -85,9 +98,20 @@ impl Kernels<Kernel> for Choice {
 
     fn single(&mut self, emitter: &mut Emitter, id: Id) -> Result<()> {
         match emitter.graph[id].op {
+            // Recomputing may leave a loop with no reader.
+            Op::Loop(ref looped) => {
+                if let Some(readers) = self.loop_results.get(&id) {
+                    emitter.looped(id, looped, readers)?;
+                }
+            }
             Op::Gather { axis, batch_axes } | Op::ScatterAdd { axis, batch_axes } => {
                 let gather = emitter.gather(id, axis, batch_axes)?;
                 emitter.push(Kernel::Gather(gather));
+            }
+            Op::FirstEqual { limit } => {
+                let indices = emitter.view_that(emitter.graph[id].inputs[0], View::is_contiguous);
+                let (seen, out) = (emitter.program.allocate(&[limit]), emitter.destination(id));
+                emitter.push(Kernel::FirstEqual { indices, seen, out });
             }
             Op::Pool { kind, window } | Op::PoolGrad { kind, window } => {
                 emitter.pool(id, kind, window)

@@ -20,6 +20,12 @@ pub enum Kernel {
     PatchSums(PatchSums),
     Pool(Pool),
     Gather(Gather),
+    /// All three are contiguous. `seen` has room for a position at every index.
+    FirstEqual {
+        indices: View,
+        seen: View,
+        out: View,
+    },
     /// All of an encoded weight, as floats.
     Expand {
         encoded: View,
@@ -104,10 +110,21 @@ impl Pool {
     }
 }
 
-/// Steps that run once for each of `count` independent pieces.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Order {
+    /// The pieces are independent.
+    Any,
+    Forwards,
+    Backwards,
+}
+
+/// Steps that run once for each of `count` pieces of large tensors, or turns of a loop.
 #[derive(Clone)]
 pub struct Sweep {
     pub count: usize,
+    pub order: Order,
+    /// As in `ir::Loop`.
+    pub stream_step: u32,
     pub ports: Vec<Port>,
     /// The steps of the first piece. Its first buffers are the ports'; each thread has its own of the others.
     pub body: Program,
@@ -116,7 +133,7 @@ pub struct Sweep {
 /// A buffer that a sweep shares with the steps around it.
 #[derive(Clone)]
 pub struct Port {
-    /// `[count, floats]`: all that each piece touches.
+    /// All that each piece touches, along its leading axis.
     pub pieces: View,
     pub writes: bool,
 }
@@ -202,6 +219,11 @@ impl Work for Kernel {
                     (out, Access::ALIGNED_WRITE),
                 ]);
             }
+            Kernel::FirstEqual { indices, seen, out } => views.extend([
+                (indices, Access::READ),
+                (seen, Access::WRITE),
+                (out, Access::WRITE),
+            ]),
             Kernel::Stash(stash) => return stash.views(),
             Kernel::Sweep(sweep) => views.extend(sweep.ports.iter_mut().map(|port| {
                 (
@@ -227,9 +249,10 @@ impl Work for Kernel {
             Kernel::Winograd(_) => "winograd",
             Kernel::PatchSums(_) => "patch sums",
             Kernel::Pool(_) => "pool",
-            Kernel::Gather(_) => "gather",
+            Kernel::Gather(_) | Kernel::FirstEqual { .. } => "gather",
             Kernel::Stash(_) => "stash",
-            Kernel::Sweep(_) => "sweep",
+            Kernel::Sweep(sweep) if sweep.order == Order::Any => "sweep",
+            Kernel::Sweep(_) => "loop",
             Kernel::Check(_) => "check",
             Kernel::Exchange(_) => "exchange",
         }

@@ -5,6 +5,7 @@ mod convolution;
 mod depthwise;
 mod emit;
 mod kernel;
+mod looping;
 mod padding;
 mod partial_sums;
 mod piece;
@@ -15,14 +16,16 @@ mod winograd;
 
 use anyhow::Result;
 
-use super::tuning::{FUSION, LINE};
+use super::tuning::{FUSION, LARGE_TENSORS_TO_NARROW, LINE};
 use crate::engine::options::Options;
 use crate::graph::{Segments, Watch, fuse, recompute, to_kernel_ops};
 use crate::ir::Graph;
-use crate::program::{Medium, emit, overwrite_dead_operands, place, stash, verify_bounds};
+use crate::program::{
+    Medium, emit, overwrite_dead_operands, place, stash, verify_bounds, waiting_floats,
+};
 use crate::weights::WeightSpec;
 
-pub use kernel::{Kernel, PatchSums, Pool, Product, Program, Sweep, Winograd};
+pub use kernel::{Kernel, Order, PatchSums, Pool, Product, Program, Sweep, Winograd};
 
 pub const STAGES: &[&str] = &[
     "decompose",
@@ -70,6 +73,13 @@ pub fn to_program(
         overwrite_dead_operands(&mut program);
     }
     show("in_place", &mut program);
+    // Within a sweep, a piece is rounded while it is still in the cache, and its floats never exist whole.
+    if options.narrow_products
+        && !options.half_activations
+        && waiting_floats(&mut program) > LARGE_TENSORS_TO_NARROW * large
+    {
+        stash(&mut program, Medium::Brain(large));
+    }
     sweep::form_sweeps(&mut program, large);
     show("sweep", &mut program);
     partial_sums::split_long_sums(&mut program);

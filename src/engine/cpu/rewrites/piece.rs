@@ -5,9 +5,11 @@ use std::mem::replace;
 use super::contraction::pack;
 use super::kernel::{Kernel, Pool, Product, Program, Winograd};
 use super::partial_sums::divert;
-use crate::engine::cpu::tuning::{FEWEST_PIECE_ROWS, LARGEST_CACHED_MATRIX, PIECE_PER_SHARED};
+use crate::engine::cpu::tuning::{
+    FEWEST_PIECE_ROWS, LARGEST_CACHED_MATRIX, MAX_DEPTH, PIECE_PER_SHARED,
+};
 use crate::ir::{Binary, Reduction};
-use crate::program::{Formula, Map, Storage, View, Work};
+use crate::program::{Formula, Map, Stash, Storage, View, Work};
 
 pub struct Pieces {
     /// Every view has gained a leading axis, from one piece to the next.
@@ -37,6 +39,11 @@ pub fn cut(program: &mut Program, kernel: &Kernel, count: usize) -> Option<Piece
             out,
             ..
         }) => cutter.along(0, [image, out].into_iter().chain(gradient))?,
+        Kernel::Stash(Stash {
+            floats,
+            halves: Some(halves),
+            ..
+        }) if floats.size() == 2 * halves.size() => cutter.along(0, [floats, halves])?,
         _ => return None,
     }
     // Pieces differ only in their pointers, and neither of these is reached through one.
@@ -169,9 +176,12 @@ impl Cutter<'_> {
             let columns = b.shape[b.shape.len() - 1];
             let is_cached = b.size() <= LARGEST_CACHED_MATRIX
                 && out.size() >= FEWEST_PIECE_ROWS * self.count * columns;
+            // A block of depth must not start within a pair of bfloat16 values.
+            let (all, run) = (b.size() / columns, b.shape[b.shape.len() - 2]);
+            let keeps_pairs = run.is_multiple_of(2) || run == all || all <= MAX_DEPTH;
             let matrix = b
                 .reshaped(&[b.size() / columns, columns])
-                .filter(|_| !product.prepacked && !self.is_quantized(b));
+                .filter(|_| !product.prepacked && !self.is_quantized(b) && keeps_pairs);
             if !(is_cached && matrix.is_some()) {
                 self.repays(b, [a, out])?;
             }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::mem::take;
 use std::ops::Range;
 
-use super::kernel::{Kernel, Port, Program, Step, Sweep};
+use super::kernel::{Kernel, Order, Port, Program, Step, Sweep};
 use super::piece::{Pieces, cut, extent};
 use crate::engine::cpu::tuning::{
     FEWEST_PIECES, LARGEST_PIECE, LINE, MOST_PIECES, MOST_SWEPT_STEPS,
@@ -318,5 +318,11 @@ fn sweep(
     }
     body.steps = steps;
     place(&mut body, ports.len(), true, LINE);
-    Sweep { count, ports, body }
+    Sweep {
+        count,
+        order: Order::Any,
+        stream_step: 0,
+        ports,
+        body,
+    }
 }

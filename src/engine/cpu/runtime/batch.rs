@@ -70,6 +70,7 @@ pub fn train(
             seed: batch.seed,
             steps: batch.steps,
             first_row: batch.share.first_row,
+            streams: 0,
             share: batch.share,
         },
         knobs: batch.knobs,

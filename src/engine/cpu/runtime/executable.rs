@@ -13,6 +13,7 @@ use crate::engine::interface::{Cost, Executable, StepProfile};
 use crate::engine::options::Options;
 use crate::ir::Graph;
 use crate::program::{Ends, Storage};
+use crate::weights::WeightSpec;
 
 pub struct Compiled {
     pub isa: Isa,
@@ -23,24 +24,35 @@ pub struct Compiled {
     pub swap_folder: Option<PathBuf>,
     /// Of the graph that it was made from.
     nodes: usize,
+    largest_streamed: Option<u64>,
 }
 
 impl Compiled {
-    pub fn new(program: Program, graph: Graph, isa: Isa, options: &Options) -> Result<Self> {
+    pub fn new(
+        program: Program,
+        graph: Graph,
+        weights: &[WeightSpec],
+        mut routines: Routines,
+        options: &Options,
+    ) -> Result<Self> {
         // Only training swaps.
         let swap_folder = options
             .swap_folder
             .clone()
             .filter(|_| !graph.updates.is_empty());
         let (nodes, layers) = (graph.nodes.len(), { graph }.layers);
-        let mut routines = Routines::new(isa);
         Ok(Self {
-            isa,
+            isa: routines.isa,
+            largest_streamed: weights
+                .iter()
+                .filter(|it| it.streams_from.is_some())
+                .map(WeightSpec::stored_bytes)
+                .max(),
             ends: program.ends.clone(),
             layers,
             nodes,
             swap_folder,
-            steps: Steps::new(program, 0, &mut routines),
+            steps: Steps::new(program, 0, weights, &mut routines),
             library: routines.writer.finish()?,
         })
     }
@@ -65,7 +77,8 @@ impl Executable for Compiled {
             running: count * STEP_BYTES + code,
             waiting: count * FINISHED_STEP_BYTES + code,
             compiling: count * FINISHED_STEP_BYTES + self.nodes as u64 * NODE_BYTES,
-            steps: steps.outer_count() as u64,
+            steps: steps.serial_count() as u64,
+            streamed: self.largest_streamed,
             device: Default::default(),
         }
     }

@@ -10,13 +10,16 @@ use anyhow::{Context as _, Result};
 
 use crate::engine::cpu::jit::Routines;
 use crate::engine::cpu::kernels::{
-    Context, Map, Product, Scratch, Winograd, add_patches, gather, pool, prepack, transfer,
+    Context, Map, Moment, Prepack, Product, Scratch, Thin, Winograd, add_patches, first_equal,
+    gather, pool, transfer,
 };
-use crate::engine::cpu::rewrites::{self, Kernel, Program};
+use crate::engine::cpu::rewrites::{self, Kernel, Order, Program};
 use crate::engine::cpu::threads::Team;
-use crate::engine::cpu::tuning::LINE;
+use crate::engine::cpu::tuning::{FEWEST_UNEVEN_PIECES, LINE};
 use crate::engine::interface::StepProfile;
-use crate::program::{Storage, Work};
+use crate::ir::ParamRef;
+use crate::program::{Storage, View, Work};
+use crate::weights::WeightSpec;
 
 pub struct Steps {
     pub storages: Vec<Storage>,
@@ -37,6 +40,8 @@ struct Step {
     kernel: Prepared,
     kind: &'static str,
     layer: usize,
+    /// The weights that it reads from files.
+    streamed: Box<[usize]>,
     /// Totals while profiling.
     nanoseconds: AtomicU64,
     runs: AtomicU64,
@@ -48,6 +53,8 @@ struct Step {
 enum Prepared {
     Map(Box<Map>),
     Product(Box<Product>),
+    Thin(Box<Thin>),
+    Pack(Box<Prepack>),
     Winograd(Box<Winograd>),
     Sweep(Box<Sweep>),
     /// A kernel that needs no preparation.
@@ -57,7 +64,12 @@ enum Prepared {
 impl Steps {
     /// The first `ports` buffers belong to other steps too.
     #[cfg_attr(not(test), allow(unused_mut, unused_variables))]
-    pub fn new(mut program: Program, ports: usize, routines: &mut Routines) -> Self {
+    pub fn new(
+        mut program: Program,
+        ports: usize,
+        weights: &[WeightSpec],
+        routines: &mut Routines,
+    ) -> Self {
         #[cfg(test)]
         let lifetimes = program.lifetimes();
         let (buffers, steps, arena_size) = (program.buffers, program.steps, program.arena_size);
@@ -65,18 +77,41 @@ impl Steps {
             Kernel::Map(map) => Prepared::Map(Map::new(map, &buffers, routines).into()),
             Kernel::Product(product) => {
                 let storage = &buffers[product.b.buffer].storage;
-                Prepared::Product(Product::new(product, storage, routines).into())
+                let encoded = match *storage {
+                    Storage::Encoded(weight) => Some(&weights[weight]),
+                    _ => None,
+                };
+                match encoded.and_then(|spec| Thin::new(&product, spec)) {
+                    Some(thin) => Prepared::Thin(thin.into()),
+                    None => {
+                        Prepared::Product(Product::new(product, storage, encoded, routines).into())
+                    }
+                }
+            }
+            Kernel::Pack { matrix, out } => {
+                Prepared::Pack(Prepack::new(matrix, &out, routines.isa, &routines.dots).into())
             }
             Kernel::Winograd(winograd) => {
                 let storage = &buffers[winograd.other.buffer].storage;
                 Prepared::Winograd(Winograd::new(winograd, storage, routines).into())
             }
-            Kernel::Sweep(sweep) => Prepared::Sweep(Sweep::new(*sweep, routines).into()),
+            Kernel::Sweep(sweep) => Prepared::Sweep(Sweep::new(*sweep, weights, routines).into()),
             plain => Prepared::Plain(plain.into()),
+        };
+        // A sweep lets go of them after all of its pieces.
+        let streamed_by = |kernel: &mut Kernel| {
+            let weight = |(view, _): (&mut View, _)| match buffers[view.buffer].storage {
+                Storage::Param(ParamRef { weight, .. }) | Storage::Encoded(weight) => Some(weight),
+                _ => None,
+            };
+            let read = kernel.views().into_iter().filter_map(weight);
+            read.filter(|&it| ports == 0 && weights[it].streams_from.is_some())
+                .collect()
         };
         let mut steps: Vec<_> = steps
             .into_iter()
-            .map(|step| Step {
+            .map(|mut step| Step {
+                streamed: streamed_by(&mut step.kernel),
                 kind: step.kernel.name(),
                 kernel: prepare(step.kernel),
                 layer: step.layer,
@@ -121,9 +156,15 @@ impl Steps {
         }
     }
 
-    /// A sweep counts as one.
-    pub fn outer_count(&self) -> usize {
-        self.list.len()
+    /// Those that must run one after another. A sweep counts as one.
+    pub fn serial_count(&self) -> usize {
+        let each = |step: &Step| match &step.kernel {
+            Prepared::Sweep(sweep) if sweep.order != Order::Any => {
+                sweep.count * sweep.steps.serial_count()
+            }
+            _ => 1,
+        };
+        self.list.iter().map(each).sum()
     }
 
     pub fn count(&self) -> usize {
@@ -149,6 +190,8 @@ impl Steps {
                 match &step.kernel {
                     Prepared::Map(map) => map.run(context),
                     Prepared::Product(product) => product.run(context),
+                    Prepared::Thin(thin) => thin.run(context),
+                    Prepared::Pack(pack) => pack.run(context),
                     Prepared::Winograd(winograd) => winograd.run(context),
                     Prepared::Sweep(sweep) => sweep.run(context, surroundings),
                     Prepared::Plain(kernel) => match &**kernel {
@@ -159,10 +202,12 @@ impl Steps {
                         Kernel::Exchange(values) => context.moment.share.sum(
                             std::slice::from_raw_parts_mut(context.at(values), values.size()),
                         )?,
-                        Kernel::Pack { matrix, out } => prepack(context, matrix, out),
                         Kernel::PatchSums(step) => add_patches(step, context),
                         Kernel::Pool(step) => pool(step, context),
                         Kernel::Gather(rows) => gather(rows, context, &layers[step.layer])?,
+                        Kernel::FirstEqual { indices, seen, out } => {
+                            first_equal(context, [indices, seen, out])
+                        }
                         Kernel::Stash(step) => transfer(step, context, swap_file)
                             .context("cannot use the swap file in fsu_path")?,
                         Kernel::Expand { encoded, out } => {
@@ -178,6 +223,7 @@ impl Steps {
                         }
                         Kernel::Map(_)
                         | Kernel::Product(_)
+                        | Kernel::Pack { .. }
                         | Kernel::Winograd(_)
                         | Kernel::Sweep(_) => {
                             unreachable!("these are prepared")
@@ -189,6 +235,9 @@ impl Steps {
                     std::slice::from_raw_parts_mut(context.starts[buffer], self.sizes[buffer])
                         .fill(f32::NAN);
                 }
+            }
+            for &weight in &step.streamed {
+                context.store.weights[weight].release();
             }
             if let Some(clock) = &mut clock {
                 let started = std::mem::replace(clock, Instant::now());
@@ -252,6 +301,8 @@ impl Prepared {
         match self {
             Self::Map(map) => map.scratch(),
             Self::Product(product) => product.scratch(),
+            Self::Thin(thin) => thin.scratch(),
+            Self::Pack(pack) => pack.scratch(),
             Self::Winograd(winograd) => winograd.scratch(),
             Self::Sweep(sweep) => sweep.scratch(),
             Self::Plain(_) => Scratch::default(),
@@ -262,6 +313,8 @@ impl Prepared {
         match self {
             Self::Map(map) => map.flops(),
             Self::Product(product) => product.flops(),
+            Self::Thin(thin) => thin.flops(),
+            Self::Pack(_) => 0,
             Self::Winograd(winograd) => winograd.flops(),
             Self::Sweep(_) => unreachable!("its steps are counted one by one"),
             Self::Plain(kernel) => match &**kernel {
@@ -273,16 +326,19 @@ impl Prepared {
     }
 }
 
-/// Each task takes one piece through all the steps, alone.
+/// Each task takes one piece through all the steps, alone. Or the team shares the steps of one piece after
+/// another, if their order matters or they are too few.
 struct Sweep {
     count: usize,
+    order: Order,
+    stream_step: u32,
     /// For each of the first buffers of its steps, the buffer outside and the distance between pieces.
     ports: Vec<(usize, isize)>,
     steps: Steps,
 }
 
 impl Sweep {
-    fn new(sweep: rewrites::Sweep, routines: &mut Routines) -> Self {
+    fn new(sweep: rewrites::Sweep, weights: &[WeightSpec], routines: &mut Routines) -> Self {
         let ports: Vec<_> = sweep
             .ports
             .iter()
@@ -290,7 +346,9 @@ impl Sweep {
             .collect();
         Self {
             count: sweep.count,
-            steps: Steps::new(sweep.body, ports.len(), routines),
+            order: sweep.order,
+            stream_step: sweep.stream_step,
+            steps: Steps::new(sweep.body, ports.len(), weights, routines),
             ports,
         }
     }
@@ -321,30 +379,55 @@ impl Sweep {
 
     /// Safety: `context` is that of the run which this step belongs to.
     unsafe fn run(&self, context: &Context, surroundings: Surroundings) {
+        let (count, team) = (self.count, context.threads);
+        let is_even =
+            count >= FEWEST_UNEVEN_PIECES * team.count() || count.is_multiple_of(team.count());
+        let in_turn = |piece| unsafe { self.run_piece(context, piece, team, surroundings) };
+        match self.order {
+            Order::Any if is_even => team.run(count, &|piece, thread| unsafe {
+                self.run_piece(context, piece, &Team::alone(thread), surroundings)
+            }),
+            Order::Any | Order::Forwards => (0..count).for_each(in_turn),
+            Order::Backwards => (0..count).rev().for_each(in_turn),
+        }
+    }
+
+    /// Its own buffers are in the scratch memory of the team's leader.
+    /// Safety: as for `run`, and the team does nothing else meanwhile.
+    unsafe fn run_piece(
+        &self,
+        context: &Context,
+        piece: usize,
+        team: &Team,
+        surroundings: Surroundings,
+    ) {
         let storages = &self.steps.storages;
-        context.threads.run(self.count, &|piece, thread| {
-            let [scratch, table, arena, _] = self
-                .layout()
-                .map(|at| context.thread_scratch(thread).wrapping_add(at));
-            let starts = unsafe { std::slice::from_raw_parts_mut(table.cast(), storages.len()) };
-            for (index, (start, storage)) in starts.iter_mut().zip(storages).enumerate() {
-                *start = match (self.ports.get(index), storage) {
-                    (Some(&(buffer, stride)), _) => {
-                        context.starts[buffer].wrapping_offset(piece as isize * stride)
-                    }
-                    (None, Storage::Arena { offset }) => arena.wrapping_add(*offset),
-                    (None, _) => unreachable!("a sweep's own buffers are in its arena"),
-                };
-            }
-            let context = Context {
-                threads: &Team::alone(thread),
-                starts,
-                storages,
-                scratch,
-                ..*context
+        let own = context.thread_scratch(team.leader());
+        let [scratch, table, arena, _] = self.layout().map(|at| own.wrapping_add(at));
+        let starts = unsafe { std::slice::from_raw_parts_mut(table.cast(), storages.len()) };
+        for (index, (start, storage)) in starts.iter_mut().zip(storages).enumerate() {
+            *start = match (self.ports.get(index), storage) {
+                (Some(&(buffer, stride)), _) => {
+                    context.starts[buffer].wrapping_offset(piece as isize * stride)
+                }
+                (None, Storage::Arena { offset }) => arena.wrapping_add(*offset),
+                (None, Storage::Const(values)) => values.as_ptr().cast_mut(),
+                (None, _) => unreachable!("weights come through ports"),
             };
-            unsafe { self.steps.run(&context, surroundings) }
-                .expect("only steps that cannot fail are swept");
-        });
+        }
+        let further = self.stream_step.wrapping_mul(piece as u32);
+        let context = Context {
+            threads: team,
+            moment: Moment {
+                streams: context.moment.streams.wrapping_add(further),
+                ..context.moment
+            },
+            starts,
+            storages,
+            scratch,
+            ..*context
+        };
+        unsafe { self.steps.run(&context, surroundings) }
+            .expect("only steps that cannot fail are repeated");
     }
 }

@@ -76,7 +76,7 @@ impl Workspace {
             let start = match storage {
                 Storage::Arena { offset } => arena.wrapping_add(*offset),
                 Storage::Const(values) => values.as_ptr().cast_mut(),
-                Storage::Encoded(_) => std::ptr::null_mut(),
+                Storage::Encoded(_) | Storage::Outside => std::ptr::null_mut(),
                 &Storage::Param(param) => param_start(&mut weights, tracks, param, size)?,
             };
             self.starts.push(start);
@@ -173,7 +173,10 @@ fn param_start(
         (Weights::Training(store), part) => {
             store.weights.get_mut(param.weight).and_then(|weight| {
                 let values = match (&mut weight.values, part) {
-                    (Values::Float(values), Part::Values) => values,
+                    (Values::Float(values), Part::Values) if weight.spec.streams_from.is_some() => {
+                        return Some((values.as_ptr().cast_mut(), values.len()));
+                    }
+                    (Values::Float(values), Part::Values) => &mut **values,
                     (_, Part::State(at)) => weight.state.get_mut(at)?,
                     _ => return None,
                 };

@@ -1,8 +1,10 @@
 //! What only the CPU does, against the reference evaluator. `engine/tests` has the cases of every engine.
 
+mod attention;
 mod filters;
 mod large;
 mod math;
+mod narrow;
 mod random_graphs;
 mod steps;
 
@@ -45,15 +47,23 @@ fn setup(isa: Isa, threads: usize) -> Setup {
 }
 
 fn setup_with(isa: Isa, threads: usize, large_tensor: usize) -> Setup {
+    setup_for(
+        isa,
+        threads,
+        Target {
+            large_tensor,
+            ..TARGET
+        },
+    )
+}
+
+fn setup_for(isa: Isa, threads: usize, target: Target) -> Setup {
     let mut setup = Setup::new(
-        format!("{isa:?}, large from {large_tensor}"),
+        format!("{isa:?}, large from {}", target.large_tensor),
         move |options| {
             Box::new(Cpu {
                 isa,
-                target: Target {
-                    large_tensor,
-                    ..TARGET
-                },
+                target,
                 ..Cpu::new(options.threads).unwrap()
             })
         },

@@ -16,21 +16,17 @@ use crate::formats::tflite::micro::MOST_REDUCED_AXES;
 use crate::ir::{Binary, Graph, Id, Node, Op, Reduction, Unary};
 
 pub fn emit(graph: &Graph, interface: &Interface) -> Result<Model> {
-    let mut emitter = Emitter {
-        graph,
-        model: Model::default(),
-        layer: "",
-        views: vec![None; graph.nodes.len()],
-        reshaped: HashMap::new(),
-        filters: HashMap::new(),
-        conditions: HashMap::new(),
-    };
+    let mut emitter = Emitter::new(graph, Model::default(), "");
     for (id, node) in graph.iter() {
         emitter.layer = graph.layer_name(id);
-        if !matches!(node.op, Op::Const(_)) {
-            let tensor = emitter.node(node);
-            let context = || format!("cannot export the layer `{}`", emitter.layer);
-            emitter.views[id.0] = Some(tensor.with_context(context)?);
+        let tensors = match &node.op {
+            Op::Const(_) | Op::Last(_) | Op::Stacked(_) => continue,
+            Op::Loop(looped) => emitter.looped(id, looped),
+            _ => emitter.node(node).map(|tensor| vec![(id, tensor)]),
+        };
+        let context = || format!("cannot export the layer `{}`", graph.layer_name(id));
+        for (id, tensor) in tensors.with_context(context)? {
+            emitter.views[id.0] = Some(tensor);
         }
     }
 
@@ -56,9 +52,9 @@ pub fn emit(graph: &Graph, interface: &Interface) -> Result<Model> {
 pub struct Emitter<'a> {
     pub graph: &'a Graph,
     pub model: Model,
-    layer: &'a str,
+    pub layer: &'a str,
     /// For each node, a tensor with its elements in order, but perhaps another shape.
-    views: Vec<Option<usize>>,
+    pub views: Vec<Option<usize>>,
     reshaped: HashMap<(usize, Vec<usize>), usize>,
     /// Weights in the order that an op wants them, so that all their users share one tensor.
     filters: HashMap<(Id, Vec<usize>), usize>,
@@ -67,7 +63,19 @@ pub struct Emitter<'a> {
 }
 
 /// Tensors.
-impl Emitter<'_> {
+impl<'a> Emitter<'a> {
+    pub fn new(graph: &'a Graph, model: Model, layer: &'a str) -> Self {
+        Self {
+            graph,
+            model,
+            layer,
+            views: vec![None; graph.nodes.len()],
+            reshaped: HashMap::new(),
+            filters: HashMap::new(),
+            conditions: HashMap::new(),
+        }
+    }
+
     pub fn shape(&self, tensor: usize) -> Vec<usize> {
         self.model.tensors[tensor].shape.clone()
     }
@@ -83,7 +91,13 @@ impl Emitter<'_> {
         self.model.add_integers(&values, &[values.len()])
     }
 
-    fn typed_op(&mut self, kind: Builtin, inputs: &[usize], shape: &[usize], ty: Type) -> usize {
+    pub fn typed_op(
+        &mut self,
+        kind: Builtin,
+        inputs: &[usize],
+        shape: &[usize],
+        ty: Type,
+    ) -> usize {
         let output = self.model.add(Tensor::new(self.layer, ty, shape));
         let operator = Operator::new(kind, inputs, output, self.layer);
         self.model.operators.push(operator);
@@ -118,7 +132,7 @@ impl Emitter<'_> {
         self.plain_op(Builtin::Reshape, &[tensor, target], shape)
     }
 
-    fn shaped(&mut self, id: Id, shape: &[usize]) -> usize {
+    pub fn shaped(&mut self, id: Id, shape: &[usize]) -> usize {
         let view = self.view(id);
         if self.model.tensors[view].shape == shape {
             return view;
@@ -180,7 +194,7 @@ impl Emitter<'_> {
 
 /// Operators.
 impl Emitter<'_> {
-    fn node(&mut self, node: &Node) -> Result<usize> {
+    pub fn node(&mut self, node: &Node) -> Result<usize> {
         let shape = &node.shape;
         Ok(match (&node.op, &*node.inputs) {
             (Op::Input(_), []) => self

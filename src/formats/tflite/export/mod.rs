@@ -5,6 +5,7 @@ mod batch;
 mod emit;
 mod fuse;
 mod interface;
+mod loops;
 mod movement;
 mod simplify;
 mod windows;

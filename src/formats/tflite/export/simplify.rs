@@ -5,14 +5,37 @@ use ndarray::ArrayViewD;
 
 use super::Weights;
 use super::adapters::merged_adapter;
+use super::loops::MOST_UNROLLED_TURNS;
 use crate::formats::simplify::simplified;
-use crate::ir::{Binary, Builder, Graph, Id, Node, Op, Reduction, Unary, decomposed};
+use crate::ir::{Binary, Builder, Graph, Id, Loop, Node, Op, Reduction, Unary, decomposed};
 
 pub fn simplify(graph: &Graph, weights: Weights) -> Result<Graph> {
+    let graph = graph.unrolled(|it| it.turns.count <= MOST_UNROLLED_TURNS)?;
     let graph = graph.rewrite(|builder, id, inputs| decomposed(builder, &graph[id], inputs))?;
     graph.rewrite(|builder, id, inputs| match graph[id].op {
         Op::Param(param) => builder.constant(weights(param.weight), &graph[id].shape),
         _ => rewritten(builder, &graph[id], inputs),
+    })
+}
+
+/// The body of a loop in a simplified graph, with these outputs. It holds the constants that every turn sees.
+pub fn turn(graph: &Graph, handle: Id, looped: &Loop, outputs: Vec<Id>) -> Result<Graph> {
+    let body = Graph {
+        outputs,
+        ..looped.body.clone()
+    };
+    body.rewrite(|builder, id, inputs| {
+        let own = rewritten(builder, &body[id], inputs)?;
+        match body[id].op {
+            Op::Input(slot) if slot >= looped.carried() + looped.sequences => {
+                let operand = &graph[graph[handle].inputs[slot]];
+                match operand.op {
+                    Op::Const(_) => builder.copy(operand, &[]),
+                    _ => Ok(own),
+                }
+            }
+            _ => Ok(own),
+        }
     })
 }
 

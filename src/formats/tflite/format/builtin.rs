@@ -8,6 +8,8 @@ macro_rules! builtins {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         pub enum Builtin {
             $($variant,)*
+            /// The start of a `While`; see `loops.rs`.
+            Enter,
             /// An op that we cannot run: an index into `Model::other_ops`.
             Other(usize),
         }
@@ -23,6 +25,7 @@ macro_rules! builtins {
             pub fn code(self) -> i32 {
                 match self {
                     $(Self::$variant => $code,)*
+                    Self::Enter => Self::While.code(),
                     Self::Other(_) => CUSTOM,
                 }
             }
@@ -68,6 +71,7 @@ builtins! {
     Sub = 41: 28 [Activation],
     Div = 42: 29 [Activation],
     Squeeze = 43,
+    Lstm = 44: 71 [Squash, CellClip, ProjectionClip, TimeMajor, AsymmetricInputs, Diagonal],
     StridedSlice = 45: 32 [BeginMask, EndMask, EllipsisMask, NewAxisMask, ShrinkMask, RelativeEnd],
     Exp = 47,
     Split = 49,
@@ -105,11 +109,13 @@ builtins! {
     SquaredDifference = 99,
     Abs = 101,
     SplitV = 102,
+    Reverse = 105,
     AddN = 106,
     Cos = 108,
     Elu = 111,
     Quantize = 114,
     HardSwish = 117,
+    While = 119: 93 [Condition, Body],
     SelectV2 = 123,
     BatchMatMul = 126: 101 [TransposeFirst, TransposeSecond],
     BroadcastTo = 130,
@@ -185,9 +191,13 @@ pub enum Field {
     BatchDims,
     BeginMask,
     Beta,
+    Body,
+    CellClip,
+    Condition,
     Count,
     Deprecated,
     DepthMultiplier,
+    Diagonal,
     DilationHeight,
     DilationWidth,
     EllipsisMask,
@@ -199,11 +209,15 @@ pub enum Field {
     NewAxisMask,
     OutputType,
     Padding,
+    ProjectionClip,
     RelativeEnd,
     ShrinkMask,
     ShuffledWeights,
+    /// An LSTM's activation, which is not applied to its result.
+    Squash,
     StrideHeight,
     StrideWidth,
+    TimeMajor,
     TransposeFirst,
     TransposeSecond,
 }
@@ -217,12 +231,15 @@ impl Field {
                 | Self::AlignCorners
                 | Self::Approximate
                 | Self::AsymmetricInputs
+                | Self::Diagonal
                 | Self::HalfPixel
                 | Self::KeepDims
                 | Self::OutputType
                 | Self::Padding
                 | Self::RelativeEnd
                 | Self::ShuffledWeights
+                | Self::Squash
+                | Self::TimeMajor
                 | Self::TransposeFirst
                 | Self::TransposeSecond
         )

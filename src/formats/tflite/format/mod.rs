@@ -4,6 +4,7 @@
 //! copyright The TensorFlow Authors, under the Apache License 2.0.
 
 mod builtin;
+mod loops;
 mod metadata;
 mod model;
 mod preparation;

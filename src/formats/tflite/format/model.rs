@@ -1,4 +1,4 @@
-//! A `.tflite` file's first subgraph.
+//! A `.tflite` file's first subgraph, with the bodies of its loops.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -247,7 +247,15 @@ impl Model {
 
     /// The kinds of op in use, by name.
     pub fn op_kinds(&self) -> Vec<Builtin> {
-        let mut kinds: Vec<_> = self.operators.iter().map(|op| op.kind).collect();
+        // The condition of a loop is a `Less`.
+        let in_file = |kind| {
+            if kind == Builtin::Enter {
+                Builtin::Less
+            } else {
+                kind
+            }
+        };
+        let mut kinds: Vec<_> = self.operators.iter().map(|op| in_file(op.kind)).collect();
         kinds.sort_by_key(|kind| kind.code());
         kinds.dedup();
         kinds.sort_by_key(|&kind| self.op_name(kind));

@@ -8,7 +8,9 @@ use anyhow::{Context, Result, ensure};
 
 use super::builtin::{CUSTOM, name_of_code};
 use super::table::{Table, read_root};
-use super::{Builtin, Endpoint, Metadata, Model, Operator, Options, Quantization, Tensor, Type};
+use super::{
+    Builtin, Endpoint, Field, Metadata, Model, Operator, Options, Quantization, Tensor, Type,
+};
 
 const MOST_ENDPOINTS: usize = 4096;
 /// Google's converter joins the names of fused ops, which gives a few thousand bytes at most.
@@ -39,33 +41,40 @@ fn read_model(root: Table, file: &[u8]) -> Result<Model> {
     let mut model = Model::default();
     let kinds = root.each(1, |code| read_kind(code, &mut model.other_ops))?;
     let buffers = root.each(4, read_buffer)?;
-    let graph = root.first(2).context("it has no graph")?;
-    model.tensors = graph.each(0, |tensor| read_tensor(tensor, &buffers))?;
-    let count = model.tensors.len();
-    model.operators = graph.each(3, |operator| read_operator(operator, &kinds, count))?;
-
     let signature = root.first(7).ok();
-    let endpoints = |graph_field, signature_field| {
-        let mut names = HashMap::new();
-        if let Some(signature) = signature {
-            let entry = |entry: Table| Ok((entry.scalar::<u32>(1)? as usize, entry.text(0)?));
-            names.extend(signature.each(signature_field, entry)?);
+    let mut graphs = root.each(2, |graph| read_graph(graph, &kinds, &buffers))?;
+    let mut main = std::mem::take(graphs.first_mut().context("it has no graph")?);
+    for (field, endpoints) in [&mut main.inputs, &mut main.outputs]
+        .into_iter()
+        .enumerate()
+    {
+        let entry = |entry: Table| Ok((entry.scalar::<u32>(1)? as usize, entry.text(0)?));
+        let names = signature.map(|it| it.each(field, entry)).transpose()?;
+        let mut names: HashMap<_, _> = names.into_iter().flatten().collect();
+        for endpoint in endpoints {
+            endpoint.name = names
+                .remove(&endpoint.tensor)
+                .unwrap_or(std::mem::take(&mut endpoint.name));
         }
-        let tensors = graph.vector::<i32>(graph_field)?;
-        ensure!(
-            tensors.len() <= MOST_ENDPOINTS,
-            "it lists {} inputs or outputs; the limit is {MOST_ENDPOINTS}",
-            tensors.len()
-        );
-        let endpoint = |index| {
-            let tensor = checked_index(index, count)?;
-            let name = names.remove(&tensor);
-            let name = name.unwrap_or_else(|| model.tensors[tensor].name.clone());
-            Ok(Endpoint { name, tensor })
-        };
-        tensors.into_iter().map(endpoint).collect::<Result<_>>()
-    };
-    (model.inputs, model.outputs) = (endpoints(1, 0)?, endpoints(2, 1)?);
+    }
+    (model.tensors, model.inputs, model.outputs) = (main.tensors, main.inputs, main.outputs);
+    for mut operator in main.operators {
+        if operator.kind == Builtin::While {
+            // Each subgraph serves once, so that a small file cannot grow large here.
+            let [condition, body] = [Field::Condition, Field::Body].map(|field| {
+                let graph = graphs.get_mut(operator.options.get(field) as usize);
+                graph.map(std::mem::take).unwrap_or_default()
+            });
+            if model.add_loop(&operator, &condition, &body) {
+                continue;
+            }
+            operator.kind = Builtin::Other(model.other_ops.len());
+            model
+                .other_ops
+                .push("WHILE (other than a plain count)".to_owned());
+        }
+        model.operators.push(operator);
+    }
 
     let entries = root.each(6, |entry| {
         let buffer = buffers.get(entry.scalar::<u32>(1)? as usize);
@@ -74,6 +83,31 @@ fn read_model(root: Table, file: &[u8]) -> Result<Model> {
     let entry = |name: &str| entries.iter().find(|entry| entry.0 == name)?.1.as_deref();
     model.metadata = Metadata::read(entry, file)?;
     Ok(model)
+}
+
+fn read_graph(graph: Table, kinds: &[Builtin], buffers: &Buffers) -> Result<Model> {
+    let tensors = graph.each(0, |tensor| read_tensor(tensor, buffers))?;
+    let endpoints = |field| {
+        let indices = graph.vector::<i32>(field)?;
+        ensure!(
+            indices.len() <= MOST_ENDPOINTS,
+            "it lists {} inputs or outputs; the limit is {MOST_ENDPOINTS}",
+            indices.len()
+        );
+        let endpoint = |index| {
+            let tensor = checked_index(index, tensors.len())?;
+            let name = tensors[tensor].name.clone();
+            Ok(Endpoint { name, tensor })
+        };
+        indices.into_iter().map(endpoint).collect::<Result<_>>()
+    };
+    Ok(Model {
+        operators: graph.each(3, |operator| read_operator(operator, kinds, tensors.len()))?,
+        inputs: endpoints(1)?,
+        outputs: endpoints(2)?,
+        tensors,
+        ..Model::default()
+    })
 }
 
 fn checked_index(index: i32, count: usize) -> Result<usize> {

@@ -12,12 +12,13 @@ impl Model {
 
     pub fn tidy(&mut self) {
         self.remove_unused_operators();
+        self.hoist_out_of_loops();
         self.renumber_tensors();
         self.name_tensors();
     }
 
     /// Keeps the tensors in use, in order of first use, and equal constants once.
-    fn renumber_tensors(&mut self) {
+    pub(super) fn renumber_tensors(&mut self) {
         let old = std::mem::take(&mut self.tensors);
         let mut numbers = vec![None; old.len()];
         let mut constants = HashMap::new();

@@ -12,12 +12,15 @@ const LARGEST_FILE: usize = i32::MAX as usize;
 
 impl Model {
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
-        let entries = self.metadata.entries()?;
+        let (entries, graphs) = (self.metadata.entries()?, self.subgraphs());
         let mut buffers = Buffers::default();
-        let data = self.tensors.iter().map(|tensor| tensor.data.as_deref());
-        let tensor_buffers: Vec<_> = data
-            .map(|data| data.map_or(0, |data| buffers.index(data)))
-            .collect();
+        let mut tensor_buffers = Vec::new();
+        for graph in &graphs {
+            let data = graph.tensors.iter().map(|tensor| tensor.data.as_deref());
+            tensor_buffers.push(Vec::from_iter(
+                data.map(|data| data.map_or(0, |data| buffers.index(data))),
+            ));
+        }
         let entry_buffers: Vec<_> = entries
             .iter()
             .map(|(_, data)| buffers.index(data))
@@ -31,7 +34,15 @@ impl Model {
             buffer_tables.push(writer.table([(0, data)]));
         }
         let mut codes = Vec::new();
-        let graph = self.write_graph(&mut writer, &tensor_buffers, &mut codes);
+        let mut graph_tables = Vec::new();
+        for (index, (graph, buffers)) in graphs.iter().zip(&tensor_buffers).enumerate() {
+            let name = if index == 0 {
+                "main".to_owned()
+            } else {
+                format!("of_loop_{index}")
+            };
+            graph_tables.push(graph.write_graph(&mut writer, &name, buffers, &mut codes));
+        }
         let codes: Vec<_> = codes
             .into_iter()
             .map(|(kind, version)| write_code(&mut writer, kind, version))
@@ -42,15 +53,15 @@ impl Model {
             entry_tables.push(writer.table([(0, name), (1, Value::Word(buffer))]));
         }
         let signature = [
-            (0, write_names(&mut writer, &self.inputs)),
-            (1, write_names(&mut writer, &self.outputs)),
+            (0, write_names(&mut writer, &graphs[0].inputs)),
+            (1, write_names(&mut writer, &graphs[0].outputs)),
             (2, writer.text("serving_default")),
         ];
         let signature = writer.table(signature);
         let fields = [
             (0, Value::Word(3)),
             (1, writer.vector(&codes)),
-            (2, writer.vector(&[graph])),
+            (2, writer.vector(&graph_tables)),
             (
                 3,
                 writer.text(concat!("trainer ", env!("CARGO_PKG_VERSION"))),
@@ -91,6 +102,7 @@ impl Model {
     fn write_graph(
         &self,
         writer: &mut Writer,
+        name: &str,
         buffers: &[i32],
         codes: &mut Vec<(Builtin, i32)>,
     ) -> Offset {
@@ -116,7 +128,7 @@ impl Model {
             (1, writer.vector(&indices(&self.inputs))),
             (2, writer.vector(&indices(&self.outputs))),
             (3, writer.vector(&operators)),
-            (4, writer.text("main")),
+            (4, writer.text(name)),
         ];
         writer.table(fields)
     }
@@ -165,7 +177,7 @@ impl Model {
             BroadcastTo => 2 + i32::from(int8),
             Transpose | StridedSlice | Pad | PadV2 if input.shape.len() > 4 => 4,
             Slice if input.shape.len() > 4 => 5,
-            Quantize | Reshape | LeakyRelu | HardSwish | Elu | Shape => 1,
+            Quantize | Reshape | LeakyRelu | HardSwish | Elu | Shape | While => 1,
             _ => 1 + i32::from(int8),
         }
     }

@@ -4,6 +4,7 @@
 //! of the file at once: a tensor of shape `[a, b, ..]` is held as `[calls · a, b, ..]`. Most ops do
 //! not notice. Those that work along the first axis get the calls as one more axis in front.
 
+mod loops;
 mod movement;
 mod pointwise;
 mod values;
@@ -96,6 +97,7 @@ impl Import<'_> {
             learned: HashMap::new(),
             position: 0,
             filters: HashMap::new(),
+            looped_operators_left: loops::MOST_LOOPED_OPERATORS,
             constants_left: 8 * model.constant_bytes() + (1 << 22),
         };
         for (index, (input, &id)) in model.inputs.iter().zip(inputs).enumerate() {
@@ -107,13 +109,17 @@ impl Import<'_> {
             let value = importer.batched(id, &tensor.shape)?;
             importer.define(input.tensor, value, true)?;
         }
-        for (position, operator) in operators {
-            importer.position = position;
-            importer.run(operator).with_context(|| {
-                let name = operator.kind.name();
-                format!("cannot import operator {position}, a {name}")
-            })?;
+        let mut rest = &operators[..];
+        while let Some(enter) = rest.iter().position(|(_, it)| it.kind == Builtin::Enter) {
+            let end = rest.iter().position(|(_, it)| it.kind == Builtin::While);
+            let end = end
+                .filter(|&end| end > enter)
+                .context("a tensor within a loop has no single value")?;
+            importer.run_all(&rest[..enter])?;
+            importer.looped(&rest[enter..=end], self.results)?;
+            rest = &rest[end + 1..];
         }
+        importer.run_all(rest)?;
         let result = |&tensor: &usize| {
             let value = importer.value(tensor)?;
             let calls = importer.with_call_axis(&value)?;
@@ -167,9 +173,22 @@ struct Importer<'a> {
     /// How many more values of constants may be made. A small file must not fill the memory by
     /// sharing one buffer among many tensors, or by joining a constant to itself again and again.
     constants_left: usize,
+    looped_operators_left: usize,
 }
 
 impl Importer<'_> {
+    /// Each comes with its position in the file.
+    fn run_all(&mut self, operators: &[(usize, &Operator)]) -> Result<()> {
+        for &(position, operator) in operators {
+            self.position = position;
+            self.run(operator).with_context(|| {
+                let name = operator.kind.name();
+                format!("cannot import operator {position}, a {name}")
+            })?;
+        }
+        Ok(())
+    }
+
     fn run(&mut self, operator: &Operator) -> Result<()> {
         let first = operator.outputs.first().context("it has no output")?;
         let first = &self.model.tensors[*first];

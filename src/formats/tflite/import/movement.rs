@@ -68,6 +68,12 @@ impl Importer<'_> {
                 };
                 self.gather(operator, 0, &indices, axis, batch_axes)?
             }
+            Builtin::Reverse => {
+                let axis = self.axis(operator, 1, rank)?;
+                let positions = (0..x.shape[axis]).rev().map(|at| at as f32).collect();
+                let positions = self.constant(positions, &x.shape[axis..=axis])?;
+                self.gather(operator, 0, &positions, axis, 0)?
+            }
             Builtin::EmbeddingLookup => self.gather(operator, 1, x, 0, 0)?,
             _ => return Ok(None),
         };
@@ -81,7 +87,7 @@ impl Importer<'_> {
         }
     }
 
-    fn expanded(&mut self, x: &Value, axis: usize) -> Result<Value> {
+    pub fn expanded(&mut self, x: &Value, axis: usize) -> Result<Value> {
         let parts = x.shape.split_at_checked(axis);
         let (before, after) = parts.context("its inputs differ in rank")?;
         self.reshaped(x, &[before, &[1], after].concat())
@@ -104,7 +110,7 @@ impl Importer<'_> {
         })
     }
 
-    fn joined(&mut self, parts: &[Value], axis: usize) -> Result<Value> {
+    pub fn joined(&mut self, parts: &[Value], axis: usize) -> Result<Value> {
         let mixes_rows = axis == 0 || parts.iter().any(|part| !part.batched);
         let parts: Vec<_> = parts.iter().collect();
         self.per_call_of_all(&parts, mixes_rows, |builder, parts, offset| {
@@ -234,6 +240,16 @@ impl Importer<'_> {
         let mut data = self.operand(operator, data_position)?;
         if indices.batched {
             data.id = self.learnable(data.id, operator.input(data_position).as_slice(), "table")?;
+        }
+        // A slice's gradient costs only its own size, which counts in a loop.
+        if let (Some(index @ 0.0..), 0, true) = (
+            self.builder.graph().scalar(indices.id),
+            batch_axes,
+            axis < data.shape.len(),
+        ) {
+            let shape = [&data.shape[..axis], &indices.shape, &data.shape[axis + 1..]].concat();
+            let part = self.part(&data, axis, [index as usize, 1, 1])?;
+            return self.reshaped(&part, &shape);
         }
         let keeps_rows = match (data.batched, indices.batched) {
             (true, true) => batch_axes > 0,

@@ -18,6 +18,7 @@ impl Importer<'_> {
             Builtin::Conv2D | Builtin::DepthwiseConv2D => self.conv(operator, x)?,
             Builtin::TransposeConv => self.conv_transpose(operator, x)?,
             Builtin::FullyConnected => self.dense(operator, x)?,
+            Builtin::Lstm => self.lstm(operator)?,
             Builtin::BatchMatMul => self.batched_product(operator, x)?,
             Builtin::MaxPool2D | Builtin::AveragePool2D => {
                 let kind = match operator.kind {

@@ -42,6 +42,8 @@ fn kernel_bytes(model: &Model, operator: &Operator) -> usize {
         }
         // Transposed copies of both operands.
         Builtin::BatchMatMul => operands().map(|x| x.bytes() + 256).sum(),
+        // Two more subgraphs.
+        Builtin::While => FIXED_BYTES,
         // A look-up table.
         Builtin::Elu | Builtin::Logistic => 256,
         _ => 0,
@@ -65,7 +67,7 @@ fn buffers(model: &Model, esp_nn: bool) -> Vec<Buffer> {
                 first: time,
                 last: time,
             });
-            buffer.last = time;
+            (buffer.first, buffer.last) = (buffer.first.min(time), buffer.last.max(time));
         }
     };
     model.inputs.iter().for_each(|input| touch(input.tensor, 0));
@@ -81,6 +83,17 @@ fn buffers(model: &Model, esp_nn: bool) -> Vec<Buffer> {
             first: time,
             last: time,
         });
+    }
+    for range in model.loops() {
+        let (first, last) = range.into_inner();
+        let ends = [first, last].map(|at| &model.operators[at]);
+        // All that a loop carries stays through it, and the condition has a copy of its own.
+        let carried = ends
+            .iter()
+            .flat_map(|end| end.operands().chain(end.outputs.iter().copied()));
+        carried.for_each(|x| [first, last].into_iter().for_each(|time| touch(x, time)));
+        let bytes = ends[0].outputs.iter().map(|&x| model.tensors[x].bytes());
+        scratch.extend(bytes.map(|bytes| Buffer { bytes, first, last }));
     }
     for output in &model.outputs {
         touch(output.tensor, model.operators.len());

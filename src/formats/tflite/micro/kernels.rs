@@ -89,6 +89,8 @@ fn input_types(kind: Builtin, older: bool) -> Vec<Type> {
     const I32: Type = Type::INT32;
     let (always, lately): (&[Type], &[Type]) = match kind {
         Gelu | Pow | ReluN1To1 | Other(_) => (&[], &[]),
+        Lstm => (&[F32, I8, I16], &[]),
+        Reverse => (&[], &[F32, I8, I16]),
         ReduceMin => (&[], &[F32, I8]),
         Cos | Exp | Floor | Log | Neg | Sin | Sqrt | Square => (&[F32], &[]),
         AddN | Elu | EmbeddingLookup | Gather | HardSwish | L2Normalization | LogSoftmax
@@ -119,7 +121,7 @@ fn input_types(kind: Builtin, older: bool) -> Vec<Type> {
         Cast | Concatenation | Slice | StridedSlice => (&[F32, I8, I16, I32, Type::BOOL], &[]),
         Dequantize => (&[I8, I16, Type::UINT8], &[]),
         Quantize => (&[F32, I8, I16, I32, Type::UINT8], &[]),
-        BroadcastTo | Reshape | Shape | Squeeze => {
+        BroadcastTo | Enter | Reshape | Shape | Squeeze | While => {
             (&[F32, I8, I16, I32, Type::UINT8, Type::BOOL], &[])
         }
     };

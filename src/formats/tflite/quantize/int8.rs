@@ -35,18 +35,29 @@ pub fn int8(recipe: &Recipe, plan: &Plan, states: usize) -> Result<Model> {
     }
     quantizer.narrow_clipped_ranges(float, plan);
     quantizer.widen_step_ranges(float);
+    quantizer.widen_carried_ranges(float);
     quantizer.widen_joined_ranges(float, plan);
     if plan.int8_inputs {
         quantizer.take_int8_inputs(float, plan)?;
     }
     let int8_inputs = quantizer.is_int8.clone();
 
+    // Within a loop that carries int8, the float tensors that its body sees.
+    let mut entered = None;
     for (operator, &quantized) in float.operators.iter().zip(&plan.quantized) {
         quantizer.layer = &operator.layer;
         let mut operator = operator.clone();
-        match quantized {
-            true => quantizer.quantize(&mut operator)?,
-            false => quantizer.keep_float(&mut operator),
+        match (operator.kind, quantized) {
+            (Builtin::Enter, true) => {
+                let seen = entered.insert(operator.outputs.clone());
+                quantizer.quantize_carried(&mut operator, seen)?
+            }
+            (Builtin::While, _) => match entered.take() {
+                Some(seen) => quantizer.quantize_carried(&mut operator, &seen)?,
+                None => quantizer.keep_float(&mut operator),
+            },
+            (_, true) => quantizer.quantize(&mut operator)?,
+            (_, false) => quantizer.keep_float(&mut operator),
         }
         quantizer.model.operators.push(operator);
     }
@@ -109,6 +120,34 @@ impl Quantizer<'_> {
         for (filter, input) in pairs {
             self.ranges[input] = self.ranges[input].union(joint[&filter]);
         }
+    }
+
+    /// A loop's body sees each value in the range that it also leaves it in.
+    fn widen_carried_ranges(&mut self, float: &Model) {
+        for range in float.loops() {
+            let [enter, end] = [range.start(), range.end()].map(|&at| &float.operators[at]);
+            for (&seen, next) in enter.outputs.iter().zip(end.operands()) {
+                let both = self.ranges[seen].union(self.ranges[next]);
+                (self.ranges[seen], self.ranges[next]) = (both, both);
+            }
+        }
+    }
+
+    /// For either end of a loop. Each value has the grid that the body has `seen` it on.
+    fn quantize_carried(&mut self, operator: &mut Operator, seen: &[usize]) -> Result<()> {
+        let pairs = operator
+            .inputs
+            .iter_mut()
+            .flatten()
+            .zip(&mut operator.outputs);
+        for ((input, output), &seen) in pairs.zip(seen) {
+            if self.model.tensors[seen].kind == Type::FLOAT32 {
+                let grid = self.grid_of(seen)?;
+                self.is_int8[*output] = true;
+                (*input, *output) = (self.on_grid(*input, grid)?, self.add_twin(*output, grid)?);
+            }
+        }
+        Ok(())
     }
 
     /// Gives the parts of a concatenation its range, so that they need no rescaling.

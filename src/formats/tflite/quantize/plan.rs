@@ -186,7 +186,7 @@ fn has_int8_kernel(model: &Model, operator: &Operator) -> bool {
         }
         Softmax => model.tensors[operator.outputs[0]].shape.last() < Some(&MANY_CLASSES),
         Add | Sub | Mul | Mean | Sum | Relu | LeakyRelu | Elu | HardSwish | Gelu | Logistic
-        | Tanh => true,
+        | Tanh | Enter | While => true,
         kind => shares_grid(kind),
     }
 }

@@ -59,7 +59,7 @@ pub fn write(
         initializer: Initializer::Zeros,
         ..spec.clone()
     });
-    let mut store = Store::initialize(&Vec::from_iter(empty), 0);
+    let mut store = Store::initialize(&Vec::from_iter(empty), 0)?;
     gguf::read_back(path, &tensors, |index, found| {
         let (
             Tensor {

@@ -9,6 +9,7 @@ mod unroll;
 use std::collections::HashMap;
 
 use super::routine::{Entry, Lanes, Primitive, Processor, Routine, Statement, Writer};
+use crate::engine::cpu::dots::{Dot, Dots};
 use crate::engine::cpu::simd::Isa;
 
 pub use blocking::panel_width;
@@ -35,6 +36,7 @@ pub struct Nest {
     /// The first stays put along the columns. The second moves by 1 there, is readable up to a
     /// whole vector, and stays put along the two axes before.
     pub depth: Vec<Axis>,
+    pub dot: Dot,
     /// For each stream, its pointer and its offset from that.
     pub streams: Vec<(usize, isize)>,
     /// Whether what it touches may be outside the nearest caches.
@@ -47,14 +49,16 @@ pub struct Nest {
 pub struct Routines {
     pub writer: Writer,
     pub isa: Isa,
+    pub dots: Dots,
     known: HashMap<Nest, Entry>,
 }
 
 impl Routines {
-    pub fn new(isa: Isa) -> Self {
+    pub fn new(isa: Isa, dots: Dots) -> Self {
         Self {
             writer: Writer::default(),
             isa,
+            dots,
             known: HashMap::new(),
         }
     }
@@ -100,6 +104,7 @@ impl Nest {
             terms,
             axes,
             depth: Vec::new(),
+            dot: Dot::Floats,
             streams,
             prefetches,
             regions: Vec::new(),
@@ -150,6 +155,8 @@ impl Nest {
             .any(|stride| !matches!(stride, 0 | 1));
         if !self.can_be_native() {
             Processor::INTERPRETER
+        } else if self.dot != Dot::Floats {
+            Processor::widest(isa).for_dot(self.dot)
         } else if is_scattered || columns.size <= narrow.lanes {
             narrow
         } else {
@@ -220,7 +227,13 @@ impl Writing<'_> {
     fn sums(&self, axis: &Axis, extents: &[usize], spots: &[Spot]) -> Code {
         let turns = self.nest.axes.iter().zip(&self.block);
         let blocks = turns.map(|(axis, &extent)| axis.size.div_ceil(extent));
-        let (loops, moved) = self.along(axis, extents);
+        let (mut loops, mut moved) = self.along(axis, extents);
+        // The point reads scales through the operands' pointers.
+        if self.nest.dot.is_integer() {
+            loops.push(Statement::Advance(
+                moved.iter_mut().map(|it| -std::mem::take(it)).collect(),
+            ));
+        }
         let mut statements = prefetch::of_results(self.nest, spots);
         statements.push(Statement::ClearSums(spots.len()));
         statements.extend(prefetch::of_regions(self.nest, blocks.product()));
@@ -279,6 +292,7 @@ impl Writing<'_> {
         let starts_row = |spot: &&Spot| spot.index[2] == 0;
         let in_first_row = |spot: &&Spot| spot.index[..2] == [0, 0];
         Statement::Multiply {
+            dot: self.nest.dot,
             scalars: spots
                 .iter()
                 .filter(starts_row)

@@ -55,7 +55,9 @@ pub fn of_results(nest: &Nest, spots: &[Spot]) -> Vec<Statement> {
         .map(|&(pointer, _)| nest.steps(pointer)[1])
         .enumerate();
     downs
-        .filter(|&(stream, down)| nest.prefetches && down != 0 && !is_repeated(nest, stream))
+        .filter(|&(stream, down)| {
+            nest.prefetches && nest.streams[stream].0 > 1 && down != 0 && !is_repeated(nest, stream)
+        })
         .map(|(stream, down)| fetch(nest, stream, rows_ahead * down, spots))
         .collect()
 }

@@ -2,6 +2,7 @@
 
 use super::translate::{Assembler, Memory, Register, Source};
 use super::{Cache, MANTISSA_BITS, Primitive};
+use crate::engine::cpu::dots::Dot;
 
 /// The assembler's own registers: for an address, an operand from memory, and a result on its way.
 const ADDRESS: Register = 16;
@@ -20,6 +21,8 @@ const TO_FLOAT: u32 = 0x4e21_d800;
 const MUL_ADD: u32 = 0x4e20_cc00;
 const MUL_SUB_FROM: u32 = 0x4ea0_cc00;
 const MUL_ADD_BY_LANE: u32 = 0x4f80_1000;
+const DOT_OF_PAIRS_BY_LANE: u32 = 0x4f40_f000;
+const DOT_OF_BYTES_BY_LANE: u32 = 0x4f80_e000;
 const AND: u32 = 0x4e20_1c00;
 const OR: u32 = 0x4ea0_1c00;
 const XOR: u32 = 0x6e20_1c00;
@@ -213,10 +216,15 @@ impl Assembler for Neon {
         self.access_lanes(0, vector, to, stride, count);
     }
 
-    fn multiply(&mut self, sums: &[Register], vectors: &[Register], scalar: Memory) {
+    fn multiply(&mut self, dot: Dot, sums: &[Register], vectors: &[Register], scalar: Memory) {
+        let opcode = match dot {
+            Dot::Floats => MUL_ADD_BY_LANE,
+            Dot::Pairs => DOT_OF_PAIRS_BY_LANE,
+            Dot::Bytes | Dot::SevenBits => DOT_OF_BYTES_BY_LANE,
+        };
         self.access(LOAD_SCALAR, LOADED, scalar, 4);
         for (&sum, &vector) in sums.iter().zip(vectors) {
-            self.emit(MUL_ADD_BY_LANE, sum, vector, LOADED);
+            self.emit(opcode, sum, vector, LOADED);
         }
     }
 

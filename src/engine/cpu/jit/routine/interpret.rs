@@ -4,6 +4,7 @@
 use super::{
     Instruction, Lanes, MANTISSA_BITS, Primitive, Routine, ScalarFunction, Statement, walk,
 };
+use crate::engine::cpu::dots::Dot;
 use crate::engine::cpu::kernels::chunks;
 
 pub const LANES: usize = 64;
@@ -52,6 +53,7 @@ unsafe fn run_all(statements: &[Statement], pointers: &mut [*mut f32], values: *
             Statement::Prefetch(..) => {}
             Statement::ClearSums(count) => unsafe { sum(values, 0).write_bytes(0, count * LANES) },
             Statement::Multiply {
+                dot,
                 scalars,
                 vectors,
                 steps,
@@ -64,6 +66,22 @@ unsafe fn run_all(statements: &[Statement], pointers: &mut [*mut f32], values: *
                 };
                 let rows = std::array::from_fn(|row| start(&scalars[row.min(scalars.len() - 1)]));
                 for (index, vector) in vectors.iter().enumerate() {
+                    if *dot != Dot::Floats {
+                        for (row, &a) in rows.iter().enumerate().take(scalars.len()) {
+                            let sums = sum(values, row * vectors.len() + index);
+                            unsafe {
+                                add_words(
+                                    *dot,
+                                    [a, start(vector)],
+                                    sums,
+                                    vector.count,
+                                    *steps,
+                                    *strides,
+                                )
+                            };
+                        }
+                        continue;
+                    }
                     for columns in chunks(0..vector.count, COLUMNS) {
                         let b = start(vector).wrapping_add(columns.start);
                         // A constant count lets the usual case be vectorized.
@@ -116,6 +134,44 @@ unsafe fn multiply(
         }
     }
     sums
+}
+
+/// Only tests come here, since the narrow ways are no faster without their instructions.
+/// Safety: as for `multiply`, and `sums` has `columns` floats.
+unsafe fn add_words(
+    dot: Dot,
+    starts: [*const f32; 2],
+    sums: *mut f32,
+    columns: usize,
+    steps: usize,
+    strides: [isize; 2],
+) {
+    let is_signed = dot.level_and_offset()[1] == 0.0;
+    for step in 0..steps as isize {
+        let [a, b] = [0, 1].map(|side| {
+            starts[side]
+                .wrapping_offset(step * strides[side])
+                .cast::<u32>()
+        });
+        for column in 0..columns {
+            let (a, b, sum) = unsafe { (*a, *b.add(column), &mut *sums.add(column)) };
+            if dot == Dot::Pairs {
+                let halves = |word: u32| [word << 16, word & 0xffff_0000].map(f32::from_bits);
+                *sum += halves(a)[0] * halves(b)[0] + halves(a)[1] * halves(b)[1];
+                continue;
+            }
+            let bytes = a.to_le_bytes().into_iter().zip(b.to_le_bytes());
+            let products = bytes.map(|(a, b)| {
+                i32::from(a as i8)
+                    * if is_signed {
+                        (b as i8).into()
+                    } else {
+                        i32::from(b)
+                    }
+            });
+            *sum = f32::from_bits(sum.to_bits().wrapping_add_signed(products.sum()));
+        }
+    }
 }
 
 /// Safety: as for `run_all`, and the instruction's operands have been computed.

@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use super::code_memory::{Code, executable};
 use super::translate::{Assembler, Translation, translate};
 use super::{Routine, interpret};
+use crate::engine::cpu::dots::Dot;
 use crate::engine::cpu::simd::Isa;
 use crate::engine::cpu::tuning::LINE;
 
@@ -60,6 +61,15 @@ impl Processor {
             lanes: A::LANES,
             registers: A::VECTORS.len(),
             translate: Some(translate::<A>),
+        }
+    }
+
+    /// Without the registers that this way of multiplying keeps for itself: the last ones.
+    pub fn for_dot(self, dot: Dot) -> Self {
+        let kept = if dot == Dot::SevenBits { 2 } else { 0 };
+        Self {
+            registers: self.registers.saturating_sub(kept),
+            ..self
         }
     }
 

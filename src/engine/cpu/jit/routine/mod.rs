@@ -7,6 +7,12 @@
 ))]
 mod arm;
 mod code_memory;
+#[cfg(all(
+    test,
+    target_os = "linux",
+    any(target_arch = "x86_64", target_arch = "aarch64")
+))]
+mod encodings;
 mod interpret;
 mod library;
 #[cfg_attr(
@@ -22,6 +28,8 @@ mod library;
 mod translate;
 #[cfg(target_arch = "x86_64")]
 mod x86;
+
+use crate::engine::cpu::dots::Dot;
 
 pub use interpret::ROWS as INTERPRETED_ROWS;
 pub use library::{Entry, Library, Processor, Writer};
@@ -47,6 +55,7 @@ pub enum Statement {
     /// Adds each scalar times each vector to its sum, `steps` times, with the scalars and the vectors
     /// `strides` further each time. Sums are numbered scalar by scalar, and last through the next block.
     Multiply {
+        dot: Dot,
         scalars: Vec<Lanes>,
         vectors: Vec<Lanes>,
         steps: usize,

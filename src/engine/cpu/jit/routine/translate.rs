@@ -6,6 +6,7 @@
 use std::cmp::Reverse;
 
 use super::{Cache, Constant, Instruction, Lanes, Primitive, Routine, Statement, Value, walk};
+use crate::engine::cpu::dots::Dot;
 
 pub type Register = u8;
 
@@ -46,8 +47,9 @@ pub trait Assembler: Default {
     /// Touches no memory but that of the `count` lanes.
     fn load(&mut self, vector: Register, from: Memory, stride: isize, count: usize);
     fn store(&mut self, vector: Register, to: Memory, stride: isize, count: usize);
-    /// Adds each vector times the scalar to its sum.
-    fn multiply(&mut self, sums: &[Register], vectors: &[Register], scalar: Memory);
+    /// Adds each vector times the scalar to its sum. For `Dot::SevenBits`, the last of `VECTORS` has 1 in every
+    /// 16 bits, and the one before it is free.
+    fn multiply(&mut self, dot: Dot, sums: &[Register], vectors: &[Register], scalar: Memory);
     /// At most one operand is in memory, and `result` may be any of the others.
     fn apply(&mut self, primitive: Primitive, result: Register, operands: &[Source]);
 }
@@ -166,13 +168,19 @@ impl<A: Assembler> Translator<A> {
                     }
                 }
                 Statement::Multiply {
+                    dot,
                     scalars,
                     vectors,
                     steps,
                     strides,
                 } => {
+                    if *dot == Dot::SevenBits {
+                        let ones = self.constant(Constant::Splat(0x0001_0001));
+                        self.assembler
+                            .load(A::VECTORS[A::VECTORS.len() - 1], ones, 1, A::LANES);
+                    }
                     (0..*steps as isize).for_each(|step| {
-                        self.multiply(scalars, vectors, strides.map(|stride| step * stride))
+                        self.multiply(*dot, scalars, vectors, strides.map(|stride| step * stride))
                     });
                 }
                 Statement::Advance(distances) => {
@@ -195,7 +203,7 @@ impl<A: Assembler> Translator<A> {
     }
 
     /// The sums have the first registers, and the vectors those that follow.
-    fn multiply(&mut self, scalars: &[Lanes], vectors: &[Lanes], offsets: [isize; 2]) {
+    fn multiply(&mut self, dot: Dot, scalars: &[Lanes], vectors: &[Lanes], offsets: [isize; 2]) {
         let (sums, rest) = A::VECTORS.split_at(scalars.len() * vectors.len());
         let registers = &rest[..vectors.len()];
         for (&vector, &register) in vectors.iter().zip(registers) {
@@ -204,7 +212,7 @@ impl<A: Assembler> Translator<A> {
         }
         for (&scalar, sums) in scalars.iter().zip(sums.chunks(vectors.len())) {
             let from = self.address(scalar).plus_floats(offsets[0]);
-            self.assembler.multiply(sums, registers, from);
+            self.assembler.multiply(dot, sums, registers, from);
         }
     }
 

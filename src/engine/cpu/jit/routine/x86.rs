@@ -4,6 +4,7 @@ use std::mem::{replace, take};
 
 use super::translate::{Assembler, Memory, Register, Source};
 use super::{Cache, MANTISSA_BITS, Primitive};
+use crate::engine::cpu::dots::Dot;
 
 /// The vector register that belongs to the assembler.
 const SPARE: Register = 15;
@@ -42,6 +43,11 @@ const SHIFT: Vex = Vex(1, 1, 0x72);
 const SET_MASK: Vex = Vex(1, 0, 0x92);
 const COMPARE: Vex = Vex(1, 0, 0xc2);
 const SHUFFLE: Vex = Vex(1, 0, 0xc6);
+const ADD_PRODUCTS_OF_SHORTS: Vex = Vex(1, 1, 0xf5);
+const ADD_INTEGERS: Vex = Vex(1, 1, 0xfe);
+const ADD_PRODUCTS_OF_BYTES: Vex = Vex(2, 1, 0x04);
+const DOT_OF_BYTES: Vex = Vex(2, 1, 0x50);
+const DOT_OF_PAIRS: Vex = Vex(2, 2, 0x52);
 const BROADCAST: Vex = Vex(2, 1, 0x18);
 const EXPAND_MASK: Vex = Vex(2, 2, 0x38);
 const PICK_HALVES: Vex = Vex(3, 1, 0x06);
@@ -411,14 +417,33 @@ impl<const LANES: usize> Assembler for X86<LANES> {
         }
     }
 
-    fn multiply(&mut self, sums: &[Register], vectors: &[Register], scalar: Memory) {
-        if let (16, &[sum], &[vector]) = (LANES, sums, vectors) {
-            let (form, options) = (Vex(2, 1, MUL_ADD + 0x20), ALL_LANES | REPEATED);
-            return self.evex(form, options, sum, vector, Source::Memory(scalar));
+    fn multiply(&mut self, dot: Dot, sums: &[Register], vectors: &[Register], scalar: Memory) {
+        let whole = match dot {
+            Dot::Floats => Some(Vex(2, 1, MUL_ADD + 0x20)),
+            Dot::Pairs => Some(DOT_OF_PAIRS),
+            Dot::Bytes => Some(DOT_OF_BYTES),
+            Dot::SevenBits => None,
+        };
+        if let (16, Some(whole), &[sum], &[vector]) = (LANES, whole, sums, vectors) {
+            return self.evex(
+                whole,
+                ALL_LANES | REPEATED,
+                sum,
+                vector,
+                Source::Memory(scalar),
+            );
         }
         self.load(SPARE, scalar, 0, LANES);
+        let [free, ones] = [2, 1].map(|back| Self::VECTORS[Self::VECTORS.len() - back]);
+        // Of two vectors of bytes, the first is the unsigned one.
         for (&sum, &vector) in sums.iter().zip(vectors) {
-            self.fused(MUL_ADD, sum, [SPARE, vector, sum].map(Source::Register));
+            match whole {
+                Some(whole) => self.wide(whole, sum, vector, Source::Register(SPARE)),
+                None => self
+                    .wide(ADD_PRODUCTS_OF_BYTES, free, vector, Source::Register(SPARE))
+                    .wide(ADD_PRODUCTS_OF_SHORTS, free, free, Source::Register(ones))
+                    .wide(ADD_INTEGERS, sum, sum, Source::Register(free)),
+            };
         }
     }
 

@@ -107,7 +107,11 @@ impl Map {
         for (index, noise) in self.noises.iter().enumerate() {
             let moment = context.moment;
             let first = moment.first_row * noise.per_sample + self.tiling.first(tile);
-            let stream = RandomStream::new(moment.seed, moment.steps, noise.stream);
+            let stream = RandomStream::new(
+                moment.seed,
+                moment.steps,
+                noise.stream.wrapping_add(moment.streams),
+            );
             Draw {
                 stream,
                 indices: first..first + self.tiling.size(false),

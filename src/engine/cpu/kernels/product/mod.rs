@@ -1,6 +1,7 @@
 //! Runs a product: cuts it into tasks, and takes each through its blocks.
 #![allow(unsafe_code)]
 
+mod operands;
 mod plan;
 
 use std::ops::Range;
@@ -8,20 +9,23 @@ use std::ptr::null;
 
 use super::context::{Context, Place, Scratch};
 use super::offsets::{Offsets, chunks, share};
-use super::pack::{Block, pack};
 use super::tile::{REGIONS, Tile};
 use super::tiling::Tiling;
-use crate::engine::cpu::jit::{Processor, panel_width};
+use crate::engine::cpu::dots::Dot;
 use crate::engine::cpu::tuning::{
-    FEWEST_BLOCK_ROWS, FEWEST_PACKING_ROWS, FEWEST_TASK_PANELS, MAX_DEPTH, MOST_GROUP_BLOCKS,
-    MOVE_COST,
+    FEWEST_BLOCK_ROWS, FEWEST_PACKING_ROWS, FEWEST_TASK_PANELS, MOST_GROUP_BLOCKS, MOVE_COST,
 };
-use crate::program::View;
+use operands::{Left, Right};
 
 pub struct Product {
     a: Operand,
     /// Where each block of depth starts in `a`.
     a_depth: Offsets,
+    /// Without it, `a` is read in place.
+    left: Option<Box<Left>>,
+    dot: Dot,
+    /// The blocks of depth that go by some columns before the next.
+    span: usize,
     b: Operand,
     right: Right,
     /// Its items start with the parts of the depth.
@@ -56,20 +60,6 @@ impl Operand {
     fn item(&self, item: usize) -> Place {
         self.place.plus(self.items.at(item))
     }
-}
-
-/// How a tile gets at `b`.
-enum Right {
-    InPlace,
-    /// With the columns that its last panel lacks.
-    Prepacked {
-        narrower_by: usize,
-    },
-    /// With the offsets of a block's rows.
-    Packed {
-        offsets: Box<[isize]>,
-        quantized: bool,
-    },
 }
 
 /// What tells one block's routine from another's.
@@ -109,6 +99,19 @@ struct Task {
     scratch: *mut f32,
 }
 
+/// One block of depth, for some of a task's rows and columns.
+struct Part {
+    rows: Range<usize>,
+    columns: Range<usize>,
+    block: usize,
+    /// As in `Variant`.
+    first: bool,
+    last: bool,
+    /// Where its rows of `a` are among the copied blocks, and whether they are there already.
+    first_copy: usize,
+    is_copied: bool,
+}
+
 impl Product {
     /// Of the batch, the rows, the depth and the columns.
     fn sizes(&self) -> [usize; 4] {
@@ -124,17 +127,9 @@ impl Product {
         self.sizes().iter().fold(2, |all, &size| all * size as u64)
     }
 
-    fn panel_size(&self) -> usize {
-        self.depth.size(false) * self.width
-    }
-
     pub fn scratch(&self) -> Scratch {
-        let copies = match self.right {
-            Right::Packed { quantized, .. } => 1 + usize::from(quantized),
-            _ => 0,
-        };
         Scratch {
-            per_thread: self.frame_size + copies * self.block_panels * self.panel_size(),
+            per_thread: self.layout()[3],
             shared: 0,
         }
     }
@@ -182,153 +177,108 @@ impl Product {
 
     /// Safety: as for `run`, and the task's scratch memory and results are this thread's alone.
     unsafe fn multiply(&self, context: &Context, task: &Task) {
-        let batch = self.a.items.count();
-        let (part, within) = (task.item / batch, task.item % batch);
-        let depth = share(self.depth.count(), 1, self.out.items.count() / batch, part);
-        let (out, factor) = (
-            context.at(self.out.item(task.item)),
-            self.factor.map_or(null(), |factor| context.at(factor)),
+        let parts = self.out.items.count() / self.a.items.count();
+        let depth = share(
+            self.depth.count(),
+            1,
+            parts,
+            task.item / self.a.items.count(),
         );
-        for block in depth.clone() {
-            let (first, last, short_depth) = (
-                block == depth.start,
-                block + 1 == depth.end,
-                self.depth.is_short(block),
-            );
-            let a = context
-                .at(self.a.item(within))
-                .wrapping_offset(self.a_depth.at(block));
-            let addend = if first { &self.addend } else { &self.out };
-            let starts = [
-                (a, &self.a),
-                (out, &self.out),
-                (context.at(addend.item(task.item)), addend),
-            ];
-
-            for panels in chunks(task.panels.clone(), self.block_panels) {
-                let columns = panels.start * self.width..self.columns.min(panels.end * self.width);
-                let (b, panel_step, to_narrow) =
-                    unsafe { self.right_block(context, task, within, block, &columns) };
-                for group in chunks(task.rows.clone(), self.group_blocks) {
-                    let mut rows = [([null(); 3], false); MOST_GROUP_BLOCKS];
-                    for (entry, row) in rows.iter_mut().zip(group.clone()) {
-                        let pointers = starts.map(|(start, operand)| {
-                            start.wrapping_offset(operand.blocks.at(row)).cast_const()
-                        });
-                        *entry = (pointers, self.rows.is_short(row));
-                    }
-                    for (index, column) in columns.clone().step_by(self.width).enumerate() {
-                        let narrow = column + self.width > self.columns;
-                        let b = b.wrapping_add(index * panel_step).wrapping_sub(if narrow {
-                            to_narrow
-                        } else {
-                            0
-                        });
-                        for &([a, out, addend], short_rows) in &rows[..group.len()] {
-                            let variant = Variant {
-                                first,
-                                last,
-                                short_depth,
-                                short_rows,
-                                narrow,
-                            };
-                            let tile = &self.tiles[usize::from(self.tile_of[variant.index()])];
-                            let (out, addend) =
-                                (out.wrapping_add(column), addend.wrapping_add(column));
-                            let operands = [a, b, out, addend, factor];
-                            unsafe { tile.run(context, task.scratch, operands, [null(); REGIONS]) };
-                        }
+        let most = self.left.as_ref().map_or(usize::MAX, |left| left.blocks);
+        let at_once = task
+            .rows
+            .len()
+            .div_ceil(task.rows.len().div_ceil(most).max(1));
+        for span in chunks(depth.clone(), self.span) {
+            for rows in chunks(task.rows.clone(), at_once.max(1)) {
+                for panels in chunks(task.panels.clone(), self.block_panels) {
+                    for block in span.clone() {
+                        let part = Part {
+                            rows: rows.clone(),
+                            columns: panels.start * self.width
+                                ..self.columns.min(panels.end * self.width),
+                            block,
+                            first: block == depth.start,
+                            last: block + 1 == depth.end,
+                            first_copy: (block - span.start) * at_once,
+                            is_copied: panels.start > task.panels.start,
+                        };
+                        unsafe { self.add_part(context, task, &part) };
                     }
                 }
             }
         }
     }
 
-    /// Makes these columns of a block of `b` ready. Returns where their first panel is, how far
-    /// apart panels are, and how much earlier than that a narrow panel starts.
     /// Safety: as for `multiply`.
-    unsafe fn right_block(
-        &self,
-        context: &Context,
-        task: &Task,
-        item: usize,
-        block: usize,
-        columns: &Range<usize>,
-    ) -> (*const f32, usize, usize) {
-        let start = self.b.item(item);
-        let corner =
-            start.plus(self.b.blocks.at(block) + columns.start as isize * self.column_stride);
-        match &self.right {
-            Right::InPlace => (context.at(corner), self.width, 0),
-            Right::Prepacked { narrower_by } => {
-                let (depth, above) = (self.depth.total(), self.depth.first(block));
-                (
-                    context
-                        .at(start)
-                        .wrapping_add(columns.start * depth + above * self.width),
-                    depth * self.width,
-                    above * narrower_by,
-                )
+    #[inline(always)]
+    unsafe fn add_part(&self, context: &Context, task: &Task, part: &Part) {
+        let Part {
+            block,
+            first,
+            last,
+            ref columns,
+            ..
+        } = *part;
+        let within = task.item % self.a.items.count();
+        let factor = self.factor.map_or(null(), |factor| context.at(factor));
+        let addend = if first { &self.addend } else { &self.out };
+        let starts = [
+            (
+                context.at(self.a.item(within).plus(self.a_depth.at(block))),
+                &self.a,
+            ),
+            (context.at(self.out.item(task.item)), &self.out),
+            (context.at(addend.item(task.item)), addend),
+        ];
+        let short_depth = self.depth.is_short(block);
+        let panels = unsafe { self.right_block(context, task, within, block, columns) };
+        for group in chunks(part.rows.clone(), self.group_blocks) {
+            let mut rows = [([null(); 3], false); MOST_GROUP_BLOCKS];
+            for (entry, row) in rows.iter_mut().zip(group.clone()) {
+                let mut pointers = starts.map(|(start, operand)| {
+                    start.wrapping_offset(operand.blocks.at(row)).cast_const()
+                });
+                if let Some(left) = &self.left {
+                    let index = part.first_copy + row - part.rows.start;
+                    let copy = task
+                        .scratch
+                        .wrapping_add(self.frame_size + index * left.block_size);
+                    if !part.is_copied {
+                        unsafe { self.copy_left(context, left, [row, block], pointers[0], copy) };
+                    }
+                    pointers[0] = copy;
+                }
+                *entry = (pointers, self.rows.is_short(row));
             }
-            Right::Packed { offsets, .. } => {
-                let (depth, out) = (
-                    &offsets[..self.depth.size(self.depth.is_short(block))],
-                    task.scratch.wrapping_add(self.frame_size),
-                );
-                let block = Block {
-                    source: null(),
-                    depth,
-                    columns: columns.len(),
-                    column_stride: self.column_stride,
-                    width: self.width,
-                    out,
-                };
-                unsafe {
-                    pack(
-                        context,
-                        corner,
-                        block,
-                        out.wrapping_add(self.block_panels * self.panel_size()),
-                    )
-                };
-                (out, depth.len() * self.width, 0)
+            for (index, column) in columns.clone().step_by(self.width).enumerate() {
+                let narrow = column + self.width > self.columns;
+                let earlier = if narrow { panels.to_narrow } else { 0 };
+                let b = panels
+                    .first
+                    .wrapping_add(index * panels.step)
+                    .wrapping_sub(earlier);
+                for &([a, out, addend], short_rows) in &rows[..group.len()] {
+                    let variant = Variant {
+                        first,
+                        last,
+                        short_depth,
+                        short_rows,
+                        narrow,
+                    };
+                    let tile = &self.tiles[usize::from(self.tile_of[variant.index()])];
+                    let (out, addend) = (out.wrapping_add(column), addend.wrapping_add(column));
+                    let operands = [a, b, out, addend, factor];
+                    unsafe { tile.run(context, task.scratch, operands, [null(); REGIONS]) };
+                }
             }
         }
     }
-}
-
-/// Packs all of a `[depth, columns]` matrix for the products that share it.
-/// Safety: `context` is that of the run which this step belongs to.
-pub unsafe fn prepack(context: &Context, matrix: &View, out: &View) {
-    let [(depth, depth_stride), (columns, column_stride)] = [0, 1].map(|axis| matrix.axis(axis));
-    let width = panel_width(columns, Processor::widest(context.isa));
-    let offsets: [isize; MAX_DEPTH] = std::array::from_fn(|row| row as isize * depth_stride);
-    let tasks = context.tasks_for(MOVE_COST * (depth * columns) as u64);
-    context.threads.run(tasks, &|task, _| {
-        for panel in chunks(share(columns, width, tasks, task), width) {
-            let width = panel.len().next_multiple_of(context.isa.lanes());
-            for part in chunks(0..depth, MAX_DEPTH) {
-                let corner =
-                    part.start as isize * depth_stride + panel.start as isize * column_stride;
-                Block {
-                    source: context.at(matrix).wrapping_offset(corner),
-                    depth: &offsets[..part.len()],
-                    columns: panel.len(),
-                    column_stride,
-                    width,
-                    out: context
-                        .at(out)
-                        .wrapping_add(panel.start * depth + part.start * width),
-                }
-                .run_on(context.isa);
-            }
-        }
-    });
 }
 
 impl std::fmt::Display for Product {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         let [batch, rows, depth, columns] = self.sizes();
-        write!(f, "{batch} of {rows}×{depth}×{columns}")
+        write!(f, "{batch} of {rows}×{depth}×{columns} as {:?}", self.dot)
     }
 }

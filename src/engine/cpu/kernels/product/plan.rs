@@ -1,20 +1,33 @@
 //! Prepares a product: blocks that fit the caches, and a routine for each shape of block.
 
-use super::{Operand, Product, Right, Variant};
+use super::operands::{Left, Right};
+use super::{Operand, Product, Variant};
+use crate::engine::cpu::dots::Dot;
 use crate::engine::cpu::jit::{Processor, Routines, panel_width};
 use crate::engine::cpu::kernels::offsets::{Offsets, share};
+use crate::engine::cpu::kernels::pack::staging_size;
 use crate::engine::cpu::kernels::tile::{Ending, Shape, Tile, axis};
 use crate::engine::cpu::kernels::tiling::{Tiling, join_axes};
 use crate::engine::cpu::rewrites;
 use crate::engine::cpu::tuning::{
-    CLOSE_ROWS, FEW_ROWS, FEWEST_BLOCK_ROWS, MAX_DEPTH, MAX_SIDE, MOST_GROUP_BLOCKS, PACKED_BLOCK,
-    ROW_BLOCK, ROW_GROUP,
+    CLOSE_ROWS, FAR_DEPTH, FEW_ROWS, FEWEST_BLOCK_ROWS, FEWEST_COPYING_COLUMNS, LEFT_COPY,
+    MAX_DEPTH, MAX_SIDE, MOST_GROUP_BLOCKS, NARROWED_COLUMNS, PACKED_BLOCK, ROW_BLOCK, ROW_GROUP,
+    SCALED_DEPTH, SCALED_SPAN,
 };
 use crate::program::{Storage, View};
+use crate::weights::WeightSpec;
 
 /// `count` axes of a view, from `first`.
 fn part(view: &View, first: usize, count: usize) -> View {
     view.with_axes(view.axes().skip(first).take(count))
+}
+
+/// Of the elements of a whole tile.
+fn offsets_in(tiling: &Tiling, view: &View) -> Box<[isize]> {
+    let offsets = Offsets::new(tiling.within(view, false).axes());
+    (0..offsets.count())
+        .map(|index| offsets.at(index))
+        .collect()
 }
 
 /// A product's rows, depth and columns, and how they are cut.
@@ -32,10 +45,11 @@ struct Blocks {
     lanes: usize,
     block_panels: usize,
     group_rows: usize,
+    dot: Dot,
 }
 
 impl Blocks {
-    fn new(step: &rewrites::Product, routines: &Routines) -> Self {
+    fn new(step: &rewrites::Product, encoded: Option<&WeightSpec>, routines: &Routines) -> Self {
         let rewrites::Product {
             ref a,
             ref b,
@@ -48,21 +62,35 @@ impl Blocks {
         let depth_axes = b.shape.len() - batch_axes - 1;
         let column_view = part(b, batch_axes + depth_axes, 1);
         let columns = column_view.size();
-        let width = panel_width(columns, Processor::widest(routines.isa));
 
         let mut depth_views = [
             part(a, batch_axes + row_axes, depth_axes),
             part(b, batch_axes, depth_axes),
         ];
-        let each_part = depth_views[0].size().div_ceil(out.shape[0]);
+        let sizes = [
+            part(a, batch_axes, row_axes).size(),
+            depth_views[0].size(),
+            columns,
+        ];
+        let dot = match step.prepacked {
+            true => routines.dots.for_packed(sizes[1], columns),
+            false => routines.dots.for_product(sizes, encoded),
+        };
+        let width = panel_width(columns, Processor::widest(routines.isa).for_dot(dot));
+        // Quantized weights have a scale for each 32 in depth.
+        let (deepest, unit, widest) = match dot.is_integer() {
+            true => (SCALED_DEPTH, 32, NARROWED_COLUMNS),
+            false => (MAX_DEPTH * dot.per_word(), 8, MAX_SIDE),
+        };
+        let each_part = sizes[1].div_ceil(out.shape[0]);
         let depth = Tiling::new(
             join_axes(&mut depth_views),
-            each_part.min(MAX_DEPTH),
-            [8, 1],
+            each_part.min(deepest),
+            [unit, 1],
         );
-        let block_depth = depth.size(false);
+        let block_depth = dot.words(depth.size(false));
         let block_panels =
-            ((PACKED_BLOCK / block_depth).min(MAX_SIDE) / width).clamp(1, columns.div_ceil(width));
+            ((PACKED_BLOCK / block_depth).min(widest) / width).clamp(1, columns.div_ceil(width));
 
         let mut row_views = [
             part(a, batch_axes, row_axes),
@@ -85,7 +113,34 @@ impl Blocks {
             lanes: routines.isa.lanes(),
             block_panels,
             group_rows,
+            dot,
         }
+    }
+
+    fn span(&self) -> usize {
+        let most = if self.dot.is_integer() {
+            SCALED_SPAN
+        } else {
+            1
+        };
+        self.depth
+            .count()
+            .div_ceil(self.depth.count().div_ceil(most))
+    }
+
+    fn left(&self) -> Option<Box<Left>> {
+        let (rows, depth) = (&self.row_views[0], &self.depth_views[0]);
+        // Lines that far apart compete for a few sets of each cache.
+        let is_scattered = rows.has_dense_rows()
+            && rows.size() >= self.lanes
+            && depth.strides[depth.strides.len() - 1].unsigned_abs() >= FAR_DEPTH
+            && self.columns >= FEWEST_COPYING_COLUMNS;
+        (is_scattered || self.dot != Dot::Floats).then(|| {
+            let offsets = [offsets_in(&self.rows, rows), offsets_in(&self.depth, depth)];
+            let mut left = Left::new(self.dot, offsets, LEFT_COPY / self.span());
+            left.blocks = left.blocks.min(self.rows.count());
+            left.into()
+        })
     }
 
     fn right(&self, prepacked: bool, storage: &Storage) -> Right {
@@ -100,15 +155,18 @@ impl Blocks {
             Right::Prepacked {
                 narrower_by: columns.next_multiple_of(width) - columns.next_multiple_of(lanes),
             }
-        } else if self.column_view.has_dense_rows() && is_readable && !quantized && is_as_good {
+        } else if self.column_view.has_dense_rows()
+            && is_readable
+            && !quantized
+            && is_as_good
+            && self.dot == Dot::Floats
+        {
             Right::InPlace
         } else {
-            let offsets = Offsets::new(self.depth.within(along, false).axes());
+            let block = [self.depth.size(false), self.block_panels * width];
             Right::Packed {
-                offsets: (0..offsets.count())
-                    .map(|index| offsets.at(index))
-                    .collect(),
-                quantized,
+                offsets: offsets_in(&self.depth, along),
+                staging: staging_size(self.dot, block, width, quantized),
             }
         }
     }
@@ -136,16 +194,24 @@ impl Blocks {
     }
 
     /// Of one call.
-    fn shape(&self, variant: Variant, right: &Right) -> Shape {
+    fn shape(&self, variant: Variant, left: Option<&Left>, right: &Right) -> Shape {
         let columns = if variant.narrow {
             self.columns % self.width
         } else {
             self.width
         };
-        let [a, out, addend] = self
+        let [mut a, out, addend] = self
             .row_views
             .each_ref()
             .map(|view| self.rows.within(view, variant.short_rows));
+        if let Some(left) = left {
+            let dense = View::whole(0, &a.shape);
+            a = a.with_axes(
+                dense
+                    .axes()
+                    .map(|(size, stride)| (size, stride * left.strides()[0] as isize)),
+            );
+        }
         let addend = if variant.first { &addend } else { &out };
         let row_axis = |index: usize| {
             axis(
@@ -164,28 +230,49 @@ impl Blocks {
             .depth_views
             .each_ref()
             .map(|view| self.depth.within(view, variant.short_depth));
+        if let Some(left) = left {
+            let dense = match self.dot {
+                Dot::Floats => View::whole(0, &a.shape),
+                dot => View::whole(0, &[dot.words(a.size())]),
+            };
+            a = a.with_axes(
+                dense
+                    .axes()
+                    .map(|(size, stride)| (size, stride * left.strides()[1] as isize)),
+            );
+        }
         if !matches!(right, Right::InPlace) {
             let panel = View::whole(
                 0,
-                &[&b.shape[..], &[columns.next_multiple_of(self.lanes)]].concat(),
+                &[&a.shape[..], &[columns.next_multiple_of(self.lanes)]].concat(),
             );
-            b = part(&panel, 0, b.shape.len());
+            b = part(&panel, 0, a.shape.len());
         }
-        join_axes([&mut a, &mut b]);
+        // Trailers are found by the strides, which a single word would lose.
+        if self.dot == Dot::Floats {
+            join_axes([&mut a, &mut b]);
+        }
         let depth_axis =
             |index: usize| axis(a.shape[index], [a.strides[index], b.strides[index], 0, 0]);
         Shape {
             rows,
             depth: (0..a.shape.len()).map(depth_axis).collect(),
             columns,
+            dot: self.dot,
         }
     }
 }
 
 impl Product {
     /// `storage` is that of `b`.
-    pub fn new(step: rewrites::Product, storage: &Storage, routines: &mut Routines) -> Self {
-        let blocks = Blocks::new(&step, routines);
+    pub fn new(
+        step: rewrites::Product,
+        storage: &Storage,
+        encoded: Option<&WeightSpec>,
+        routines: &mut Routines,
+    ) -> Self {
+        let blocks = Blocks::new(&step, encoded, routines);
+        let (left, span) = (blocks.left(), blocks.span());
         let right = blocks.right(step.prepacked, storage);
         let (a, b, out, batch_axes, epilogue) =
             (step.a, step.b, step.out, step.batch_axes, step.epilogue);
@@ -193,7 +280,10 @@ impl Product {
         let (mut tiles, mut tile_of) = (Vec::new(), [u8::MAX; Variant::COUNT]);
         for variant in blocks.variants(out.shape[0]) {
             if tile_of[variant.index()] == u8::MAX {
-                let (shape, mut ending) = (blocks.shape(variant, &right), Ending::of(&epilogue));
+                let (shape, mut ending) = (
+                    blocks.shape(variant, left.as_deref(), &right),
+                    Ending::of(&epilogue),
+                );
                 ending.addend |= !variant.first;
                 ending.relu &= variant.last;
                 tile_of[variant.index()] = tiles.len() as u8;
@@ -211,6 +301,7 @@ impl Product {
             width,
             block_panels,
             group_rows,
+            dot,
             ..
         } = blocks;
         let operand = |view: &View, batch_axes: usize, blocks: Offsets| Operand {
@@ -234,7 +325,9 @@ impl Product {
             column_stride: column_view.strides[0],
             tiles: tiles.into(),
             tile_of,
-
+            left,
+            dot,
+            span,
             right,
             rows,
             depth,

@@ -13,8 +13,9 @@ use std::ptr::null;
 
 use super::context::{Context, Place, Scratch};
 use super::offsets::{chunks, share};
-use super::pack::{Block, pack};
+use super::pack::{Block, pack_as};
 use super::tile::Tile;
+use crate::engine::cpu::dots::Dot;
 use crate::engine::cpu::jit::Entry;
 use crate::engine::cpu::rewrites;
 use crate::engine::cpu::tuning::CHANNEL_BLOCK;
@@ -326,7 +327,8 @@ impl Winograd {
                 out: source,
             };
             unsafe {
-                pack(
+                pack_as(
+                    Dot::Floats,
                     context,
                     corner,
                     block,

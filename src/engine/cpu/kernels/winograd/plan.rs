@@ -3,6 +3,7 @@
 use super::formulas::Transform;
 use super::transforms::{Grid, Image, Planes, Square, TileTransform, outer_strides, routine};
 use super::{ByShape, PLANES_PER_TAP, Winograd};
+use crate::engine::cpu::dots::Dot;
 use crate::engine::cpu::jit::{Processor, Region, Routines, panel_width};
 use crate::engine::cpu::kernels::offsets::{chunks, share};
 use crate::engine::cpu::kernels::tile::{Ending, Shape, Tile, axis};
@@ -198,6 +199,7 @@ impl Winograd {
                     rows,
                     depth,
                     columns: columns.next_multiple_of(lanes),
+                    dot: Dot::Floats,
                 },
                 Ending {
                     addend,

@@ -1,13 +1,15 @@
 //! Reverse-mode differentiation, as one more pass. It visits only the nodes between a trainable
 //! weight and the objective, so a frozen layer needs no special path.
 
+mod loops;
+
 use std::collections::BTreeMap;
 use std::mem::take;
 
 use anyhow::Result;
 
 use super::derivatives::{self, as_matrix, is_flat};
-use crate::ir::{Builder, Graph, Id, Op};
+use crate::ir::{Builder, Graph, Id, Node, Op};
 use crate::weights::WeightSpec;
 
 /// What the readers of one value have passed back so far.
@@ -18,15 +20,19 @@ struct Pending {
     slices: BTreeMap<(usize, usize, usize), Id>,
     /// The left operand and output gradient of each thin product that shares this matrix.
     products: Vec<(Id, Id)>,
+    /// Of a loop: each of its results, with its gradient.
+    results: Vec<(Op, Id)>,
 }
 
 /// The backward pass over a graph, as far as it has come.
 pub struct Backward {
-    /// By node, for those that are still to visit.
-    pending: Vec<Pending>,
+    /// For the nodes that are still to visit.
+    pending: BTreeMap<Id, Pending>,
     varies: Vec<bool>,
     product_readers: Vec<usize>,
     thin_rows: usize,
+    /// Within a loop, the nodes before this one are the same in every turn.
+    turn_start: Id,
 }
 
 impl Backward {
@@ -38,89 +44,99 @@ impl Backward {
         weights: &[WeightSpec],
         thin_rows: usize,
     ) -> Self {
-        let count = graph.nodes.len();
-        let mut varies = vec![false; count];
-        let mut product_readers = vec![0usize; count];
+        let mut backward = Self {
+            pending: BTreeMap::new(),
+            varies: Vec::new(),
+            product_readers: vec![0; graph.nodes.len()],
+            thin_rows,
+            turn_start: Id(0),
+        };
         for (id, node) in graph.iter() {
-            varies[id.0] = match node.op {
-                Op::Param(param) => weights[param.weight].trainable,
-                _ => node
-                    .inputs
-                    .iter()
-                    .enumerate()
-                    .any(|(operand, input)| varies[input.0] && !is_flat(&node.op, operand)),
-            };
+            let is_trained = matches!(node.op, Op::Param(param) if weights[param.weight].trainable);
+            let varies = is_trained || backward.follows_varying(node);
+            backward.varies.push(varies);
+            if is_trained {
+                backward.pending_of(id);
+            }
             if node.op == Op::MatMul {
-                product_readers[node.inputs[1].0] += 1;
+                backward.product_readers[node.inputs[1].0] += 1;
             }
         }
+        backward.pending_of(objective).sum = Some(seed);
+        backward
+    }
 
-        let mut pending: Vec<Pending> = (0..count).map(|_| Pending::default()).collect();
-        pending[objective.0].sum = Some(seed);
-        Self {
-            pending,
-            varies,
-            product_readers,
-            thin_rows,
-        }
+    fn follows_varying(&self, node: &Node) -> bool {
+        let mut inputs = node.inputs.iter().enumerate();
+        inputs.any(|(operand, input)| self.varies[input.0] && !is_flat(&node.op, operand))
     }
 
     /// Appends to `b` until a trainable weight's gradient is complete, which is after the weight's last
     /// use. Gives its index, node and gradient.
     pub fn next_weight(&mut self, b: &mut Builder) -> Result<Option<(usize, Id, Id)>> {
-        let Self {
-            pending,
-            varies,
-            product_readers,
-            thin_rows,
-        } = self;
-        while let Some(own) = pending.pop() {
-            let id = Id(pending.len());
-            if !varies[id.0] {
+        while let Some((id, own)) = self.pending.pop_last() {
+            let node = &b.graph()[id];
+            let (Op::Param(param), true) = (&node.op, self.varies[id.0]) else {
+                self.visit(b, id, own)?;
+                continue;
+            };
+            let (weight, shape) = (param.weight, node.shape.clone());
+            b.resume_layer(node.layer);
+            let gradient = own.total(b, &shape)?;
+            let gradient = gradient.map_or_else(|| b.filled(0.0, &shape), Ok)?;
+            return Ok(Some((weight, id, gradient)));
+        }
+        Ok(None)
+    }
+
+    /// Passes a node's gradient on to its operands.
+    fn visit(&mut self, b: &mut Builder, id: Id, own: Pending) -> Result<()> {
+        if !self.varies[id.0] {
+            return Ok(());
+        }
+        let node = b.graph()[id].clone();
+        b.resume_layer(node.layer);
+        if let Op::Loop(looped) = &node.op {
+            return self.through_loop(b, (id, looped), own.results);
+        }
+        let Some(gradient) = own.total(b, &node.shape)? else {
+            return Ok(());
+        };
+        let mut start = 0;
+        for (operand, &input) in node.inputs.iter().enumerate() {
+            let part_start = start;
+            if let Op::Concat { axis } = node.op {
+                start += b.shape(input)[axis];
+            }
+            if !self.varies[input.0] || is_flat(&node.op, operand) {
                 continue;
             }
-            let node = b.graph()[id].clone();
-            b.resume_layer(node.layer);
-            let gradient = own.total(b, &node.shape)?;
-            if let Op::Param(param) = node.op {
-                let gradient = gradient.map_or_else(|| b.filled(0.0, &node.shape), Ok)?;
-                return Ok(Some((param.weight, id, gradient)));
-            }
-            let Some(gradient) = gradient else { continue };
-            let mut start = 0;
-            for (operand, &input) in node.inputs.iter().enumerate() {
-                let target = &mut pending[input.0];
-                let part_start = start;
-                if let Op::Concat { axis } = node.op {
-                    start += b.shape(input)[axis];
+            let is_shared_matrix = (&node.op, operand) == (&Op::MatMul, 1)
+                && (input < self.turn_start
+                    || self
+                        .product_readers
+                        .get(input.0)
+                        .is_some_and(|&readers| readers > 1)
+                        && b.shape(input).len() == 2
+                        && node.size() < self.thin_rows * b.shape(input)[1]);
+            let target = self.pending_of(input);
+            match node.op {
+                Op::Slice { axis, start, step } => {
+                    target.add_slice(b, gradient, axis, start, step)?
                 }
-                if !varies[input.0] || is_flat(&node.op, operand) {
-                    continue;
+                Op::Concat { axis } => {
+                    let part = b.slice(gradient, axis, part_start, start - part_start)?;
+                    target.add(b, part)?;
                 }
-                match node.op {
-                    Op::Slice { axis, start, step } => {
-                        target.add_slice(b, gradient, axis, start, step)?
-                    }
-                    Op::Concat { axis } => {
-                        let part = b.slice(gradient, axis, part_start, start - part_start)?;
-                        target.add(b, part)?;
-                    }
-                    Op::MatMul
-                        if operand == 1
-                            && product_readers[input.0] > 1
-                            && b.shape(input).len() == 2
-                            && node.size() < *thin_rows * b.shape(input)[1] =>
-                    {
-                        target.products.push((node.inputs[0], gradient));
-                    }
-                    _ => {
-                        let part = derivatives::pull_back(b, id, &node, operand, gradient)?;
-                        target.add(b, part)?;
-                    }
+                Op::Last(_) | Op::Stacked(_) => target.results.push((node.op.clone(), gradient)),
+                _ if is_shared_matrix => target.products.push((node.inputs[0], gradient)),
+                _ => {
+                    let part = derivatives::pull_back(b, id, &node, operand, gradient)?;
+                    target.add(b, part)?;
                 }
             }
         }
-        Ok(None)
+        Ok(())
     }
 }
 
@@ -171,7 +187,11 @@ impl Pending {
 
         let (mut lefts, mut gradients) = (Vec::new(), Vec::new());
         for (left, gradient) in take(&mut self.products).into_iter().rev() {
-            if b.uniform(left) != Some(0.0) {
+            if shape.len() > 2 {
+                let transposed = b.transpose_matrix(left)?;
+                let part = b.matmul(transposed, gradient)?;
+                self.add(b, part)?;
+            } else if b.uniform(left) != Some(0.0) {
                 lefts.push(as_matrix(b, left)?);
                 gradients.push(as_matrix(b, gradient)?);
             }
