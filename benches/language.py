@@ -99,8 +99,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder, contestants = Path(name), dict[str, Callable[[], float]]()
         (folder / "model.ini").write_text(MODEL)
-        # Each word is one token.
-        (folder / "text.txt").write_text(" one more word" * (STEPS * BATCH * TOKENS // 3 + 40))
+        # Each word is one token, and windows overlap by one.
+        (folder / "text.txt").write_text(" word" * (STEPS * BATCH * (TOKENS - 1)))
         if args.race == "lora":
             for precision, weights in [("f32", "FP32"), ("bf16", "FP32"), ("bf16", "Q4_0")]:
                 run = partial(train, trainer, folder, precision, weights)

@@ -24,9 +24,14 @@ impl Strategy {
             .iter()
             .filter(|node| matches!(node.op, Op::Param(_)));
         let weights: u64 = params.map(|node| node.size() as u64).sum();
+        let fewest_rows = match largest_recurrent_matrix(forward) {
+            0 => 1,
+            size => limits.rows_per_turn[usize::from(size > limits.cached_matrix)],
+        };
         let pays = |&parts: &u64| match parts {
             _ if parts > batch as u64 || parts.min(limits.most as u64) * weights > results => false,
             2 => flops / 2 >= limits.flops_per_weight_in_halves * weights,
+            _ if fewest_rows > 1 => batch / parts as usize >= fewest_rows,
             _ => {
                 let fewest =
                     (limits.flops_per_weight * weights).max(limits.flops_per_product * products);
@@ -39,7 +44,8 @@ impl Strategy {
             .last()?;
         let rows = batch.div_ceil(parts as usize);
         let tracks = batch.div_ceil(rows).min(limits.most);
-        (results / parts <= limits.most_results).then_some(Strategy {
+        // The steps of a recurrence are too short to share, so its parts run side by side however large.
+        (results / parts <= limits.most_results || fewest_rows > 1).then_some(Strategy {
             rows,
             tracks,
             recompute: None,
@@ -76,6 +82,19 @@ impl Strategy {
                 recompute: Some(segments),
             })
     }
+}
+
+/// Of those that every turn of a loop reads again.
+fn largest_recurrent_matrix(graph: &Graph) -> usize {
+    let bodies = graph.nodes.iter().filter_map(|node| match &node.op {
+        Op::Loop(looped) if looped.carried() > 0 => Some(&looped.body),
+        _ => None,
+    });
+    let of_body = |body: &Graph| {
+        let products = body.nodes.iter().filter(|node| node.op == Op::MatMul);
+        products.map(|node| body[node.inputs[1]].size()).max()
+    };
+    bodies.filter_map(of_body).max().unwrap_or(0)
 }
 
 /// Their operations, their number, and the values that they give.

@@ -29,4 +29,7 @@ pub struct Tracks {
     /// A part whose products give no more than this needs no further cut.
     pub cached_results: u64,
     pub most_results: u64,
+    /// A part of a recurrence keeps so many rows to go by its matrix, and more if that is larger than the next.
+    pub rows_per_turn: [usize; 2],
+    pub cached_matrix: usize,
 }

@@ -29,6 +29,11 @@ impl Dot {
         depth.div_ceil(self.per_word())
     }
 
+    /// With the row of scales that integers have.
+    pub fn panel_rows(self, depth: usize) -> usize {
+        self.words(depth) + usize::from(self.is_integer())
+    }
+
     pub fn is_integer(self) -> bool {
         self.per_word() == 4
     }

@@ -8,6 +8,7 @@ mod dots;
 mod float_mode;
 mod jit;
 mod kernels;
+mod lanes;
 mod rewrites;
 mod runtime;
 mod simd;

@@ -1,7 +1,7 @@
 //! The choice of instruction set, and a vector of floats with ordinary operators.
 #![allow(unsafe_code)]
 
-use std::ops::{Add, Mul};
+use std::ops::{Add, Div, Mul};
 
 use anyhow::{Result, bail};
 use pulp::{Simd, WithSimd};
@@ -130,44 +130,14 @@ impl<S: Simd> Vector<S> {
         Self(simd, unsafe { from.cast::<S::f32s>().read_unaligned() })
     }
 
-    /// Safety: a value is readable there for each lane.
     #[inline(always)]
-    pub unsafe fn widened<T: Copy>(simd: S, from: *const T, convert: impl Fn(T) -> f32) -> Self {
-        let mut floats = [0.0; 16];
-        for (lane, float) in floats[..S::F32_LANES].iter_mut().enumerate() {
-            *float = convert(unsafe { *from.add(lane) });
-        }
-        unsafe { Self::load(simd, floats.as_ptr()) }
-    }
-
-    /// Safety: as for `widened`.
-    #[inline(always)]
-    pub unsafe fn bytes_and_highs(simd: S, from: *const u8) -> [Self; 2] {
-        unsafe {
-            [
-                Self::widened(simd, from, f32::from),
-                Self::widened(simd, from, |byte| (i32::from(byte) >> 4) as f32),
-            ]
-        }
-    }
-
-    /// From the bits of FP16 values.
-    /// Safety: as for `widened`.
-    #[inline(always)]
-    pub unsafe fn of_halves(simd: S, from: *const u16) -> Self {
-        #[cfg(target_arch = "x86_64")]
-        unsafe {
-            use std::any::TypeId;
-            use std::arch::x86_64::*;
-            if TypeId::of::<S>() == TypeId::of::<pulp::x86::V3>() {
-                let floats = _mm256_cvtph_ps(_mm_loadu_si128(from.cast()));
-                return Self::load(simd, (&raw const floats).cast());
-            } else if TypeId::of::<S>() == TypeId::of::<pulp::x86::V4>() {
-                let floats = _mm512_cvtph_ps(_mm256_loadu_si256(from.cast()));
-                return Self::load(simd, (&raw const floats).cast());
-            }
-        }
-        unsafe { Self::widened(simd, from, crate::weights::from_half) }
+    pub fn magnitude(self) -> Self {
+        // `pulp`'s own is not inlined.
+        Self(
+            self.0,
+            self.0
+                .and_f32s(self.1, self.of(f32::from_bits(u32::MAX >> 1)).1),
+        )
     }
 
     #[inline(always)]
@@ -237,4 +207,4 @@ macro_rules! operators {
         }
     )*};
 }
-operators!(Add add add_f32s, Mul mul mul_f32s);
+operators!(Add add add_f32s, Mul mul mul_f32s, Div div div_f32s);

@@ -28,6 +28,8 @@ pub const TARGET: Target = Target {
         flops_per_product: 1 << 20,
         cached_results: 1 << 18,
         most_results: 1 << 21,
+        rows_per_turn: [8, 16],
+        cached_matrix: 128 << 10,
     }),
 };
 /// A larger group would push its tiles out of the L1 cache.
@@ -142,6 +144,10 @@ pub const FAR_DEPTH: usize = 256;
 pub const FEWEST_COPYING_COLUMNS: usize = 48;
 /// The floats of a copy of `a`.
 pub const LEFT_COPY: usize = 80 << 10;
+/// The words and the rows of `a` that threads narrow together, where so many columns go by them.
+pub const SLAB: usize = 512 << 10;
+pub const MOST_SLAB_ROWS: usize = 1152;
+pub const FEWEST_SLAB_COLUMNS: usize = 192;
 /// Smaller products would spend more on narrowing than they save.
 pub const FEWEST_NARROW_ROWS: usize = 8;
 pub const FEWEST_NARROW_COLUMNS: usize = 32;
@@ -150,8 +156,6 @@ pub const SHORTEST_NARROW_DEPTH: usize = 32;
 pub const LARGE_TENSORS_TO_NARROW: usize = 64;
 /// The depth that shares a scale. A language model's few large activations coarsen all of theirs.
 pub const SCALED_DEPTH: usize = 128;
-/// So many blocks of that depth are added to some columns of the result while those stay in the L2 cache.
-pub const SCALED_SPAN: usize = 8;
 /// The columns of `b` that are narrowed at a time.
 pub const NARROWED_COLUMNS: usize = 128;
 /// The patches of so many windows stay in the L1 cache while the filters take turns.
@@ -176,6 +180,8 @@ pub const STREAM_DISTANCE: isize = 512;
 pub const SHORTEST_STREAM: usize = 512;
 /// More lines at once would keep a block waiting.
 pub const MOST_LINES: usize = 32;
+/// How far a matrix is read ahead while it is packed.
+pub const ROWS_FETCHED_AHEAD: usize = 8;
 /// How far an encoded weight is read ahead of one row, in bytes.
 pub const THIN_FETCH_BYTES: usize = 2048;
 /// The steps in depth that it takes a line to come.

@@ -113,49 +113,61 @@ impl Blocks {
     #[inline(always)]
     fn expand_kernel<F: Format>(&self, mut target: Target) {
         let (rows, columns) = (target.rows.clone(), target.columns.clone());
-        let (mut scales, mut minimums) = ([0.0; STRIP], [0.0; STRIP]);
         for group in rows.start / F::GROUP..rows.end.div_ceil(F::GROUP) {
-            let first_row = group * F::GROUP;
-            let blocks = &self.bytes[first_row / F::LENGTH * F::BYTES * self.lines..];
             for strip in columns.clone().step_by(STRIP) {
-                let width = STRIP.min(columns.end - strip);
-                let plane = |byte: usize| &blocks[byte * self.lines + strip..][..width];
-                for lane in 0..width {
-                    (scales[lane], minimums[lane]) = F::scale_and_minimum(
-                        |byte| plane(byte)[lane],
-                        first_row % F::LENGTH / F::GROUP,
-                    );
-                }
-                for row in first_row.max(rows.start)..rows.end.min(first_row + F::GROUP) {
-                    let out = &mut target.line(row)[strip - columns.start..][..width];
-                    decode::<F>(
-                        row % F::LENGTH,
-                        plane,
-                        |lane| (scales[lane], minimums[lane]),
-                        out,
-                    );
+                // A constant width lets the usual cases stay in registers.
+                match columns.end - strip {
+                    STRIP.. => self.expand_strip::<F>(&mut target, group, strip, STRIP),
+                    32 => self.expand_strip::<F>(&mut target, group, strip, 32),
+                    width => self.expand_strip::<F>(&mut target, group, strip, width),
                 }
             }
         }
     }
 
     #[inline(always)]
+    fn expand_strip<F: Format>(
+        &self,
+        target: &mut Target,
+        group: usize,
+        strip: usize,
+        width: usize,
+    ) {
+        let (first_row, first_column) = (group * F::GROUP, strip - target.columns.start);
+        let blocks = &self.bytes[first_row / F::LENGTH * F::BYTES * self.lines..];
+        let plane = |byte: usize| &blocks[byte * self.lines + strip..][..width];
+        let (mut scales, mut minimums, mut values) = ([0.0; STRIP], [0.0; STRIP], [0.0; STRIP]);
+        for lane in 0..width {
+            (scales[lane], minimums[lane]) =
+                F::scale_and_minimum(|byte| plane(byte)[lane], first_row % F::LENGTH / F::GROUP);
+        }
+        for row in first_row.max(target.rows.start)..target.rows.end.min(first_row + F::GROUP) {
+            let scale = |lane: usize| (scales[lane], minimums[lane]);
+            decode::<F>(row % F::LENGTH, plane, scale, &mut values[..width]);
+            target.line(row)[first_column..][..width].copy_from_slice(&values[..width]);
+        }
+    }
+
+    #[inline(always)]
     fn expand_table<F: Format>(&self, mut target: Target) {
         const RUN: usize = 16;
-        let columns = target.columns.clone();
+        let (columns, bytes) = (target.columns.clone(), &*self.bytes);
         for row in target.rows.clone() {
             let out = target.line(row);
             for run in columns.start / RUN..columns.end.div_ceil(RUN) {
                 let first = run * RUN;
                 let block =
-                    &self.bytes[row * self.line_bytes + first / F::LENGTH * F::BYTES..][..F::BYTES];
+                    &bytes[row * self.line_bytes + first / F::LENGTH * F::BYTES..][..F::BYTES];
                 let element = first % F::LENGTH;
                 let scale = F::scale_and_minimum(|byte| block[byte], element / F::GROUP);
                 let mut values = [0.0; RUN];
                 decode::<F>(element, |byte| &block[byte..], |_| scale, &mut values);
                 let (start, end) = (first.max(columns.start), columns.end.min(first + RUN));
-                out[start - columns.start..end - columns.start]
-                    .copy_from_slice(&values[start - first..end - first]);
+                let out = &mut out[start - columns.start..end - columns.start];
+                match <&mut [f32; RUN]>::try_from(&mut *out) {
+                    Ok(whole) => *whole = values,
+                    Err(_) => out.copy_from_slice(&values[start - first..end - first]),
+                }
             }
         }
     }

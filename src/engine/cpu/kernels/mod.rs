@@ -1,11 +1,13 @@
 //! Each kind of step: how it is cut into tasks, and what a task does.
 
+mod bytes;
 mod context;
 mod gather;
 mod map;
 mod narrow;
 mod offsets;
 mod pack;
+mod panels;
 mod patch_sums;
 mod pool;
 mod prepack;

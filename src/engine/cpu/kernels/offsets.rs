@@ -66,3 +66,9 @@ pub fn chunks(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<us
         .step_by(size)
         .map(move |start| start..range.end.min(start + size))
 }
+
+/// As few chunks of at most `size`, but about equal.
+pub fn even_chunks(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
+    let count = range.len().div_ceil(size).max(1);
+    chunks(range.clone(), range.len().div_ceil(count).max(1))
+}

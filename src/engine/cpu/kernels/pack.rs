@@ -1,32 +1,13 @@
-//! Copies a block of a matrix into panels, `[panel][depth][width]`, which a tile reads in order.
+//! Packs a block of any matrix as the words that a tile multiplies, through a staged copy where that is needed.
 #![allow(unsafe_code)]
 
-use pulp::Simd;
-
+use super::bytes::InBytes;
 use super::context::{Context, Place};
-use super::narrow::{Narrowing, Side};
 use super::offsets::chunks;
+use super::panels::{Block, InPairs, first_run};
 use crate::engine::cpu::dots::Dot;
-use crate::engine::cpu::simd::{Vector, runs_with_simd};
+use crate::engine::cpu::simd::Isa;
 use crate::engine::cpu::tuning::{LINE, MAX_SIDE, NARROWED_COLUMNS};
-
-/// Element `[k][j]` of the block is at `depth[k] + j · column_stride`.
-#[derive(Clone, Copy)]
-pub struct Block<'a> {
-    pub source: *const f32,
-    pub depth: &'a [isize],
-    pub columns: usize,
-    pub column_stride: isize,
-    /// A multiple of the lanes. The last panel is only as wide as it needs, filled up with zeros to a whole vector.
-    pub width: usize,
-    pub out: *mut f32,
-}
-
-runs_with_simd!(Block<'_>);
-
-fn is_run(offsets: &[isize]) -> bool {
-    offsets.windows(2).all(|pair| pair[1] - pair[0] == 1)
-}
 
 fn narrowed_at_once(width: usize) -> usize {
     (NARROWED_COLUMNS / width).max(1) * width
@@ -39,63 +20,82 @@ pub fn staging_size(
     width: usize,
     is_encoded: bool,
 ) -> usize {
-    let (columns, words) = match dot {
-        Dot::Floats => (columns, 0),
+    let (copies, columns) = match dot {
+        Dot::Floats => (0, columns),
         _ => (
-            columns.min(narrowed_at_once(width)),
-            dot.words(depth) + Side::Right.trailer(dot),
+            1,
+            columns.min(narrowed_at_once(width)).next_multiple_of(LINE),
         ),
     };
-    (words * columns).next_multiple_of(LINE) + if is_encoded { depth * columns } else { 0 }
+    (copies + usize::from(is_encoded)) * depth * columns
 }
 
 /// Packs a block of the buffer at `place`, whatever `block.source` says, as the words that `dot` takes.
 /// Safety: the block lies within the buffer at `place`, its `out` has room for its panels, and `staging` has
 /// `staging_size`.
 pub unsafe fn pack_as(dot: Dot, context: &Context, place: Place, block: Block, staging: *mut f32) {
-    if dot == Dot::Floats {
-        return unsafe { as_floats(context, place, block, staging, |it| it.run_on(context.isa)) };
-    }
-    let words = dot.words(block.depth.len()) + Side::Right.trailer(dot);
-    for columns in chunks(0..block.columns, narrowed_at_once(block.width)) {
-        let narrow = |floats: Block| {
-            let is_by_line = floats.column_stride != 1;
-            let [stride, word_step, column_stride] = match is_by_line {
-                true => [words, 1, words],
-                false => [floats.columns, floats.columns, 1],
-            };
-            Narrowing {
-                dot,
-                side: Side::Right,
-                source: floats.source,
-                depth: floats.depth,
-                lines: &evenly(floats.column_stride)[..floats.columns],
-                is_by_line,
-                out: staging,
-                stride,
-            }
-            .run_on(context.isa);
-            Block {
-                source: staging,
-                depth: &evenly(word_step as isize)[..words],
-                column_stride: column_stride as isize,
-                out: block.out.wrapping_add(columns.start * words),
-                ..floats
-            }
-            .run_on(context.isa);
-        };
+    let is_direct = context.encoded(place.buffer).is_none() && lies_for(dot, &block);
+    let at_once = match dot == Dot::Floats || is_direct {
+        true => block.columns,
+        false => narrowed_at_once(block.width),
+    };
+    for columns in chunks(0..block.columns, at_once) {
         let corner = place.plus(columns.start as isize * block.column_stride);
-        let expanded = staging.wrapping_add((words * columns.len()).next_multiple_of(LINE));
+        let turned = staging_size(dot, [block.depth.len(), columns.len()], block.width, false);
         let part = Block {
             columns: columns.len(),
+            out: block
+                .out
+                .wrapping_add(columns.start * dot.panel_rows(block.depth.len())),
             ..block
         };
-        unsafe { as_floats(context, corner, part, expanded, narrow) };
+        let copy = |floats: Block| as_words(context.isa, dot, floats, staging);
+        unsafe { as_floats(context, corner, part, staging.wrapping_add(turned), copy) };
     }
 }
 
-fn evenly(stride: isize) -> [isize; MAX_SIDE] {
-    std::array::from_fn(|index| index as isize * stride)
+/// Whether it can be copied as it lies. Else it is first transposed.
+fn lies_for(dot: Dot, block: &Block) -> bool {
+    match dot {
+        _ if block.column_stride == 1 => true,
+        Dot::Floats => true,
+        Dot::Pairs => {
+            let run = first_run(block.depth);
+            run.is_multiple_of(2) || run == block.depth.len()
+        }
+        Dot::Bytes | Dot::SevenBits => false,
+    }
+}
+
+fn as_words(isa: Isa, dot: Dot, block: Block, staging: *mut f32) {
+    let copy = |block: Block| match dot {
+        Dot::Floats => block.run_on(isa),
+        Dot::Pairs => InPairs(block).run_on(isa),
+        Dot::Bytes | Dot::SevenBits => InBytes(block, dot).run_on(isa),
+    };
+    if lies_for(dot, &block) {
+        return copy(block);
+    }
+    let width = block.columns.next_multiple_of(isa.lanes());
+    Block {
+        width,
+        out: staging,
+        ..block
+    }
+    .run_on(isa);
+    copy(Block {
+        source: staging,
+        depth: evenly(&mut [0; MAX_SIDE], width as isize, block.depth.len()),
+        column_stride: 1,
+        ..block
+    });
+}
+
+fn evenly(room: &mut [isize; MAX_SIDE], stride: isize, count: usize) -> &[isize] {
+    for (index, offset) in room[..count].iter_mut().enumerate() {
+        *offset = index as isize * stride;
+    }
+    &room[..count]
 }
 
 /// Shows the block at `place`. An encoded weight is first expanded into `staging`.
@@ -117,13 +117,14 @@ unsafe fn as_floats(
     let by_rows = if block.columns > 1 {
         block.column_stride == 1
     } else {
-        !is_run(block.depth)
+        first_run(block.depth) < block.depth.len()
     };
-    let columns = evenly(block.column_stride);
+    let mut room = [0; MAX_SIDE];
+    let columns = evenly(&mut room, block.column_stride, block.columns);
     let (outer, inner) = if by_rows {
-        (block.depth, &columns[..block.columns])
+        (block.depth, columns)
     } else {
-        (&columns[..block.columns], block.depth)
+        (columns, block.depth)
     };
     let staged = unsafe { std::slice::from_raw_parts_mut(staging, outer.len() * inner.len()) };
     let mut row = 0;
@@ -155,175 +156,8 @@ unsafe fn as_floats(
     };
     show(Block {
         source: staging,
-        depth: &evenly(depth_stride as isize)[..block.depth.len()],
+        depth: evenly(&mut room, depth_stride as isize, block.depth.len()),
         column_stride,
         ..block
     });
-}
-
-impl Block<'_> {
-    /// Safety: every offset and column from `source` is readable, and `out` has room for whole panels.
-    #[inline(always)]
-    unsafe fn run<S: Simd>(&self, simd: S) {
-        let (lanes, whole) = (S::F32_LANES, self.columns / self.width * self.width);
-        let last = Block {
-            source: self
-                .source
-                .wrapping_offset(whole as isize * self.column_stride),
-            columns: self.columns - whole,
-            width: (self.columns - whole).next_multiple_of(lanes),
-            out: self.out.wrapping_add(whole * self.depth.len()),
-            ..*self
-        };
-        for block in [
-            Block {
-                columns: whole,
-                ..*self
-            },
-            last,
-        ]
-        .iter()
-        .filter(|block| block.columns > 0)
-        {
-            unsafe {
-                // The usual widths are spelt out, so that their loops unroll.
-                match block.width / lanes {
-                    _ if block.column_stride != 1 => block.gather_columns(lanes),
-                    2 => block.copy_rows(simd, 2),
-                    3 => block.copy_rows(simd, 3),
-                    4 => block.copy_rows(simd, 4),
-                    vectors => block.copy_rows(simd, vectors),
-                }
-            }
-        }
-    }
-
-    /// Row by row, so that the source is read in order.
-    /// Safety: as for `run`, and the columns are neighbours.
-    #[inline(always)]
-    unsafe fn copy_rows<S: Simd>(self, simd: S, vectors: usize) {
-        let (lanes, width) = (S::F32_LANES, vectors * S::F32_LANES);
-        let rows = self.depth.iter().enumerate();
-        let rows = rows.map(|(k, &offset)| {
-            (
-                self.source.wrapping_offset(offset),
-                self.out.wrapping_add(k * width),
-            )
-        });
-        if self.columns <= width {
-            let last = self.columns - (width - lanes);
-            for (row, out) in rows {
-                for v in 0..vectors {
-                    let count = if v + 1 == vectors { last } else { lanes };
-                    unsafe {
-                        Vector::load_some(simd, row.add(v * lanes), count).store(out.add(v * lanes))
-                    };
-                }
-            }
-            return;
-        }
-        for (row, out) in rows {
-            for panel in 0..self.columns / width {
-                for v in 0..vectors {
-                    let (from, to) = (
-                        panel * width + v * lanes,
-                        panel * width * self.depth.len() + v * lanes,
-                    );
-                    unsafe { Vector::load(simd, row.add(from)).store(out.add(to)) };
-                }
-            }
-        }
-    }
-
-    /// In squares, with zeros where the columns end.
-    /// Safety: as for `run`.
-    #[inline(always)]
-    unsafe fn gather_columns(self, lanes: usize) {
-        let (side, width, stride) = (lanes.min(8), self.width, self.column_stride);
-        let mut lies_along_depth = [false; MAX_SIDE / 4];
-        for (flag, depth) in lies_along_depth
-            .iter_mut()
-            .zip(self.depth.chunks_exact(side))
-        {
-            *flag = is_run(depth);
-        }
-        for first in (0..self.columns.next_multiple_of(lanes)).step_by(side) {
-            let (source, count) = (
-                self.source.wrapping_offset(first as isize * stride),
-                self.columns.saturating_sub(first).min(side),
-            );
-            let mut out = self
-                .out
-                .wrapping_add(first / width * self.depth.len() * width + first % width);
-            for (depth, &is_square) in self.depth.chunks(side).zip(&lies_along_depth) {
-                if is_square && count == side {
-                    unsafe {
-                        transpose_square(source.wrapping_offset(depth[0]), stride, side, out, width)
-                    };
-                } else {
-                    for (k, &offset) in depth.iter().enumerate() {
-                        unsafe { out.add(k * width).write_bytes(0, side) };
-                        for j in 0..count {
-                            unsafe {
-                                *out.add(k * width + j) =
-                                    *source.offset(offset + j as isize * stride)
-                            };
-                        }
-                    }
-                }
-                out = out.wrapping_add(side * width);
-            }
-        }
-    }
-}
-
-/// `out[k · stride + j] = source[j · source_stride + k]` for a square whose side is 8 or 4.
-/// Safety: each of the runs is readable from the source, and each row of the square is writable.
-#[inline(always)]
-unsafe fn transpose_square(
-    source: *const f32,
-    source_stride: isize,
-    side: usize,
-    out: *mut f32,
-    stride: usize,
-) {
-    let row = |j: usize| source.wrapping_offset(j as isize * source_stride);
-    #[cfg(target_arch = "x86_64")]
-    if side == 8 && is_x86_feature_detected!("avx") {
-        use std::arch::x86_64::*;
-        for half in [0, 4] {
-            unsafe {
-                // Vector j has four values of row j, then four of row j + 4; each half transposes on its own.
-                let mut pairs = [_mm256_setzero_ps(); 4];
-                for (j, pair) in pairs.iter_mut().enumerate() {
-                    *pair = _mm256_loadu2_m128(row(j + 4).add(half), row(j).add(half));
-                }
-                let (low, high) = (
-                    _mm256_unpacklo_ps(pairs[0], pairs[1]),
-                    _mm256_unpackhi_ps(pairs[0], pairs[1]),
-                );
-                let (other_low, other_high) = (
-                    _mm256_unpacklo_ps(pairs[2], pairs[3]),
-                    _mm256_unpackhi_ps(pairs[2], pairs[3]),
-                );
-                let out = out.add(half * stride);
-                _mm256_storeu_ps(out, _mm256_shuffle_ps::<0x44>(low, other_low));
-                _mm256_storeu_ps(out.add(stride), _mm256_shuffle_ps::<0xee>(low, other_low));
-                _mm256_storeu_ps(
-                    out.add(2 * stride),
-                    _mm256_shuffle_ps::<0x44>(high, other_high),
-                );
-                _mm256_storeu_ps(
-                    out.add(3 * stride),
-                    _mm256_shuffle_ps::<0xee>(high, other_high),
-                );
-            }
-        }
-        return;
-    }
-    for k in 0..side {
-        for j in 0..side {
-            unsafe { *out.add(k * stride + j) = *row(j).add(k) };
-        }
-    }
 }

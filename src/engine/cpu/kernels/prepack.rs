@@ -5,7 +5,8 @@ use std::ptr::null;
 
 use super::context::{Context, Place, Scratch};
 use super::offsets::{chunks, share};
-use super::pack::{Block, pack_as, staging_size};
+use super::pack::{pack_as, staging_size};
+use super::panels::Block;
 use crate::engine::cpu::dots::{Dot, Dots};
 use crate::engine::cpu::jit::{Processor, panel_width};
 use crate::engine::cpu::simd::Isa;

@@ -10,8 +10,8 @@ use half::slice::HalfFloatSliceExt;
 use pulp::Simd;
 
 use super::context::Context;
-use super::narrow::brain_bits;
 use super::offsets::{chunks, share};
+use crate::engine::cpu::lanes::HALF_OF_A_BRAIN;
 use crate::engine::cpu::simd::runs_with_simd;
 use crate::program::{Medium, Stash};
 
@@ -84,7 +84,7 @@ impl Brains {
             }
         } else {
             for (half, &float) in halves.iter_mut().zip(&*floats) {
-                *half = brain_bits(float) as u16;
+                *half = (float.to_bits().wrapping_add(HALF_OF_A_BRAIN) >> 16) as u16;
             }
         }
     }

@@ -10,6 +10,7 @@ use pulp::Simd;
 use super::context::{Context, Place, Scratch};
 use super::offsets::{chunks, share};
 use super::tile::Ending;
+use crate::engine::cpu::lanes::{self, unrolled};
 use crate::engine::cpu::rewrites::Product;
 use crate::engine::cpu::simd::{Vector, runs_with_simd};
 use crate::engine::cpu::tuning::{MOVE_COST, THIN_FETCH_BYTES};
@@ -106,17 +107,11 @@ impl Thin {
             // A scale belongs to a row of the weight, or to a column.
             let [of_depth, of_columns] =
                 if self.is_transposed { [1, 0] } else { [0, 1] }.map(|axis| scales[axis]);
-            let scale = |scales: &[f32], index: usize| scales[index.min(scales.len() - 1)];
-            for ((x, &value), k) in x
-                .iter_mut()
-                .zip(from_raw_parts(
-                    context.at(self.a).add(depth.start),
-                    depth.len(),
-                ))
-                .zip(depth.clone())
-            {
-                *x = value * scale(of_depth, k);
-            }
+            x.copy_from_slice(from_raw_parts(
+                context.at(self.a).add(depth.start),
+                depth.len(),
+            ));
+            scale(x, of_depth, depth.start);
             sums.fill(0.0);
             Sums {
                 step: self,
@@ -131,16 +126,33 @@ impl Thin {
             let sign = if self.ending.negate { -1.0 } else { 1.0 };
             let factor = sign * self.factor.map_or(1.0, |it| *context.at(it));
             let out = context.at(out.plus((task / each) as isize * distance));
-            for (column, &sum) in columns.zip(&*sums) {
-                let addend = self.addend.map_or(0.0, |it| *context.at(it).add(column));
-                let value = sum * scale(of_columns, column) * factor + addend;
-                *out.add(column) = if self.ending.relu && value < 0.0 {
-                    0.0
-                } else {
-                    value
-                };
+            scale(sums, of_columns, columns.start);
+            scale(sums, &[factor], 0);
+            if let Some(addend) = self.addend {
+                let addend = from_raw_parts(context.at(addend).add(columns.start), sums.len());
+                sums.iter_mut()
+                    .zip(addend)
+                    .for_each(|(sum, addend)| *sum += addend);
             }
+            if self.ending.relu {
+                sums.iter_mut()
+                    .filter(|sum| **sum < 0.0)
+                    .for_each(|sum| *sum = 0.0);
+            }
+            from_raw_parts_mut(out.add(columns.start), sums.len()).copy_from_slice(sums);
         });
+    }
+}
+
+/// One scale may stand for all.
+fn scale(values: &mut [f32], scales: &[f32], first: usize) {
+    match *scales {
+        [1.0] => {}
+        [scale] => values.iter_mut().for_each(|value| *value *= scale),
+        _ => values
+            .iter_mut()
+            .zip(&scales[first..])
+            .for_each(|(value, scale)| *value *= scale),
     }
 }
 
@@ -179,13 +191,13 @@ impl Sums<'_> {
                     simd,
                     all,
                     #[inline(always)]
-                    |at| Vector::widened(simd, at, f32::from),
+                    |at| Vector::of_signed_bytes(simd, at),
                 ),
                 (Codes::Bytes(all), true) => self.along(
                     simd,
                     all,
                     #[inline(always)]
-                    |at| Vector::widened(simd, at, f32::from),
+                    |at| Vector::of_signed_bytes(simd, at),
                 ),
                 (Codes::Nibbles(all), false) => self.blocks_down(simd, all),
                 (Codes::Nibbles(all), true) => self.blocks_along(simd, all),
@@ -199,21 +211,19 @@ impl Sums<'_> {
         const ROWS: usize = 4;
         let width = self.step.columns;
         for (index, x) in self.x.as_chunks::<ROWS>().0.iter().enumerate() {
-            let (rows, x) = (
-                all[(self.first + index * ROWS) * width..].as_ptr(),
-                x.map(|it| Vector::splat(simd, it)),
-            );
+            let (rows, x) = (all[(self.first + index * ROWS) * width..].as_ptr(), *x);
             for unit in self.columns.clone().step_by(UNIT) {
                 fetch(
                     rows.wrapping_add(ROWS * unit).cast(),
                     ROWS * UNIT * size_of::<T>(),
                     ROWS * width * size_of::<T>(),
                 );
-                for column in (unit..unit + UNIT).step_by(S::F32_LANES) {
+                for turn in 0..UNIT / S::F32_LANES {
+                    let column = unit + turn * S::F32_LANES;
                     let out = self.out.wrapping_add(column - self.columns.start);
                     let mut sum = unsafe { Vector::load(simd, out) };
                     for (row, &x) in x.iter().enumerate() {
-                        sum = load(rows.wrapping_add(row * width + column)).mul_add(x, sum);
+                        sum = load(rows.wrapping_add(row * width + column)).mul_add(sum.of(x), sum);
                     }
                     unsafe { sum.store(out) };
                 }
@@ -231,7 +241,8 @@ impl Sums<'_> {
             );
             for unit in (0..self.x.len()).step_by(UNIT) {
                 fetch(row.wrapping_add(unit).cast(), UNIT * size_of::<T>(), 0);
-                for (turn, k) in (unit..unit + UNIT).step_by(S::F32_LANES).enumerate() {
+                for turn in 0..UNIT / S::F32_LANES {
+                    let k = unit + turn * S::F32_LANES;
                     let x = unsafe { Vector::load(simd, self.x.as_ptr().add(k)) };
                     sums[turn % 2] = load(row.wrapping_add(k)).mul_add(x, sums[turn % 2]);
                 }
@@ -256,39 +267,19 @@ impl Sums<'_> {
                     BLOCK_BYTES * UNIT,
                     BLOCK_BYTES * width,
                 );
-                for pair in unit.step_by(2 * lanes) {
-                    let mut sums = [[centre, centre.of(0.0)]; 2];
-                    for k in 0..16 {
-                        for (half, sums) in sums.iter_mut().enumerate() {
-                            let [byte, high] = unsafe {
-                                Vector::bytes_and_highs(
-                                    simd,
-                                    block.add((2 + k) * width + pair + half * lanes),
-                                )
-                            };
-                            *sums = [
-                                byte.mul_add(centre.of(x[k]), sums[0]),
-                                high.mul_add(centre.of(of_high[k]), sums[1]),
-                            ];
-                        }
-                    }
-                    for (half, sums) in sums.into_iter().enumerate() {
-                        let column = pair + half * lanes;
-                        let halves: [u16; 16] = std::array::from_fn(|lane| match lane < lanes {
-                            true => u16::from_le_bytes(
-                                [0, width].map(|row| unsafe { *block.add(row + column + lane) }),
-                            ),
-                            false => 0,
-                        });
-                        let out = self.out.wrapping_add(column - self.columns.start);
-                        unsafe {
-                            (sums[0] + sums[1])
-                                .mul_add(
-                                    Vector::of_halves(simd, halves.as_ptr()),
-                                    Vector::load(simd, out),
-                                )
-                                .store(out)
-                        };
+                for column in unit.step_by(lanes) {
+                    let (bytes, mut sums) = (block.wrapping_add(column), [centre.of(0.0); 4]);
+                    unrolled!(k < 16, {
+                        let [byte, high] =
+                            unsafe { bytes_and_highs(simd, bytes.add((2 + k) * width)) };
+                        sums[k % 2] = byte.mul_add(centre.of(x[k]), sums[k % 2]);
+                        sums[2 + k % 2] = high.mul_add(centre.of(of_high[k]), sums[2 + k % 2]);
+                    });
+                    let sum = (sums[0] + sums[1]) + (sums[2] + sums[3]) + centre;
+                    let out = self.out.wrapping_add(column - self.columns.start);
+                    unsafe {
+                        let scales = Vector::of_split_halves(simd, bytes, bytes.add(width));
+                        sum.mul_add(scales, Vector::load(simd, out)).store(out);
                     }
                 }
             }
@@ -321,9 +312,14 @@ impl Sums<'_> {
             for (number, x) in prepared.iter().enumerate() {
                 let (block, mut sum) = (row.wrapping_add(number * BLOCK_BYTES), total.of(0.0));
                 for k in (0..16).step_by(S::F32_LANES) {
-                    let [byte, high] = unsafe { Vector::bytes_and_highs(simd, block.add(2 + k)) };
-                    let [of_byte, of_high, centre] = [0, 1, 2]
-                        .map(|term| unsafe { Vector::load(simd, x[term].as_ptr().add(k)) });
+                    let [byte, high] = unsafe { bytes_and_highs(simd, block.add(2 + k)) };
+                    let (of_byte, of_high, centre) = unsafe {
+                        (
+                            Vector::load(simd, x[0].as_ptr().add(k)),
+                            Vector::load(simd, x[1].as_ptr().add(k)),
+                            Vector::load(simd, x[2].as_ptr().add(k)),
+                        )
+                    };
                     let own = high.mul_add(of_high, byte.mul_add(of_byte, centre));
                     sum = if k == 0 { own } else { sum + own };
                 }
@@ -335,19 +331,22 @@ impl Sums<'_> {
     }
 }
 
+/// Each byte, and its high nibble.
+/// Safety: a byte is readable there for each lane.
+#[inline(always)]
+unsafe fn bytes_and_highs<S: Simd>(simd: S, from: *const u8) -> [Vector<S>; 2] {
+    unsafe {
+        [
+            Vector::of_bytes(simd, from, 0),
+            Vector::of_bytes(simd, from, 4),
+        ]
+    }
+}
+
 /// Asks for the bytes that lie some way after these, and `least` at least.
 #[inline(always)]
 fn fetch(start: *const u8, bytes: usize, least: usize) {
     for offset in (0..bytes).step_by(64) {
-        let line = start.wrapping_add(offset + least.max(THIN_FETCH_BYTES));
-        #[cfg(target_arch = "x86_64")]
-        unsafe {
-            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(line.cast())
-        };
-        #[cfg(target_arch = "aarch64")]
-        unsafe {
-            std::arch::asm!("prfm pldl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags))
-        };
-        let _ = line;
+        lanes::fetch(start.wrapping_add(offset + least.max(THIN_FETCH_BYTES)));
     }
 }

@@ -276,8 +276,9 @@ impl Steps {
                 _ => String::new(),
             };
             tracing::debug!(
-                "{microseconds:9.1} µs {:6.1} GFLOP/s  {layer} {kind} {sizes}",
-                flops as f64 / microseconds / 1e3
+                "{microseconds:9.1} µs {:6.1} GFLOP/s {:9.3} ms  {layer} {kind} {sizes}",
+                flops as f64 / microseconds / 1e3,
+                seconds * 1e3
             );
             profiles.push(StepProfile {
                 layer,

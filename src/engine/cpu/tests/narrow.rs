@@ -45,7 +45,7 @@ fn check(name: &str, batch: usize, of_bytes: bool, build: impl Fn(&mut Net) -> R
 
 #[test]
 fn dense_layers_in_pairs() {
-    for [rows, depth, columns] in [[33, 35, 37], [64, 531, 48], [530, 32, 150]] {
+    for [rows, depth, columns] in [[33, 35, 37], [64, 531, 48], [530, 32, 150], [200, 33, 330]] {
         check(&format!("{rows}×{depth}×{columns}"), rows, false, |net| {
             let (x, matrix, bias) = (
                 net.probe(&[depth])?,
@@ -144,6 +144,7 @@ fn quantized_weights_in_bytes() {
         (Q4_0, 13, [160, 149], false),
         (Q4_0, 9, [64, 70], true),
         (Qint8, 50, [1101, 33], false),
+        (Q4_0, 1200, [32, 200], false),
         (Q6K, 8, [256, 40], false),
     ] {
         check(&format!("{dtype} of {sizes:?}"), rows, true, |net| {

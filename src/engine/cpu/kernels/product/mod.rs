@@ -3,12 +3,13 @@
 
 mod operands;
 mod plan;
+mod slabs;
 
 use std::ops::Range;
 use std::ptr::null;
 
 use super::context::{Context, Place, Scratch};
-use super::offsets::{Offsets, chunks, share};
+use super::offsets::{Offsets, chunks, even_chunks, share};
 use super::tile::{REGIONS, Tile};
 use super::tiling::Tiling;
 use crate::engine::cpu::dots::Dot;
@@ -24,8 +25,6 @@ pub struct Product {
     /// Without it, `a` is read in place.
     left: Option<Box<Left>>,
     dot: Dot,
-    /// The blocks of depth that go by some columns before the next.
-    span: usize,
     b: Operand,
     right: Right,
     /// Its items start with the parts of the depth.
@@ -107,8 +106,8 @@ struct Part {
     /// As in `Variant`.
     first: bool,
     last: bool,
-    /// Where its rows of `a` are among the copied blocks, and whether they are there already.
-    first_copy: usize,
+    /// Where its rows of `a` are copied to, and whether they are there already.
+    copy: *mut f32,
     is_copied: bool,
 }
 
@@ -130,12 +129,17 @@ impl Product {
     pub fn scratch(&self) -> Scratch {
         Scratch {
             per_thread: self.layout()[3],
-            shared: 0,
+            shared: self
+                .shared_left()
+                .map_or(0, |left| left.blocks * self.depth.count() * left.block_size),
         }
     }
 
     /// Safety: `context` is that of the run which this step belongs to.
     pub unsafe fn run(&self, context: &Context) {
+        if let Some(left) = self.shared_left() {
+            return unsafe { self.run_in_slabs(context, left) };
+        }
         let (items, blocks, panels) = (
             self.out.items.count(),
             self.rows.count(),
@@ -145,10 +149,9 @@ impl Product {
             self.flops() + MOVE_COST * (items * self.rows.total() * self.columns) as u64,
         );
 
-        let fewest_rows = if matches!(self.right, Right::Packed { .. }) {
-            FEWEST_PACKING_ROWS
-        } else {
-            FEWEST_BLOCK_ROWS
+        let fewest_rows = match self.right {
+            Right::Packed { .. } => FEWEST_PACKING_ROWS,
+            _ => FEWEST_BLOCK_ROWS,
         };
         let wanted = tasks.div_ceil(items);
         let needed = wanted.min(context.threads.count());
@@ -177,37 +180,39 @@ impl Product {
 
     /// Safety: as for `run`, and the task's scratch memory and results are this thread's alone.
     unsafe fn multiply(&self, context: &Context, task: &Task) {
-        let parts = self.out.items.count() / self.a.items.count();
-        let depth = share(
-            self.depth.count(),
-            1,
-            parts,
-            task.item / self.a.items.count(),
-        );
+        let depth = self.depth_of(task.item);
         let most = self.left.as_ref().map_or(usize::MAX, |left| left.blocks);
-        let at_once = task
-            .rows
-            .len()
-            .div_ceil(task.rows.len().div_ceil(most).max(1));
-        for span in chunks(depth.clone(), self.span) {
-            for rows in chunks(task.rows.clone(), at_once.max(1)) {
+        for block in depth.clone() {
+            for rows in even_chunks(task.rows.clone(), most) {
                 for panels in chunks(task.panels.clone(), self.block_panels) {
-                    for block in span.clone() {
-                        let part = Part {
-                            rows: rows.clone(),
-                            columns: panels.start * self.width
-                                ..self.columns.min(panels.end * self.width),
-                            block,
-                            first: block == depth.start,
-                            last: block + 1 == depth.end,
-                            first_copy: (block - span.start) * at_once,
-                            is_copied: panels.start > task.panels.start,
-                        };
-                        unsafe { self.add_part(context, task, &part) };
-                    }
+                    let part = Part {
+                        rows: rows.clone(),
+                        is_copied: panels.start > task.panels.start,
+                        columns: self.columns_of(panels),
+                        block,
+                        first: block == depth.start,
+                        last: block + 1 == depth.end,
+                        copy: task.scratch.wrapping_add(self.frame_size),
+                    };
+                    unsafe { self.add_part(context, task, &part) };
                 }
             }
         }
+    }
+
+    /// The blocks that one of the result's items sums over.
+    fn depth_of(&self, item: usize) -> Range<usize> {
+        let batch = self.a.items.count();
+        share(
+            self.depth.count(),
+            1,
+            self.out.items.count() / batch,
+            item / batch,
+        )
+    }
+
+    fn columns_of(&self, panels: Range<usize>) -> Range<usize> {
+        panels.start * self.width..self.columns.min(panels.end * self.width)
     }
 
     /// Safety: as for `multiply`.
@@ -240,10 +245,9 @@ impl Product {
                     start.wrapping_offset(operand.blocks.at(row)).cast_const()
                 });
                 if let Some(left) = &self.left {
-                    let index = part.first_copy + row - part.rows.start;
-                    let copy = task
-                        .scratch
-                        .wrapping_add(self.frame_size + index * left.block_size);
+                    let copy = part
+                        .copy
+                        .wrapping_add((row - part.rows.start) * left.block_size);
                     if !part.is_copied {
                         unsafe { self.copy_left(context, left, [row, block], pointers[0], copy) };
                     }

@@ -6,9 +6,10 @@ use std::ptr::null;
 use super::{Product, Task};
 use crate::engine::cpu::dots::Dot;
 use crate::engine::cpu::kernels::context::Context;
-use crate::engine::cpu::kernels::narrow::{Narrowing, Side, first_run};
-use crate::engine::cpu::kernels::pack::{Block, pack_as};
-use crate::engine::cpu::tuning::LINE;
+use crate::engine::cpu::kernels::narrow::Narrowing;
+use crate::engine::cpu::kernels::pack::pack_as;
+use crate::engine::cpu::kernels::panels::{Block, first_run};
+use crate::engine::cpu::tuning::{LEFT_COPY, LINE};
 
 /// A copy of `a`, in blocks of rows and depth.
 pub struct Left {
@@ -16,11 +17,13 @@ pub struct Left {
     pub rows: Box<[isize]>,
     pub depth: Box<[isize]>,
     /// As in `Narrowing`.
-    pub is_by_line: bool,
+    pub is_by_row: bool,
     pub stride: usize,
     pub block_size: usize,
-    /// So many blocks of rows have room at once, for each block of depth in a span.
+    /// So many blocks of rows have room at once.
     pub blocks: usize,
+    /// Whether those are a slab, with all of its depth, in the scratch memory that tasks share.
+    pub is_shared: bool,
 }
 
 pub enum Right {
@@ -45,19 +48,15 @@ pub struct Panels {
 }
 
 impl Product {
-    pub(super) fn panel_rows(&self, depth: usize) -> usize {
-        self.dot.words(depth) + Side::Right.trailer(self.dot)
-    }
-
     /// In a thread's scratch memory, after the frame: the copy of `a`, that of `b`, the staging, and the end.
     pub(super) fn layout(&self) -> [usize; 4] {
-        let left = self.left.as_ref();
-        let right = self.frame_size + left.map_or(0, |it| it.block_size * it.blocks * self.span);
+        let left = self.left.as_ref().filter(|left| !left.is_shared);
+        let right = self.frame_size + left.map_or(0, |it| it.block_size * it.blocks);
         let (panels, staging) = match self.right {
             Right::Packed { staging, .. } => (self.block_panels, staging),
             _ => (0, 0),
         };
-        let staged = right + panels * self.panel_rows(self.depth.size(false)) * self.width;
+        let staged = right + panels * self.dot.panel_rows(self.depth.size(false)) * self.width;
         [self.frame_size, right, staged, staged + staging]
     }
 
@@ -72,11 +71,10 @@ impl Product {
     ) {
         Narrowing {
             dot: self.dot,
-            side: Side::Left,
             source,
             depth: &left.depth[..self.depth.size(self.depth.is_short(block))],
-            lines: &left.rows[..self.rows.size(self.rows.is_short(row))],
-            is_by_line: left.is_by_line,
+            rows: &left.rows[..self.rows.size(self.rows.is_short(row))],
+            is_by_row: left.is_by_row,
             out,
             stride: left.stride,
         }
@@ -117,7 +115,7 @@ impl Product {
                     out,
                 };
                 unsafe { pack_as(self.dot, context, corner, block, staging) };
-                (out, self.panel_rows(block.depth.len()) * self.width, 0)
+                (out, self.dot.panel_rows(block.depth.len()) * self.width, 0)
             }
         };
         Panels {
@@ -131,29 +129,32 @@ impl Product {
 impl Left {
     /// Along its rows, and along its depth.
     pub fn strides(&self) -> [usize; 2] {
-        match self.is_by_line {
+        match self.is_by_row {
             true => [self.stride, 1],
             false => [1, self.stride],
         }
     }
 
-    pub fn new(dot: Dot, [rows, depth]: [Box<[isize]>; 2], room: usize) -> Self {
-        let words = dot.words(depth.len()) + Side::Left.trailer(dot);
-        let is_by_line = dot != Dot::Floats && first_run(&depth) >= first_run(&rows);
-        let [inner, outer] = if is_by_line {
+    pub fn new(dot: Dot, [rows, depth]: [Box<[isize]>; 2]) -> Self {
+        let words = dot.words(depth.len()) + 2 * usize::from(dot.is_integer());
+        let is_by_row =
+            dot.is_integer() || dot == Dot::Pairs && first_run(&depth) >= first_run(&rows);
+        let [inner, outer] = if is_by_row {
             [words, rows.len()]
         } else {
             [rows.len(), words]
         };
         let stride = inner.next_multiple_of(LINE / 2);
-        let block_size = (stride * outer).next_multiple_of(LINE);
+        // The last vector that is stored may reach past the block.
+        let block_size = (stride * outer + LINE).next_multiple_of(LINE);
         Self {
             rows,
             depth,
-            is_by_line,
+            is_by_row,
             stride,
             block_size,
-            blocks: (room / block_size).max(1),
+            blocks: (LEFT_COPY / block_size).max(1),
+            is_shared: false,
         }
     }
 }

@@ -10,9 +10,9 @@ use crate::engine::cpu::kernels::tile::{Ending, Shape, Tile, axis};
 use crate::engine::cpu::kernels::tiling::{Tiling, join_axes};
 use crate::engine::cpu::rewrites;
 use crate::engine::cpu::tuning::{
-    CLOSE_ROWS, FAR_DEPTH, FEW_ROWS, FEWEST_BLOCK_ROWS, FEWEST_COPYING_COLUMNS, LEFT_COPY,
-    MAX_DEPTH, MAX_SIDE, MOST_GROUP_BLOCKS, NARROWED_COLUMNS, PACKED_BLOCK, ROW_BLOCK, ROW_GROUP,
-    SCALED_DEPTH, SCALED_SPAN,
+    CLOSE_ROWS, FAR_DEPTH, FEW_ROWS, FEWEST_BLOCK_ROWS, FEWEST_COPYING_COLUMNS,
+    FEWEST_PACKING_ROWS, FEWEST_SLAB_COLUMNS, MAX_DEPTH, MAX_SIDE, MOST_GROUP_BLOCKS,
+    MOST_SLAB_ROWS, NARROWED_COLUMNS, PACKED_BLOCK, ROW_BLOCK, ROW_GROUP, SCALED_DEPTH, SLAB,
 };
 use crate::program::{Storage, View};
 use crate::weights::WeightSpec;
@@ -117,18 +117,7 @@ impl Blocks {
         }
     }
 
-    fn span(&self) -> usize {
-        let most = if self.dot.is_integer() {
-            SCALED_SPAN
-        } else {
-            1
-        };
-        self.depth
-            .count()
-            .div_ceil(self.depth.count().div_ceil(most))
-    }
-
-    fn left(&self) -> Option<Box<Left>> {
+    fn left(&self, is_single: bool) -> Option<Box<Left>> {
         let (rows, depth) = (&self.row_views[0], &self.depth_views[0]);
         // Lines that far apart compete for a few sets of each cache.
         let is_scattered = rows.has_dense_rows()
@@ -137,8 +126,20 @@ impl Blocks {
             && self.columns >= FEWEST_COPYING_COLUMNS;
         (is_scattered || self.dot != Dot::Floats).then(|| {
             let offsets = [offsets_in(&self.rows, rows), offsets_in(&self.depth, depth)];
-            let mut left = Left::new(self.dot, offsets, LEFT_COPY / self.span());
-            left.blocks = left.blocks.min(self.rows.count());
+            let mut left = Left::new(self.dot, offsets);
+            let (all, each) = (self.rows.count(), self.rows.size(false));
+            let in_slab = (SLAB / (left.block_size * self.depth.count()))
+                .min(MOST_SLAB_ROWS / each)
+                .min(all);
+            left.is_shared = self.dot != Dot::Floats
+                && is_single
+                && self.columns >= FEWEST_SLAB_COLUMNS
+                && in_slab * each >= FEWEST_PACKING_ROWS;
+            left.blocks = if left.is_shared {
+                in_slab
+            } else {
+                left.blocks.min(all)
+            };
             left.into()
         })
     }
@@ -272,7 +273,7 @@ impl Product {
         routines: &mut Routines,
     ) -> Self {
         let blocks = Blocks::new(&step, encoded, routines);
-        let (left, span) = (blocks.left(), blocks.span());
+        let left = blocks.left(part(&step.a, 0, step.batch_axes).size() == 1);
         let right = blocks.right(step.prepacked, storage);
         let (a, b, out, batch_axes, epilogue) =
             (step.a, step.b, step.out, step.batch_axes, step.epilogue);
@@ -327,7 +328,6 @@ impl Product {
             tile_of,
             left,
             dot,
-            span,
             right,
             rows,
             depth,

@@ -13,7 +13,8 @@ use std::ptr::null;
 
 use super::context::{Context, Place, Scratch};
 use super::offsets::{chunks, share};
-use super::pack::{Block, pack_as};
+use super::pack::pack_as;
+use super::panels::Block;
 use super::tile::Tile;
 use crate::engine::cpu::dots::Dot;
 use crate::engine::cpu::jit::Entry;
