@@ -9,6 +9,7 @@ mod loops;
 mod op;
 mod print;
 mod random;
+mod roll;
 mod shape;
 mod verify;
 

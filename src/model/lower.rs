@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use anyhow::{Context as _, Result, bail, ensure};
 
 use super::net::{Link, Net, Node};
+use super::roll::with_cells_as_loops;
 use super::{Model, Port};
 use crate::config::Connection;
 use crate::diagnostic::Diagnostic;
@@ -53,10 +54,11 @@ impl Model {
             scoring.objective = None;
             scoring.labels = lowering.ops.graph().inputs().split_off(self.inputs.len());
         }
-        let mut graph = with_integer_inputs(lowering.finish(scoring, outputs))?;
+        let graph = with_integer_inputs(lowering.finish(scoring, outputs))?;
         if matches!(mode, Mode::Train { .. }) {
             self.check_casts(&graph)?;
         }
+        let mut graph = with_cells_as_loops(&self.net, graph)?;
         self.backbones.share_constants(&mut graph);
         Ok(graph)
     }

@@ -8,6 +8,7 @@ mod load;
 mod lower;
 mod net;
 mod passes;
+mod roll;
 mod settings;
 mod spelling;
 mod streaming;

@@ -60,8 +60,19 @@ pub struct Node {
     pub cell: Option<Arc<Net>>,
     /// The height that its input must have, where it supplies a row per unrolled step.
     pub steps: Option<usize>,
+    pub turn: Option<Turn>,
     /// Its mistake has been reported, so neither it nor its readers are checked further.
     pub broken: bool,
+}
+
+/// Which copy of which layer of an unrolled cell it is.
+#[derive(Clone)]
+pub struct Turn {
+    /// Where in the list the cell's first copy was put.
+    pub section: usize,
+    pub member: usize,
+    pub step: usize,
+    pub steps: usize,
 }
 
 impl Node {
@@ -79,6 +90,7 @@ impl Node {
             blocks: Vec::new(),
             cell: None,
             steps: None,
+            turn: None,
             broken: false,
         }
     }

@@ -16,6 +16,6 @@ pub use emit::{Kernels, emit};
 pub use emitter::Emitter;
 pub use in_place::{overwrite_dead_operands, write_back};
 pub use map::{Epilogue, Formula, Map, Operand};
-pub use stash::{Medium, stash, waiting_floats};
-pub use steps::{Buffer, Ends, Gather, Program, Stash, Step, Storage, Work};
+pub use stash::{stash, waiting_floats};
+pub use steps::{Buffer, Ends, Gather, Medium, Program, Stash, Step, Storage, Work};
 pub use view::{Access, View};

@@ -3,7 +3,7 @@
 
 use std::mem::take;
 
-use super::steps::{Program, Stash, Step, Work};
+use super::steps::{Medium, Program, Stash, Step, Work};
 use super::view::View;
 use crate::graph::roots;
 use crate::ir::{Binary, Element, Graph, Id, Op, Unary};
@@ -12,14 +12,6 @@ use crate::ir::{Binary, Element, Graph, Id, Op, Unary};
 const SMALLEST: usize = 2048;
 /// Over a shorter wait, the buffer and its stash would mostly be alive together.
 const SHORTEST_WAIT: usize = 6;
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Medium {
-    Half,
-    /// Bfloat16, for buffers of at least this size.
-    Brain(usize),
-    Disk,
-}
 
 /// The floats in the arena that are alive at the first check.
 pub fn waiting_floats(program: &mut Program<impl Work>) -> usize {

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use super::map::Map;
-use super::stash::Medium;
 use super::view::{Access, View};
 use crate::ir::{Knob, ParamRef, Scoring};
 
@@ -122,6 +121,14 @@ pub struct Gather {
     pub updates: Option<View>,
     pub out: View,
     pub indices_per_sample: usize,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Medium {
+    Half,
+    /// Bfloat16, for buffers of at least this size.
+    Brain(usize),
+    Disk,
 }
 
 /// Puts a buffer away until the backward pass needs it, or brings it back.

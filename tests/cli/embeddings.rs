@@ -47,7 +47,7 @@ fn the_size_of_a_table_changes_no_result() {
 
 #[test]
 fn a_lazy_optimizer_moves_a_row_only_in_the_steps_that_use_it() {
-    let settings = "--set Optimizer.type=adam --set Model.epochs=1";
+    let settings = "--set Optimizer.type=adam --set Optimizer.epsilon=1e-12 --set Model.epochs=1";
     let moved = |lazy: bool| {
         let rows = trained_rows(5000, &format!("{settings} --set Optimizer.lazy={lazy}"));
         Vec::from_iter(rows[18..33].iter().map(|it| (it - 1.0).abs()))

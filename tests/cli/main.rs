@@ -1,6 +1,7 @@
 //! Tests that drive the real executable, and the helpers that they share.
 
 mod app;
+mod cells;
 mod command_line;
 mod data;
 mod embeddings;

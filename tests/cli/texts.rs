@@ -187,7 +187,10 @@ fn the_loss_is_a_mean_over_the_answers_tokens_however_they_are_batched() {
     };
     // With their end markers, the answers have 2 and 19 tokens.
     let expected = (2.0 * scores("short", 1) + 19.0 * scores("long", 1)) / 21.0;
-    let (epoch, _) = first_epoch(&project, "--set train_set.path=both.jsonl");
+    let (epoch, _) = first_epoch(
+        &project,
+        "--set train_set.path=both.jsonl --set Model.precision=f32",
+    );
     assert_close(
         &[
             scores("both", 1),

@@ -8,7 +8,7 @@ use crate::config::{Connection, Key, Value};
 use crate::diagnostic::Diagnostic;
 use crate::layers::{COMMON, ZONEOUT};
 use crate::model::backbone::{UNROLL, hand_down};
-use crate::model::net::MOST_LAYERS;
+use crate::model::net::{MOST_LAYERS, Turn};
 
 pub fn run(net: &mut Net, _: &Settings, errors: &mut Diagnostics) {
     unroll_all(net, errors);
@@ -193,12 +193,17 @@ impl<'a> Loop<'a> {
                 nodes.push(splitter);
             }
         }
-        for step in 0..self.steps {
-            nodes.extend(
-                self.cell
-                    .iter()
-                    .map(|node| self.copy(node, step, &splitters)),
-            );
+        let (section, steps) = (nodes.len(), self.steps);
+        for step in 0..steps {
+            nodes.extend(self.cell.iter().enumerate().map(|(member, node)| Node {
+                turn: Some(Turn {
+                    section,
+                    member,
+                    step,
+                    steps,
+                }),
+                ..self.copy(node, step, &splitters)
+            }));
         }
         self.add_ends(nodes);
     }

@@ -27,7 +27,7 @@ fn a_conv_net_transposes_only_its_input() {
 }
 
 #[test]
-fn ops_grow_only_with_the_time_steps_of_an_unrolled_cell() {
+fn ops_do_not_grow_with_the_time_steps() {
     let sizes = |steps: usize| {
         let start = format!("[Model];[x];type=input;input_shape={steps}:3");
         let unrolled = format!(
@@ -46,10 +46,8 @@ fn ops_grow_only_with_the_time_steps_of_an_unrolled_cell() {
             )
         })
     };
-    let ([short_layer, (few_weights, few_ops)], [layer, (weights, ops)]) =
-        (sizes(200), sizes(2000));
-    assert_eq!((short_layer, few_weights, weights), (layer, 4, 4));
-    assert!(ops < 11 * few_ops, "{few_ops} and {ops} ops");
+    assert_eq!(sizes(200), sizes(2000));
+    assert_eq!(sizes(200).map(|(weights, _)| weights), [4, 4]);
 }
 
 #[test]
