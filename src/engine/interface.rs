@@ -106,6 +106,11 @@ impl Traffic {
 pub trait Executable: Any + Send + Sync {
     fn cost(&self) -> Cost;
 
+    /// Whether this output is still in that input's place when the program is run again at once.
+    fn hands_on(&self, _output: usize, _input: usize) -> bool {
+        false
+    }
+
     fn of(executable: &dyn Executable) -> &Self
     where
         Self: Sized,

@@ -28,8 +28,9 @@ pub enum Mode {
     /// As `Infer`, for one time step, with the recurrent state passed in and out.
     Streaming,
     /// The scores of the token after one sample's. The inputs go on with the tokens' positions, and with
-    /// the keys and the values of each attention layer, which have room for `past` earlier tokens.
-    Generate { past: usize },
+    /// the keys and the values of each attention layer, which have `room` for all tokens so far, and zeros
+    /// where the new ones go.
+    Generate { room: usize },
 }
 
 #[derive(Clone)]
@@ -70,7 +71,7 @@ pub struct Effects {
     pub penalties: BTreeMap<Id, f32>,
     pub reported_losses: Vec<Id>,
     pub objectives: Vec<Id>,
-    /// In `Mode::Streaming`, each state's name and next value; in `Mode::Generate`, what it grows by.
+    /// In `Mode::Streaming` and `Mode::Generate`, each state's name and next value.
     pub states: Vec<(String, Id)>,
     /// The input slot of the first label or state.
     pub first_extra_slot: usize,

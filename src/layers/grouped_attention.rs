@@ -31,13 +31,18 @@ fn grouped_attention(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>>
     let mut operands = Vec::new();
     for (x, role) in inputs.iter().zip(["query", "key", "value"]) {
         let (mut id, heads) = (cx.sequence(x, role)?, cx.heads_in(x.shape[2], head_dim)?);
-        if let (Mode::Generate { past }, "key" | "value") = (cx.mode, role) {
+        if let (Mode::Generate { room }, "key" | "value") = (cx.mode, role) {
             let slot = cx.effects.first_extra_slot + 1 + cx.effects.states.len();
-            let earlier = cx.ops.input(slot, &[1, past, x.shape[2]])?;
+            let earlier = cx.ops.input(slot, &[1, room, x.shape[2]])?;
+            let (positions, (axis, batch_axes)) = (cx.positions(tokens)?, (1, 0));
+            id = cx.ops.apply(
+                Op::ScatterAdd { axis, batch_axes },
+                &[earlier, positions, id],
+                &[],
+            )?;
             cx.effects
                 .states
                 .push((format!("{}/{role}", cx.layer.name), id));
-            id = cx.ops.concat(&[earlier, id], 1)?;
         }
         let by_head = cx
             .ops
@@ -56,7 +61,7 @@ fn grouped_attention(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>>
             "a causal mask needs as many keys as queries"
         );
         match cx.mode {
-            Mode::Generate { past } => seen = Some(earlier_tokens(cx, past, tokens)?),
+            Mode::Generate { room } => seen = Some(earlier_tokens(cx, room, tokens)?),
             _ => settings.sight = Some(cx.keys.get(GROUPED.sliding_window).unwrap_or(usize::MAX)),
         }
     } else {
@@ -82,17 +87,9 @@ fn grouped_attention(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>>
 }
 
 /// `[queries, keys]`: 1 where the key is not after the query, nor outside its window.
-fn earlier_tokens(cx: &mut Context, past: usize, tokens: usize) -> Result<Id> {
+fn earlier_tokens(cx: &mut Context, room: usize, tokens: usize) -> Result<Id> {
     let own = cx.positions(tokens)?;
-    // The part of the cache that is still empty counts as the far future.
-    let (places, first) = (
-        cx.table([1, past], |_, place| place as f32)?,
-        cx.ops.slice(own, 0, 0, 1)?,
-    );
-    let (places, never) = (cx.ops.reshape(places, &[past])?, cx.ops.scalar(-HIDDEN));
-    let is_filled = cx.ops.binary(Binary::Less, places, first)?;
-    let cached = cx.ops.select(is_filled, places, never)?;
-    let of_keys = cx.ops.concat(&[cached, own], 0)?;
+    let of_keys = cx.table([1, room], |_, place| place as f32)?;
     let of_queries = cx.ops.reshape(own, &[tokens, 1])?;
     let ahead = cx.ops.sub(of_keys, of_queries)?;
     let is_earlier = cx.with_scalar(Binary::Less, ahead, 1.0)?;

@@ -130,9 +130,9 @@ impl Model {
         None
     }
 
-    /// For so many new tokens, after at most `past` earlier ones. The outputs are the logits of the token
-    /// after them, and then the new rows of each input after the ids and the positions.
-    pub fn lower_generating(&self, tokens: usize, past: usize) -> Result<Graph> {
+    /// For so many new tokens, of at most `room` in all. The outputs are the logits of the token after
+    /// them, and then each input after the ids and the positions, with their rows added.
+    pub fn lower_generating(&self, tokens: usize, room: usize) -> Result<Graph> {
         if let Some(node) = self.first_to_see_padding(true) {
             let message = format!(
                 "[{}] looks at later tokens, or at all at once, so the model cannot write one by one",
@@ -145,7 +145,7 @@ impl Model {
             "only a model with one output can write"
         );
         let mut lowering = self.lower_layers(
-            Mode::Generate { past },
+            Mode::Generate { room },
             1,
             &self.inputs_of(Some(tokens)),
             &[],

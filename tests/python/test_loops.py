@@ -19,7 +19,7 @@ RECURRENCES = {
 def test_every_runtime_runs_a_loop_and_no_call_sees_the_one_before(trainer, tmp_path, name):
     pixels = trained(trainer, tmp_path, "1:32:2", RECURRENCES[name])[:30]
     file, expected = tmp_path / "model.tflite", predict(trainer, tmp_path, tmp_path / "model.ini", pixels)
-    for options, tolerance in [([], 1e-6), (["--quantize=int8", "--int8-io"], 0.01)]:
+    for options, tolerance in [([], 1e-6), (["--quantize=int8", "--int8-io", "--tolerance=10"], 0.01)]:
         report = export(trainer, *options)
         assert "WHILE" in dict(operators(file))
         assert_all_agree(file, pixels, report, tolerance)
@@ -33,7 +33,7 @@ def test_every_runtime_runs_a_loop_and_no_call_sees_the_one_before(trainer, tmp_
 def test_the_file_does_not_grow_with_the_steps(trainer, tmp_path):
     def size(steps):
         (tmp_path / "model.ini").write_text(
-            "[Model]\nloss=mse\n[train_set]\ntype=random\nnum_samples=2\n"
+            "[Model]\nloss=mse\n[Optimizer]\ntype=sgd\n[train_set]\ntype=random\nnum_samples=2\n"
             + sections(f"a lstm unit=32 input_shape=1:{steps}:6")
         )
         trainer("train", "--out", f"run{steps}")

@@ -64,6 +64,11 @@ impl Compiled {
 }
 
 impl Executable for Compiled {
+    fn hands_on(&self, output: usize, input: usize) -> bool {
+        let (given, taken) = (&self.ends.outputs[output], &self.ends.inputs[input]);
+        (given.buffer, given.size()) == (taken.buffer, taken.size())
+    }
+
     fn cost(&self) -> Cost {
         let (steps, bytes) = (&self.steps, |floats: usize| 4 * floats as u64);
         let (count, code) = (steps.count() as u64, self.library.size() as u64);
