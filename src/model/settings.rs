@@ -52,7 +52,7 @@ keys! { pub MODEL:
     use LORA.lora_alpha.property.added();
     /// The weights' type, a dash, and the activations' type, which is FP32 or FP16.
     model_tensor_type: Word = Text, default("FP32-FP32");
-    /// With bf16, the products of training and generating round their operands to bfloat16, or to 8 bits beside a quantized weight.
+    /// With bf16, the products of training round their operands to bfloat16, or to 8 bits beside a quantized weight.
     precision: Word = Choice(&["f32", "bf16"]), default("f32"), added;
     /// With FP16, the first factor by which gradients are kept from underflowing. Left out, 65536.
     loss_scale: Option<f32> = AboveZero;

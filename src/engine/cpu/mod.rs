@@ -36,6 +36,7 @@ pub use float_mode::FloatMode;
 
 pub struct Cpu {
     isa: Isa,
+    dots: Dots,
     target: Target,
     resources: Resources,
 }
@@ -46,8 +47,10 @@ impl Cpu {
 
     /// Its threads start when it first runs a program.
     pub fn new(threads: usize) -> Result<Self> {
+        let isa = Isa::detect()?;
         Ok(Self {
-            isa: Isa::detect()?,
+            isa,
+            dots: Dots::of(isa),
             target: tuning::TARGET,
             resources: Resources::new(threads)?,
         })
@@ -60,7 +63,7 @@ impl Compiler for Cpu {
     }
 
     fn multiplies_bfloat16(&self) -> bool {
-        Dots::of(self.isa).has_pairs
+        self.dots.has_pairs
     }
 
     fn compile(
@@ -75,7 +78,7 @@ impl Compiler for Cpu {
         let program =
             rewrites::to_program(&graph, weights, options, self.target.large_tensor, watch)?;
         let dots = match options.narrow_products {
-            true => Dots::of(self.isa),
+            true => self.dots,
             false => Dots::default(),
         };
         Ok(Box::new(Compiled::new(

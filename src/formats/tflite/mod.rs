@@ -9,5 +9,5 @@ pub mod quantize;
 mod tests;
 
 pub use export::{Affine, Interface, Port, export, reads_channels_last, with_free_batch};
-pub use format::{Content, Endpoint, Metadata, Model, PortMetadata, Tensor};
+pub use format::{Builtin, Content, Endpoint, Metadata, Model, PortMetadata, Tensor};
 pub use import::{Import, Learnable, graph_fed_by, runnable_graph};

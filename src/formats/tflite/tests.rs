@@ -6,8 +6,8 @@ use super::format::{Builtin, Operator, Preparation, Type};
 use super::quantize::{Calibration, Int8, Mode, Recipe};
 use super::*;
 use crate::ir::{
-    Binary, Builder, Graph, Id, Node, Op, Pooling, Reduction, Resize, Scalar, Unary, Window,
-    evaluate,
+    Binary, Builder, Graph, Id, Node, Op, OpenLoop, Pooling, Reduction, Resize, Scalar, Turns,
+    Unary, Window, evaluate,
 };
 
 /// `[C, H, W]` of every case's input.
@@ -93,6 +93,31 @@ fn recurrence(builder: &mut Builder, x: Id) -> Result<Id> {
     builder.concat(&states, 1)
 }
 
+fn long_loop(builder: &mut Builder, x: Id) -> Result<Id> {
+    let (rows, matrix) = (builder.shape(x)[0], weight(builder, &[4, 4])?);
+    let (x, zeros) = (
+        builder.reshape(x, &[rows, 42, 4])?,
+        builder.filled(0.0, &[rows, 4])?,
+    );
+    let (x, matrix) = (
+        builder.transpose(x, &[1, 0, 2])?,
+        builder.scale(matrix, 0.3)?,
+    );
+    let turns = Turns {
+        count: 42,
+        backwards: true,
+        forgets: false,
+    };
+    let mut open = OpenLoop::new(builder, turns);
+    let (state, input) = (open.carry(builder, zeros)?, open.each(builder, x)?);
+    let carried = builder.matmul(state, matrix)?;
+    let sum = builder.add(input, carried)?;
+    let state = builder.unary(Unary::Tanh, sum)?;
+    let states = open.close(builder, &[state], &[state])?.stacked[0];
+    let states = builder.transpose(states, &[1, 0, 2])?;
+    builder.reshape(states, &[rows, 7, 6, 4])
+}
+
 fn shared_layer(builder: &mut Builder, mut x: Id) -> Result<Id> {
     let (matrix, bias) = (weight(builder, &[4, 4])?, weight(builder, &[4])?);
     for _ in 0..3 {
@@ -107,6 +132,7 @@ const CASES: &[(&str, Case)] = &[
     ("adapter", adapter),
     ("shared layer", shared_layer),
     ("recurrence", recurrence),
+    ("loop", long_loop),
     ("identity", |_, x| Ok(x)),
     ("uneven padding", |b, x| {
         conv(b, x, window([3, 2], [2, 1], [[2, 0], [0, 1]]), 1)

@@ -11,7 +11,7 @@ use serde::Serialize;
 
 use super::events::{Event, Listener};
 use super::job::Job;
-use super::measure::{engine_options, note_precision, with_precision};
+use super::measure::{engine_options, with_precision};
 use super::wording::{Report, event_json};
 use crate::data::{Fitted, TextKind};
 use crate::engine::{Compiler, Options};
@@ -167,12 +167,16 @@ impl<'a> Writing<'a> {
             .max_tokens
             .min(longest - prompt.len())
             .min(MOST_TOKENS);
-        note_precision(engine, model);
+        // Over floats, the text is that of the model's exports.
+        let options = match model.weights.iter().any(|it| it.dtype.has_few_bits()) {
+            true => with_precision(model, &limits()?),
+            false => limits()?,
+        };
         let decoder = Decoder::new(
             engine,
             model,
             [prompt.len(), prompt.len() + most_new],
-            with_precision(model, &limits()?),
+            options,
         )?;
         Ok(Self {
             chat,

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::dot::dot;
 use crate::formats::tflite::micro::Needs;
-use crate::formats::tflite::{self, Model};
+use crate::formats::tflite::{self, Builtin, Model};
 use crate::ir::Graph;
 use crate::run::job::Job;
 use crate::run::tflite_file::{describe_inputs, describe_outputs, ends_table, open_tflite};
@@ -29,9 +29,12 @@ struct Row<'a> {
 
 /// The operators that read more than constants. Each weight counts for the first that uses it.
 fn rows<'a>(file: &'a Model, graph: &Graph) -> Vec<Row<'a>> {
-    let mut flops = vec![0u64; file.operators.len() + 1];
-    for (id, node) in graph.iter() {
-        flops[node.layer] = flops[node.layer].saturating_add(graph.flops(id));
+    let mut flops = vec![0u64; file.operators.len()];
+    for (id, _) in graph.iter() {
+        // The layers of an imported graph are named by their operators' positions.
+        if let Ok(position) = graph.layer_name(id).parse::<usize>() {
+            flops[position] = flops[position].saturating_add(graph.flops(id));
+        }
     }
     let mut known: Vec<_> = file
         .tensors
@@ -49,7 +52,7 @@ fn rows<'a>(file: &'a Model, graph: &Graph) -> Vec<Row<'a>> {
     });
     let mut uncounted: Vec<_> = weights.collect();
     let mut rows = Vec::new();
-    for (operator, &flops) in file.operators.iter().zip(&flops[1..]) {
+    for (operator, &flops) in file.operators.iter().zip(&flops) {
         let parameters = operator
             .operands()
             .map(|x| std::mem::take(&mut uncounted[x]))
@@ -65,7 +68,10 @@ fn rows<'a>(file: &'a Model, graph: &Graph) -> Vec<Row<'a>> {
         }
         rows.push(Row {
             name: &file.tensors[first].name,
-            kind: file.op_name(operator.kind),
+            kind: match operator.kind {
+                Builtin::Enter => "WHILE (start)",
+                kind => file.op_name(kind),
+            },
             inputs,
             output_shapes: operator
                 .outputs

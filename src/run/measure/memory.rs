@@ -31,7 +31,7 @@ pub fn engine_options(model: &Model, fitted: &Fitted, base: Options) -> Result<O
     })
 }
 
-/// For training and generating. Whatever measures a model or predicts stays in f32, as its export does.
+/// For training, and for generating over quantized weights. Whatever measures a model or predicts stays in f32, as its export does.
 pub fn with_precision(model: &Model, options: &Options) -> Options {
     Options {
         narrow_products: model.settings.narrow_products,

@@ -11,6 +11,7 @@ mod steps;
 use anyhow::Result;
 
 use super::Cpu;
+use super::dots::Dots;
 use super::rewrites::{Kernel, for_kernels, to_program};
 use super::simd::Isa;
 use super::tuning::TARGET;
@@ -58,11 +59,16 @@ fn setup_with(isa: Isa, threads: usize, large_tensor: usize) -> Setup {
 }
 
 fn setup_for(isa: Isa, threads: usize, target: Target) -> Setup {
+    setup_with_dots(isa, Dots::of(isa), threads, target)
+}
+
+fn setup_with_dots(isa: Isa, dots: Dots, threads: usize, target: Target) -> Setup {
     let mut setup = Setup::new(
         format!("{isa:?}, large from {}", target.large_tensor),
         move |options| {
             Box::new(Cpu {
                 isa,
+                dots,
                 target,
                 ..Cpu::new(options.threads).unwrap()
             })

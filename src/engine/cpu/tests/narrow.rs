@@ -2,9 +2,10 @@
 
 use anyhow::Result;
 
-use super::{instruction_sets, setup, setup_with, setups};
-use crate::engine::cpu::dots::Dots;
+use super::{instruction_sets, setup_with, setup_with_dots, setups};
+use crate::engine::cpu::dots::{Dot, Dots};
 use crate::engine::cpu::simd::Isa;
+use crate::engine::cpu::tuning::TARGET;
 use crate::engine::tests::harness::{Case, Net, Setup, optimizer, window};
 use crate::ir::{Id, OpenLoop, Turns, Unary};
 use crate::weights::{Role, TensorType};
@@ -14,10 +15,22 @@ const OF_PAIRS: f64 = 8e-3;
 const OF_BYTES: f64 = 2e-2;
 
 fn narrow(threads: usize, has: impl Fn(Dots) -> bool, tolerance: f64) -> Vec<Setup> {
-    let able = instruction_sets()
-        .into_iter()
-        .filter(|&isa| has(Dots::of(isa)));
-    let mut setups = Vec::from_iter(able.map(|isa| setup(isa, threads)));
+    let mut all = Vec::from_iter(
+        instruction_sets()
+            .into_iter()
+            .map(|isa| (isa, Dots::of(isa))),
+    );
+    // Whatever has VNNI also has the way without it.
+    for (isa, mut dots) in all.clone() {
+        if cfg!(target_arch = "x86_64") && dots.of_integers == Some(Dot::Bytes) {
+            (dots.has_pairs, dots.of_integers) = (false, Some(Dot::SevenBits));
+            all.push((isa, dots));
+        }
+    }
+    let able = all.into_iter().filter(|&(_, dots)| has(dots));
+    let mut setups =
+        Vec::from_iter(able.map(|(isa, dots)| setup_with_dots(isa, dots, threads, TARGET)));
+    assert!(!setups.is_empty() || cfg!(target_arch = "arm"));
     for setup in &mut setups {
         (setup.options.narrow_products, setup.rounding) = (true, tolerance);
     }

@@ -90,7 +90,7 @@ fn input_types(kind: Builtin, older: bool) -> Vec<Type> {
     let (always, lately): (&[Type], &[Type]) = match kind {
         Gelu | Pow | ReluN1To1 | Other(_) => (&[], &[]),
         Lstm => (&[F32, I8, I16], &[]),
-        Reverse => (&[], &[F32, I8, I16]),
+        Reverse => (&[], &[F32, I8, I16, I32, Type::UINT8]),
         ReduceMin => (&[], &[F32, I8]),
         Cos | Exp | Floor | Log | Neg | Sin | Sqrt | Square => (&[F32], &[]),
         AddN | Elu | EmbeddingLookup | Gather | HardSwish | L2Normalization | LogSoftmax
