@@ -75,7 +75,10 @@ impl<'a> Planner<'a> {
             },
             unwatched,
         ) = (strategy, &Watch::default());
-        let (batch, descent, options) = (self.share.rows, &self.descent, self.options);
+        let (batch, mut descent, options) = (self.share.rows, self.descent, self.options);
+        if recompute.is_some() {
+            descent.looping = descent.looping.forgetting();
+        }
         let compile = |graph, watch| {
             self.engine
                 .compile(graph, descent.weights, options, recompute, watch)

@@ -14,22 +14,45 @@ use crate::ir::{
 pub enum Looping {
     Unrolls,
     /// So long attention becomes loops too.
-    Runs(Tiles),
+    Runs {
+        tiles: Tiles,
+        /// As in `Graph::with_loops_arranged`.
+        hoisted_depth: Option<usize>,
+    },
+}
+
+impl Looping {
+    /// For the least memory.
+    pub fn forgetting(mut self) -> Self {
+        if let Looping::Runs { hoisted_depth, .. } = &mut self {
+            *hoisted_depth = None;
+        }
+        self
+    }
 }
 
 /// Removes `Attention`, `Resize`, and the channel multiplier of depthwise convolutions. A ReLU moves past a
 /// maximum, where it has fewer elements.
 pub fn to_differentiable_ops(graph: &Graph, looping: Looping) -> Result<Graph> {
     let graph = match looping {
+        _ if !graph
+            .nodes
+            .iter()
+            .any(|node| matches!(node.op, Op::Loop(_))) =>
+        {
+            graph
+        }
         Looping::Unrolls => &graph.unrolled(|_| true)?,
-        Looping::Runs(_) => graph,
+        Looping::Runs { hoisted_depth, .. } => &graph.with_loops_arranged(hoisted_depth)?,
     };
     let readers = graph.readers();
     graph.rewrite(|b, id, inputs| {
         let node = &graph[id];
         match node.op {
             Op::Attention(attention) => match looping {
-                Looping::Runs(tiles) if tiles.suit(b.shape(inputs[0]), b.shape(inputs[1])) => {
+                Looping::Runs { tiles, .. }
+                    if tiles.suit(b.shape(inputs[0]), b.shape(inputs[1])) =>
+                {
                     tiles.attend(b, attention, inputs)
                 }
                 _ => decomposed(b, node, inputs),

@@ -15,6 +15,7 @@ use crate::weights::{Role, WeightSpec};
 const BUNDLE: usize = 4 << 20;
 
 /// Turns forward graphs, which have a loss and an objective, into graphs that train.
+#[derive(Clone, Copy)]
 pub struct Descent<'a> {
     pub optimizer: &'a Optimizer,
     pub weights: &'a [WeightSpec],

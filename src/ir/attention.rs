@@ -75,7 +75,7 @@ impl Attention {
         if self.sight.is_some() {
             ensure!(
                 tokens.saturating_mul(tokens) <= LARGEST_TABLE,
-                "its causal mask needs a table of {tokens} by {tokens} values, and the limit is 2^26"
+                "outside the CPU engine, causal attention over {tokens} tokens needs a mask of {tokens} by {tokens} values, and the limit is 2^26"
             );
             let term = |index| match self.sees(index / tokens, index % tokens) {
                 true => 0.0,

@@ -1,4 +1,4 @@
-//! A graph that runs many times: how one is built, and what it means with its turns written out.
+//! A graph that runs many times, and how one is built.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fmt;
@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::{Binary, Builder, Graph, Id, Node, Op};
+use super::{Builder, Graph, Id, Node, Op};
 
 /// Input `k` of the body stands for operand `k`. The first ones are carried: they start as their operands,
 /// and go on as the body's outputs. Then come the sequences, of which a turn sees one index of the leading
@@ -244,106 +244,4 @@ impl Builder {
         let shape = [&[looped.turns.count], &looped.body[node].shape[..]].concat();
         self.apply(Op::Stacked(node), &[handle], &shape)
     }
-}
-
-impl Graph {
-    /// With a copy of the body for each turn of the loops that are `chosen`, and of all within those.
-    pub fn unrolled(&self, chosen: impl Fn(&Loop) -> bool) -> Result<Graph> {
-        let mut unroller = Unroller::default();
-        self.rewrite(|b, id, inputs| match &self[id].op {
-            Op::Loop(looped) if !chosen(looped) => b.copy(&self[id], inputs),
-            _ => unroller.copy(b, self, id, inputs),
-        })
-    }
-}
-
-#[derive(Default)]
-struct Unroller {
-    /// What the loops around this graph add to its streams.
-    streams: u32,
-    /// For each loop, the last carried values, and the nodes of its body at each position.
-    loops: HashMap<Id, (Vec<Id>, Vec<Vec<Id>>)>,
-}
-
-impl Unroller {
-    fn copy(&mut self, b: &mut Builder, graph: &Graph, id: Id, inputs: &[Id]) -> Result<Id> {
-        let node = &graph[id];
-        let turns = node.inputs.first().and_then(|first| self.loops.get(first));
-        match (&node.op, turns) {
-            (Op::Loop(looped), _) => {
-                let turns = self.turns(b, looped, inputs)?;
-                self.loops.insert(id, turns);
-                Ok(b.scalar(0.0))
-            }
-            (&Op::Last(index), Some((last, _))) => Ok(last[index]),
-            (Op::Stacked(of), Some((_, turns))) => {
-                let parts = Vec::from_iter(turns.iter().map(|nodes| nodes[of.0]));
-                let joined = b.concat(&parts, 0)?;
-                b.reshape(joined, &node.shape)
-            }
-            (Op::Random(stream), _) => {
-                let op = Op::Random(stream.wrapping_add(self.streams));
-                b.apply(op, &[], &node.shape)
-            }
-            _ => b.copy(node, inputs),
-        }
-    }
-
-    fn turns(
-        &self,
-        b: &mut Builder,
-        looped: &Loop,
-        operands: &[Id],
-    ) -> Result<(Vec<Id>, Vec<Vec<Id>>)> {
-        let (body, mut operands) = (&looped.body, operands.to_vec());
-        let mut turns = vec![Vec::new(); looped.turns.count];
-        let sequences = for_all_turns(b, looped, &operands)?;
-        for position in looped.turns.positions() {
-            let mut inner = Unroller {
-                streams: self.streams.wrapping_add(looped.streams_at(position)),
-                ..Unroller::default()
-            };
-            let new: &mut Vec<Id> = &mut turns[position];
-            for (id, node) in body.iter() {
-                let inputs = Vec::from_iter(node.inputs.iter().map(|input| new[input.0]));
-                new.push(match (&node.op, sequences.get(&id)) {
-                    (_, Some(&sequence)) => {
-                        let element = b.slice(sequence, 0, position, 1)?;
-                        b.reshape(element, &node.shape)?
-                    }
-                    (&Op::Input(slot), _) => operands[slot],
-                    _ => inner.copy(b, body, id, &inputs)?,
-                });
-            }
-            for (operand, next) in operands.iter_mut().zip(&body.outputs) {
-                *operand = new[next.0];
-            }
-        }
-        operands.truncate(looped.carried());
-        Ok((operands, turns))
-    }
-}
-
-/// The body's sequences, and their products and sums with what is fixed, which need no step for each turn.
-fn for_all_turns(b: &mut Builder, looped: &Loop, operands: &[Id]) -> Result<HashMap<Id, Id>> {
-    let (body, mut sequences) = (&looped.body, HashMap::new());
-    let fixed = |id: Id| match body[id].op {
-        Op::Input(slot) if slot >= looped.carried() + looped.sequences => Some(operands[slot]),
-        _ => None,
-    };
-    for (id, node) in body.iter() {
-        match (&node.op, &node.inputs[..]) {
-            (&Op::Input(slot), _) if looped.is_sequence(slot) => {
-                sequences.insert(id, operands[slot]);
-            }
-            (Op::MatMul | Op::Binary(Binary::Add), &[x, other]) if node.shape.len() == 2 => {
-                let moving = sequences.get(&x).filter(|_| body[x].shape.len() == 2);
-                if let (Some(&x), Some(other)) = (moving, fixed(other)) {
-                    sequences.insert(id, b.apply(node.op.clone(), &[x, other], &[])?);
-                }
-            }
-            _ => {}
-        }
-    }
-    Ok(sequences)
 }

@@ -5,6 +5,7 @@ mod big_ops;
 mod builder;
 mod evaluate;
 mod graph;
+mod loop_forms;
 mod loops;
 mod op;
 mod print;

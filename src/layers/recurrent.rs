@@ -11,7 +11,6 @@ use crate::ir::{Id, OpenLoop, Turns};
 use crate::weights::{Initializer, Role, WeightSpec};
 
 const MOST_STEPS: usize = 20_000;
-const FEW_FEATURES: usize = 32;
 
 keys! { pub STATE:
     use UNIT.table[0];
@@ -161,16 +160,6 @@ fn over_time(cx: &mut Context, inputs: &[Tensor], family: Family) -> Result<Vec<
 
 /// The layer's output for one direction. `x` is `[T, rows, F]`.
 fn run(cx: &mut Context, cell: &Cell, x: Id, backwards: bool) -> Result<Id> {
-    // One product for all steps is fastest, unless it does little but write its result. In an export, a loop
-    // copies whatever it reads, so it is given the narrower sequence.
-    let features = cx.ops.shape(x)[2];
-    let projects_in_turn =
-        features <= FEW_FEATURES || cx.mode == Mode::Infer && features < cell.columns();
-    let sequence = if projects_in_turn {
-        x
-    } else {
-        cell.project(cx, x)?
-    };
     let names = cell.family.state_names();
     let mut state = Vec::new();
     for index in 0..names.len() {
@@ -191,10 +180,8 @@ fn run(cx: &mut Context, cell: &Cell, x: Id, backwards: bool) -> Result<Id> {
     let mut open = OpenLoop::new(cx.ops, turns);
     let old = state.into_iter().map(|first| open.carry(cx.ops, first));
     let old = old.collect::<Result<Vec<_>>>()?;
-    let mut step = open.each(cx.ops, sequence)?;
-    if projects_in_turn {
-        step = cell.project(cx, step)?;
-    }
+    let step = open.each(cx.ops, x)?;
+    let step = cell.project(cx, step)?;
     let mut new = cell.step(cx, step, &old)?;
     new[0] = cx.dropout(new[0])?;
     let results = open.close(cx.ops, &new, &new[..1])?;

@@ -74,11 +74,7 @@ impl Cell {
         })
     }
 
-    pub fn columns(&self) -> usize {
-        self.family.gates() * self.units
-    }
-
-    /// The input's part of every gate, for any number of steps at once.
+    /// The input's part of every gate.
     pub fn project(&self, cx: &mut Context, x: Id) -> Result<Id> {
         let product = cx.ops.matmul(x, self.input_weight)?;
         cx.add_some(product, self.input_bias)

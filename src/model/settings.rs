@@ -149,7 +149,12 @@ impl Settings {
     pub(super) fn choose_streamed(&self, weights: &mut [WeightSpec]) {
         /// A smaller one would mostly stay, in the pages that are read around it.
         const SMALLEST_BYTES: u64 = 64 << 10;
-        let Some(folder) = self.swap_folder.as_deref().map(Arc::<Path>::from) else {
+        // A trained model must still open where that folder is not to be had.
+        let usable = self
+            .swap_folder
+            .as_deref()
+            .filter(|it| tempfile::tempfile_in(it).is_ok());
+        let Some(folder) = usable.map(Arc::<Path>::from) else {
             return;
         };
         for spec in weights {

@@ -106,6 +106,34 @@ fn streaming_frozen_weights_saves_their_memory_and_changes_no_bit() {
 }
 
 #[test]
+fn a_model_with_fsu_opens_where_its_folder_is_missing() {
+    let project = Project::with_model(
+        "[Model]\nloss = mse\nfsu = true\n[train_set]\ntype = random\nnum_samples = 2\n[Optimizer]\ntype = sgd\n\
+         [base]\ntype = fully_connected\ninput_shape = 256\nunit = 256\nlora_rank = 2\n",
+    );
+    project.ok(&["train"]);
+    project.ok(&["export", "--tflite", "--set", "model.fsu_path=missing"]);
+}
+
+#[test]
+fn a_recurrence_keeps_only_its_states_under_a_limit() {
+    let project = Project::with_model(
+        "[Model]\nloss = mse\nbatch_size = 64\nsave_path = out.bin\n[train_set]\ntype = random\nnum_samples = 128\n\
+         [Optimizer]\ntype = sgd\nlearning_rate = 0.1\n[steps]\ntype = gru\ninput_shape = 1:200:40\nunit = 64\n\
+         dropout_rate = 0.1\n[norm]\ntype = batch_normalization\n",
+    );
+    let limit = format!(
+        "model.memory_limit={}MB",
+        planned(&project, &[]) / MEGABYTE - 22
+    );
+    assert_close(
+        &trained_weights(&project, &["--set", &limit]),
+        &trained_weights(&project, &[]),
+        1e-4,
+    );
+}
+
+#[test]
 fn frozen_layers_keep_nothing_for_the_backward_pass() {
     let project = project(true);
     let frozen = [

@@ -24,7 +24,9 @@ def test_every_runtime_runs_a_loop_and_no_call_sees_the_one_before(trainer, tmp_
     for options, tolerance in [([], 1e-6), (["--quantize=int8", "--int8-io", "--tolerance=10"], 0.01)]:
         report = export(trainer, *options)
         assert "WHILE" in dict(operators(file))
-        assert json.loads(trainer("inspect", file, "--json"))["arena_bytes"] == report["arena_bytes"]
+        rows = json.loads(trainer("inspect", file, "--json"))["layers"]
+        ends = [row["output_type"] for row in rows if row["type"] == "WHILE"]
+        assert ends and "int32" not in ends
         assert_all_agree(file, pixels, report, tolerance)
         for outputs in (run_litert(file, pixels), predict(trainer, tmp_path, file, pixels)):
             assert np.abs(outputs - expected).mean() < 2 * tolerance

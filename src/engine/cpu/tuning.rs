@@ -11,11 +11,15 @@ pub const TARGET: Target = Target {
     // Smaller tensors stay in the L2 cache.
     large_tensor: 128 << 10,
     thin_rows: 512,
-    // A block of queries is the depth of the products for the keys' gradients, which less would not repay.
-    looping: Looping::Runs(Tiles {
-        queries: 64,
-        most_untiled_keys: 128,
-    }),
+    looping: Looping::Runs {
+        // A block of queries is the depth of the products for the keys' gradients, which less would not repay.
+        tiles: Tiles {
+            queries: 64,
+            most_untiled_keys: 128,
+        },
+        // One product for all turns is fastest, unless it does little but write its result.
+        hoisted_depth: Some(33),
+    },
     flops_per_cached_value: 64,
     // Past this, the parts of a batch are still large enough to be efficient.
     comfortable_bytes: 32 << 20,

@@ -51,7 +51,7 @@ fn rows<'a>(file: &'a Model, graph: &Graph) -> Vec<Row<'a>> {
         }
     });
     let mut uncounted: Vec<_> = weights.collect();
-    let mut rows = Vec::new();
+    let (mut rows, uses) = (Vec::new(), file.uses());
     for (operator, &flops) in file.operators.iter().zip(&flops) {
         let parameters = operator
             .operands()
@@ -66,22 +66,25 @@ fn rows<'a>(file: &'a Model, graph: &Graph) -> Vec<Row<'a>> {
             (known[first], uncounted[first]) = (true, parameters);
             continue;
         }
-        rows.push(Row {
-            name: &file.tensors[first].name,
+        // A loop's counter is of no use, and its results are where a backbone may be cut.
+        let groups = match operator.kind {
+            Builtin::While => {
+                Vec::from_iter(operator.outputs.chunks(1).filter(|it| uses[it[0]] > 0))
+            }
+            _ => vec![&operator.outputs[..]],
+        };
+        rows.extend(groups.into_iter().map(|outputs| Row {
+            name: &file.tensors[outputs[0]].name,
             kind: match operator.kind {
                 Builtin::Enter => "WHILE (start)",
                 kind => file.op_name(kind),
             },
-            inputs,
-            output_shapes: operator
-                .outputs
-                .iter()
-                .map(|&x| &*file.tensors[x].shape)
-                .collect(),
-            output_type: file.tensors[first].kind.name(),
+            inputs: inputs.clone(),
+            output_shapes: outputs.iter().map(|&x| &*file.tensors[x].shape).collect(),
+            output_type: file.tensors[outputs[0]].kind.name(),
             parameters,
             flops,
-        });
+        }));
     }
     rows
 }

@@ -18,7 +18,10 @@ const TILES: Tiles = Tiles {
 
 fn in_small_tiles() -> Vec<Setup> {
     let target = Target {
-        looping: Looping::Runs(TILES),
+        looping: Looping::Runs {
+            tiles: TILES,
+            hoisted_depth: Some(0),
+        },
         ..TARGET
     };
     instruction_sets()

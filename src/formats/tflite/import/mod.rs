@@ -114,7 +114,7 @@ impl Import<'_> {
             let end = rest.iter().position(|(_, it)| it.kind == Builtin::While);
             let end = end
                 .filter(|&end| end > enter)
-                .context("a tensor within a loop has no single value")?;
+                .context("the tensor lies within a loop, where it has no single value; take the result of a WHILE")?;
             importer.run_all(&rest[..enter])?;
             importer.looped(&rest[enter..=end], self.results)?;
             rest = &rest[end + 1..];
