@@ -12,6 +12,7 @@ use crate::ir::{
 /// What an engine does with loops.
 #[derive(Clone, Copy, Debug)]
 pub enum Looping {
+    #[cfg_attr(not(feature = "gpu"), allow(dead_code, reason = "only the GPU does"))]
     Unrolls,
     /// So long attention becomes loops too.
     Runs {
