@@ -91,7 +91,7 @@ fn as_words(isa: Isa, dot: Dot, block: Block, staging: *mut f32) {
     });
 }
 
-fn evenly(room: &mut [isize; MAX_SIDE], stride: isize, count: usize) -> &[isize] {
+pub fn evenly(room: &mut [isize; MAX_SIDE], stride: isize, count: usize) -> &[isize] {
     for (index, offset) in room[..count].iter_mut().enumerate() {
         *offset = index as isize * stride;
     }

@@ -5,12 +5,12 @@ use std::ptr::null;
 
 use super::context::{Context, Place, Scratch};
 use super::offsets::{chunks, share};
-use super::pack::{pack_as, staging_size};
+use super::pack::{evenly, pack_as, staging_size};
 use super::panels::Block;
 use crate::engine::cpu::dots::{Dot, Dots};
 use crate::engine::cpu::jit::{Processor, panel_width};
 use crate::engine::cpu::simd::Isa;
-use crate::engine::cpu::tuning::{MAX_DEPTH, MOVE_COST};
+use crate::engine::cpu::tuning::{MAX_DEPTH, MAX_SIDE, MOVE_COST};
 use crate::program::View;
 
 pub struct Prepack {
@@ -44,7 +44,8 @@ impl Prepack {
         } = *self;
         let [(depth, depth_stride), (columns, column_stride)] =
             [0, 1].map(|axis| matrix.axis(axis));
-        let offsets: [isize; MAX_DEPTH] = std::array::from_fn(|row| row as isize * depth_stride);
+        let mut room = [0; MAX_SIDE];
+        let offsets = evenly(&mut room, depth_stride, MAX_DEPTH);
         let tasks = context.tasks_for(MOVE_COST * (depth * columns) as u64);
         context.threads.run(tasks, &|task, thread| {
             for panel in chunks(share(columns, self.width, tasks, task), self.width) {

@@ -103,9 +103,8 @@ struct Part {
     rows: Range<usize>,
     columns: Range<usize>,
     block: usize,
-    /// As in `Variant`.
-    first: bool,
-    last: bool,
+    /// All the blocks that add to the same results.
+    depth: Range<usize>,
     /// Where its rows of `a` are copied to, and whether they are there already.
     copy: *mut f32,
     is_copied: bool,
@@ -190,8 +189,7 @@ impl Product {
                         is_copied: panels.start > task.panels.start,
                         columns: self.columns_of(panels),
                         block,
-                        first: block == depth.start,
-                        last: block + 1 == depth.end,
+                        depth: depth.clone(),
                         copy: task.scratch.wrapping_add(self.frame_size),
                     };
                     unsafe { self.add_part(context, task, &part) };
@@ -218,13 +216,8 @@ impl Product {
     /// Safety: as for `multiply`.
     #[inline(always)]
     unsafe fn add_part(&self, context: &Context, task: &Task, part: &Part) {
-        let Part {
-            block,
-            first,
-            last,
-            ref columns,
-            ..
-        } = *part;
+        let (block, columns) = (part.block, &part.columns);
+        let (first, last) = (block == part.depth.start, block + 1 == part.depth.end);
         let within = task.item % self.a.items.count();
         let factor = self.factor.map_or(null(), |factor| context.at(factor));
         let addend = if first { &self.addend } else { &self.out };

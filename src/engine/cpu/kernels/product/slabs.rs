@@ -45,8 +45,7 @@ impl Product {
                             rows: task.rows.clone(),
                             columns: self.columns_of(panels.clone()),
                             block,
-                            first: block == depth.start,
-                            last: block + 1 == depth.end,
+                            depth: depth.clone(),
                             copy: copy_of(task.rows.start, block),
                             is_copied: true,
                         };
