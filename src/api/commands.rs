@@ -1,15 +1,16 @@
 //! The commands of the command line, on files. `docs/cli.md` says what each does.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::error::{Listener, Result, guarded, stopping};
 use crate::run::{self, GenerateOptions, Generated, Report};
 
-pub use crate::data::Split;
+pub use crate::data::{Kind as Task, Split};
 pub use crate::diagnostic::stdout_holds_a_file;
 pub use crate::ranks::Ranks;
 pub use crate::run::{
-    Export, Format, GgufType, InitOptions, Job, PredictOptions, TrainOptions, stages,
+    EvalOptions, Export, Format, GgufType, Goal, InitOptions, Job, PredictOptions, TrainOptions,
+    TuneOptions, stages,
 };
 
 /// Looks at the data, and writes the job's model file to fit it.
@@ -28,13 +29,33 @@ pub fn train(job: &Job, options: &TrainOptions, listener: Listener) -> Result<()
     guarded(|| run::train(job, options, &mut stopping(listener)))
 }
 
+/// Trains once for each of so many parts of the data, with that part held out. Each is an `Event::Trial`.
+pub fn cross_validate(
+    job: &Job,
+    options: &TrainOptions,
+    folds: usize,
+    listener: Listener,
+) -> Result<()> {
+    guarded(|| run::cross_validate(job, options, folds, &mut stopping(listener)))
+}
+
+/// Searches for the model that does best as int8 within the limits, and writes its file. Each trial is an `Event::Trial`.
+pub fn tune(job: &Job, options: &TuneOptions, listener: Listener) -> Result<impl Report + use<>> {
+    guarded(|| run::tune(job, options, &mut stopping(listener)))
+}
+
+/// Sets run directories side by side.
+pub fn compare(runs: &[PathBuf]) -> Result<impl Report + use<>> {
+    guarded(|| run::compare(runs))
+}
+
 /// Measures the weights: by default on the test set, else on the validation set.
 pub fn evaluate(
     job: &Job,
-    split: Option<Split>,
+    options: &EvalOptions,
     listener: Listener,
 ) -> Result<impl Report + use<>> {
-    guarded(|| run::evaluate(job, split, &mut stopping(listener)))
+    guarded(|| run::evaluate(job, options, &mut stopping(listener)))
 }
 
 /// Runs the model on new inputs. The report is of the file that was written, if one was.

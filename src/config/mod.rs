@@ -11,6 +11,6 @@ pub(crate) use key::keys;
 pub use key::{FilePath, Key, Property, Table, Unset, Word};
 pub use overrides::{Override, Remembered};
 pub use property::Properties;
-pub use reader::{read_sections, sections_of_lines};
+pub use reader::{as_value, read_sections, sections_of_lines};
 pub use section::{Entry, Section};
 pub use value::{Connection, FromValue, Kind, Value, parse_size};

@@ -196,3 +196,12 @@ fn split_value(text: &Span) -> Result<(Span, Option<Span>), Diagnostic> {
         _ => (code, None),
     })
 }
+
+/// The text as a value that reads back as it.
+pub fn as_value(text: &str) -> String {
+    match text {
+        _ if text.contains('"') => format!("'{text}'"),
+        _ if text.contains(['#', ';', '|', '\'', ' ']) => format!("\"{text}\""),
+        _ => text.to_owned(),
+    }
+}

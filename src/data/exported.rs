@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 
+use super::csv::holds_logs;
 use super::media::{Listing, is_media};
 use super::{Affine, Fitted};
 use crate::formats::tflite::Port;
@@ -62,7 +63,9 @@ impl Fitted {
 
     /// Refuses pictures and clips where `port` takes a table's row, or features of a sound.
     pub fn check_media(&self, paths: &[PathBuf], port: &Port) -> Result<()> {
-        let media = paths.iter().filter(|path| path.is_dir() || is_media(path));
+        let media = paths
+            .iter()
+            .filter(|path| path.is_dir() && !holds_logs(path) || is_media(path));
         let media = Vec::from_iter(media.cloned());
         if self.media.is_some() || media.is_empty() {
             return Ok(());

@@ -31,6 +31,9 @@ pub struct Fitted {
     pub(super) refuses_unread: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) holdout: Option<Holdout>,
+    /// Whether the windows of a long clip to predict from overlap.
+    #[serde(skip)]
+    pub overlaps_windows: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -40,6 +43,9 @@ pub(super) struct Output {
     pub value_names: Option<Vec<String>>,
     /// From the model's values to the label's own units.
     pub units: Option<Affine>,
+    /// The least score of an anomaly.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub threshold: Option<f32>,
 }
 
 impl Fitted {
@@ -61,6 +67,19 @@ impl Fitted {
     /// The label columns of a regression or a multi-label output.
     pub fn value_names(&self, name: &str) -> Option<&[String]> {
         self.outputs.get(name)?.value_names.as_deref()
+    }
+
+    pub fn threshold(&self, name: &str) -> Option<f32> {
+        self.outputs.get(name)?.threshold
+    }
+
+    pub fn set_threshold(&mut self, name: &str, threshold: f32) {
+        self.output_mut(name).threshold = Some(threshold);
+    }
+
+    /// For a forecast, where in a sample's inputs each value of its label was last seen.
+    pub fn last_values(&self) -> Option<Vec<usize>> {
+        self.table.as_ref()?.last_values()
     }
 
     /// For a checkpoint of format 1, which does not record its split.

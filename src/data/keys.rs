@@ -39,6 +39,20 @@ keys! { pub TRAINING_SET:
     shift: Vec<usize> = List(&Count);
     /// Zoom into a part, at least this share of each side.
     crop: Option<f32> = AboveZero;
+    /// Make sound, or each sensor, louder by between these two numbers of decibels.
+    gain: Vec<f32> = List(&Number);
+    /// Add noise that is between these two numbers of decibels below the sound.
+    noise: Vec<f32> = List(&Number);
+    /// Recordings of backgrounds, which give half of that noise.
+    noise_path: Option<FilePath> = DataPath;
+    /// The share of clips that are replaced by silence or noise, which is a class.
+    silence: Option<f32> = Fraction;
+    /// Turn sensors with the axes x, y and z by up to this many degrees.
+    tilt: Option<f32> = AboveZero;
+    /// Cut the samples into this many parts, of which `fold` is held out.
+    folds: Option<usize> = Between(2, 100);
+    /// Which of `folds` is held out, from 1. It overrides any other split.
+    fold: Option<usize> = Positive;
 }
 
 keys! { pub FILE:
@@ -66,8 +80,12 @@ keys! { pub CSV:
     categories: Vec<Word> = List(&Text);
     /// Columns to encode as ids for an embedding layer.
     ids: Vec<Word> = List(&Text);
+    /// Columns of dates, which give five numbers each.
+    dates: Vec<Word> = List(&Text);
+    /// For anomalies, the value of `label` that is none.
+    normal: Option<Word> = Text;
     /// What to do about a missing cell.
-    missing: Option<Word> = Choice(&["error", "drop", "fill"]);
+    missing: Option<Word> = Choice(&["error", "drop", "fill", "hold"]);
     /// Further values that stand for a missing cell, such as -200.
     missing_values: Option<Word> = Text;
     /// Values such as NA that never stand for a missing cell.
@@ -80,6 +98,12 @@ keys! { pub CSV:
     window: Option<usize> = Positive;
     /// Rows from one window to the next; by default `window`.
     hop: Option<usize> = Positive;
+    /// Predict `label` in this many rows after each window.
+    horizon: Option<usize> = Positive;
+    /// A longer step in `time` ends a recording; by default five usual steps.
+    max_gap: Option<f64> = AboveZero;
+    /// Whether a blank line ends a recording.
+    split_at_blank_lines: Option<bool> = Bool;
     /// Where a short recording is padded.
     pad: Option<Word> = Choice(&["before", "after"]);
     /// A column whose values are never on both sides of the split.
@@ -145,6 +169,10 @@ pub const FITTED_KEYS: &[&Property] = &[
     &CSV.recording.property,
     &CSV.window.property,
     &CSV.pad.property,
+    &CSV.dates.property,
+    &CSV.horizon.property,
+    &CSV.max_gap.property,
+    &CSV.split_at_blank_lines.property,
     &DIR.resize.property,
     &DIR.crop_share.property,
     &DIR.crop_rounding.property,
@@ -204,7 +232,46 @@ fn conflicts(keys: &Properties) -> Vec<Diagnostic> {
             "has no effect beside `standardize`",
         );
     }
-    let splits = has_share || keys.is_set(CSV.validation_groups);
+    let (fold, folds) = (keys.get(TRAINING_SET.fold), keys.get(TRAINING_SET.folds));
+    refuse(
+        TRAINING_SET.fold,
+        fold > folds,
+        "needs `folds`, and is at most that",
+    );
+    refuse(
+        TRAINING_SET.folds,
+        fold.is_none(),
+        "needs `fold`; `train --folds` trains on each",
+    );
+    for key in [TRAINING_SET.gain, TRAINING_SET.noise] {
+        let is_range = matches!(keys.get(key)[..], [low, high] if -100.0 <= low && low <= high && high <= 100.0);
+        refuse(
+            key,
+            !is_range,
+            "takes two numbers of decibels from -100 to 100, the lower first",
+        );
+    }
+    refuse(
+        TRAINING_SET.noise_path,
+        !keys.is_set(TRAINING_SET.noise),
+        "needs `noise`",
+    );
+    refuse(
+        CSV.horizon,
+        trains && !keys.is_set(CSV.window),
+        "needs `window`",
+    );
+    refuse(
+        CSV.horizon,
+        keys.get(CSV.missing) == Some("fill"),
+        "cannot go with `missing = fill`, whose means are partly of the future; write `hold` or `drop`",
+    );
+    refuse(
+        CSV.max_gap,
+        trains && !keys.is_set(CSV.time),
+        "needs `time`",
+    );
+    let splits = has_share || keys.is_set(CSV.validation_groups) || fold.is_some();
     refuse(TRAINING_SET.stratify, !splits, "needs `validation_split`");
     refuse(TRAINING_SET.split_seed, !splits, "needs `validation_split`");
     let is_zero = keys.get(EVERY_SET.scale).is_some_and(|it| it as f32 == 0.0);
@@ -255,7 +322,7 @@ fn conflicts(keys: &Properties) -> Vec<Diagnostic> {
         trains && !keys.is_set(CSV.window),
         "needs `window`",
     );
-    let whole = keys.is_set(CSV.recording) && !keys.is_set(CSV.window);
+    let whole = has_recordings(keys) && !keys.is_set(CSV.window);
     refuse(
         CSV.pad,
         trains && !whole,
@@ -274,6 +341,11 @@ fn conflicts(keys: &Properties) -> Vec<Diagnostic> {
         "replaces `validation_split`; keep one of them",
     );
     errors
+}
+
+/// Whether a table's section says what ends a recording.
+pub fn has_recordings(keys: &Properties) -> bool {
+    keys.is_set(CSV.recording) || keys.is_set(CSV.max_gap) || is_on(keys, CSV.split_at_blank_lines)
 }
 
 /// Whether an optional switch is set to true.

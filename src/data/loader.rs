@@ -312,6 +312,7 @@ impl Reader {
             ports,
             scaling,
             augmentation,
+            disturbance,
             ..
         } = &self.set;
         let is_padded = source.is_padded();
@@ -319,6 +320,11 @@ impl Reader {
         for (row, position) in positions.enumerate() {
             let index = self.index_at(position);
             source.read(index, &mut room.sample, &mut room.scratch)?;
+            let mut disturbing = (disturbance.as_ref().zip(self.augmentation_seed))
+                .map(|(how, seed)| how.draw(mix(&[seed, index as u64, 1])));
+            if let Some(disturbing) = &mut disturbing {
+                disturbing.before_moving(&mut room.sample, ports.input_size());
+            }
             let moves = (augmentation.as_ref().zip(self.augmentation_seed))
                 .map(|(how, seed)| (how, how.draw(mix(&[seed, index as u64]))));
             let parts = ports
@@ -353,8 +359,11 @@ impl Reader {
                     Some((how, moves)) => how.apply(moves, port, values, out, &mut room.taps),
                     None => out.copy_from_slice(values),
                 }
-                if let Some(affine) = affine {
-                    affine.apply(out);
+                match disturbing.as_mut().filter(|_| port == 0) {
+                    Some(disturbing) => {
+                        disturbing.scale(out, affine.as_ref(), &mut room.scratch)?
+                    }
+                    None => affine.iter().for_each(|affine| affine.apply(out)),
                 }
                 if is_padded {
                     out.iter_mut()

@@ -6,6 +6,7 @@
 
 mod arrays;
 mod augment;
+mod calendar;
 mod carry;
 mod csv;
 mod exported;
@@ -24,16 +25,19 @@ mod set;
 mod source;
 mod split;
 mod storage;
+mod stretch;
 #[cfg(test)]
 mod tests;
 mod text;
 mod watch;
 
+pub use csv::is_log_file;
 pub use fitted::Fitted;
 pub use guess::{
-    Guess, Input, READING_KEYS, Task, VALIDATION_SHARE, describe_classes, picture_classes,
+    Guess, Input, Kind, READING_KEYS, Request, Task, VALIDATION_SHARE, describe_classes,
+    picture_classes,
 };
-pub use keys::{EVERY_SET, parse_section};
+pub use keys::{EVERY_SET, TRAINING_SET, parse_section};
 pub use lengths::Length;
 pub use loader::{Epoch, Loader};
 pub use media::is_media;
@@ -42,6 +46,7 @@ pub use ports::write_class;
 pub use scaling::Affine;
 pub use set::Set;
 pub use source::Source;
+pub use stretch::{Scale, Stretch};
 pub use text::{TextKind, survey_texts};
 
 /// Names for a message: all of a few, or the first of many.

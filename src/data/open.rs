@@ -7,10 +7,12 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::arrays::{Arrays, Format};
-use super::augment::Augmentation;
-use super::csv::Table;
+use super::augment::{Augmentation, Disturbance};
+use super::csv::{Table, holds_logs};
 use super::fitted::Fitted;
-use super::keys::{ARRAYS, CSV, EVERY_SET, FILE, FITTED_KEYS, SCALING_KEYS, TRAINING_SET, is_on};
+use super::keys::{
+    ARRAYS, CSV, EVERY_SET, FILE, FITTED_KEYS, SCALING_KEYS, TRAINING_SET, has_recordings, is_on,
+};
 use super::loader::queue_depth;
 use super::media;
 use super::ports::{Ports, Target};
@@ -18,7 +20,7 @@ use super::random::Random;
 use super::scaling::{Affine, Moments, channel_shape};
 use super::set::{Set, for_each_sample};
 use super::source::{Chain, Source};
-use super::split::{Splitter, split_key};
+use super::split::{Splitter, normal_part, split_key};
 use super::text::Texts;
 use super::watch::Watch;
 use crate::config::{Properties, Property};
@@ -98,6 +100,7 @@ impl Sets {
         Ok(Self {
             train: Set {
                 augmentation: Augmentation::new(keys, model, &fitted)?,
+                disturbance: Disturbance::new(keys, &ports, &fitted)?,
                 ..set(train)?
             },
             valid: match held_out {
@@ -224,7 +227,9 @@ impl Set {
         texts: &[String],
         fitted: &Fitted,
     ) -> Result<Self> {
-        let is_media = |path: &PathBuf| path.is_dir() || media::is_media(path);
+        let is_media = |path: &PathBuf| {
+            path.is_dir() && !(fitted.table.is_some() && holds_logs(path)) || media::is_media(path)
+        };
         let mut sources = Vec::new();
         for paths in paths.chunk_by(|first, second| is_media(first) && is_media(second)) {
             sources.push(match is_media(&paths[0]) {
@@ -314,7 +319,7 @@ fn open_section(
     };
     let has_classes = |(port, target): &(Port, Target)| match target {
         Target::Class => port.size() == port.shape[2],
-        Target::Flags => port.size() == 1,
+        Target::Flags | Target::Anomaly => port.size() == 1,
         Target::Values => fitted.classes(&port.name).is_some(),
     };
     let key = split_key(keys);
@@ -329,14 +334,18 @@ fn open_section(
         table,
         stratified,
     };
+    let trained = |source| match ports.finds_anomalies() && keys.name == "train_set" {
+        true => normal_part(source, ports),
+        false => Ok(source),
+    };
     let Some(key) = key else {
         if keys.name == "train_set" {
             fitted.holdout = Some(splitter.without_split()?);
         }
-        return Ok((splitter.source, None));
+        return Ok((trained(splitter.source)?, None));
     };
     let [train, valid] = splitter.split(key, &mut fitted.holdout)?;
-    Ok((train, Some(valid)))
+    Ok((trained(train)?, Some(valid)))
 }
 
 fn require_file(keys: &Properties, key: &Property, path: &Path) -> Result<()> {
@@ -426,7 +435,7 @@ fn fit_scaling(
         let shape = match (&fitted.table, keys.get(EVERY_SET.r#type)) {
             (Some(table), _) => table.feature_shape(input, port),
             (None, "dir" | "idx") => [port.shape[0], 1, 1],
-            (None, "csv") if !keys.is_set(CSV.window) && !keys.is_set(CSV.recording) => port.shape,
+            (None, "csv") if !keys.is_set(CSV.window) && !has_recordings(keys) => port.shape,
             (None, _) => channel_shape(port),
         };
         is_on(keys, EVERY_SET.standardize).then(|| Moments::new(port, shape))
@@ -468,7 +477,8 @@ fn fit_scaling(
 
 /// Whether every epoch trains on the same samples, if in another order.
 pub fn repeats_exactly(model: &Model) -> bool {
-    !section(model, Split::Train).is_some_and(Augmentation::is_asked_for)
+    !section(model, Split::Train)
+        .is_some_and(|keys| Augmentation::is_asked_for(keys) || Disturbance::is_asked_for(keys))
 }
 
 /// The memory that loading takes during training, from the sections alone.
@@ -515,6 +525,7 @@ impl Set {
         let set = match section(model, Split::Train).filter(|_| labelled) {
             Some(keys) => Self {
                 augmentation: Augmentation::new(keys, model, fitted)?,
+                disturbance: Disturbance::new(keys, &set.ports, fitted)?,
                 ..set.with_keys(keys, Watch::default())
             },
             None => Self {

@@ -14,6 +14,8 @@ pub enum Target {
     Class,
     /// Each value is a yes or a no.
     Flags,
+    /// 1 for an anomaly, on which nothing is trained.
+    Anomaly,
     Values,
 }
 
@@ -41,6 +43,7 @@ impl Ports {
             let target = match label.loss {
                 Loss::CrossSoftmax | Loss::Kld | Loss::Centroid => Target::Class,
                 Loss::CrossSigmoid => Target::Flags,
+                Loss::Anomaly => Target::Anomaly,
                 _ => Target::Values,
             };
             (label.port.clone(), target)
@@ -79,6 +82,10 @@ impl Ports {
             .into_iter()
             .map(str::to_owned)
             .collect()
+    }
+
+    pub fn finds_anomalies(&self) -> bool {
+        matches!(self.labels[..], [(_, Target::Anomaly)])
     }
 
     pub fn label_ports(&self) -> impl Iterator<Item = &Port> {

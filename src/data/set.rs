@@ -4,13 +4,14 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Result, bail, ensure};
 
-use super::augment::Augmentation;
+use super::augment::{Augmentation, Disturbance};
 use super::fitted::Fitted;
 use super::keys::EVERY_SET;
 use super::lengths::{Length, Lengths};
 use super::ports::{Ports, class_number, class_of, describe};
 use super::scaling::Affine;
 use super::source::Source;
+use super::stretch::Stretch;
 use super::watch::Watch;
 use crate::config::Properties;
 
@@ -21,6 +22,7 @@ pub struct Set {
     /// By port, from the source's values to the model's.
     pub(super) scaling: Arc<[Option<Affine>]>,
     pub(super) augmentation: Option<Augmentation>,
+    pub(super) disturbance: Option<Arc<Disturbance>>,
     pub(super) shuffle: bool,
     pub(super) drop_last: bool,
     /// 0 for samples that are in memory already.
@@ -75,6 +77,7 @@ impl Set {
             ports: Arc::new(ports.clone()),
             scaling,
             augmentation: None,
+            disturbance: None,
             shuffle: false,
             drop_last: false,
             buffer_size: 1,
@@ -139,6 +142,26 @@ impl Set {
         self.source.name(index)
     }
 
+    pub fn stretch(&self, index: usize) -> Result<Option<Stretch>> {
+        self.source.stretch(index)
+    }
+
+    /// Visits each sample's inputs and one of its labels, in their own units.
+    pub fn for_each_labelled(
+        &self,
+        label: usize,
+        mut visit: impl FnMut(&[f32], &[f32]),
+    ) -> Result<()> {
+        for_each_sample(&*self.source, &self.ports, |_, sample| {
+            let values = self.ports.cut(sample).nth(self.ports.inputs.len() + label);
+            visit(
+                &sample[..self.ports.input_size()],
+                values.unwrap_or_default(),
+            );
+            Ok(())
+        })
+    }
+
     /// Text that changes if any sample does.
     pub fn fingerprint(&self) -> String {
         format!("{} samples, checksum {:08x}", self.len(), self.checksum)
@@ -181,6 +204,14 @@ impl Set {
                 .for_each(|row| counts[class_of(row)] += 1);
             Ok(())
         })?;
+        if let Some((class, share)) = self
+            .disturbance
+            .as_ref()
+            .and_then(|it| it.silence)
+            .filter(|_| label == 0)
+        {
+            counts[class] += (share * self.len() as f32) as u64;
+        }
         Ok(counts)
     }
 

@@ -2,6 +2,8 @@
 
 use anyhow::Result;
 
+use super::stretch::Stretch;
+
 pub trait Source: Send + Sync {
     fn len(&self) -> usize;
 
@@ -11,6 +13,11 @@ pub trait Source: Send + Sync {
 
     /// Where a user would look for this sample.
     fn name(&self, index: usize) -> Result<String>;
+
+    /// Where it lies in a log or a clip, if it is a window of one.
+    fn stretch(&self, _index: usize) -> Result<Option<Stretch>> {
+        Ok(None)
+    }
 
     /// Whether NaN marks padding, which the model sees as 0 whatever the scaling.
     fn is_padded(&self) -> bool {
@@ -71,6 +78,11 @@ impl Source for Chain {
     fn name(&self, index: usize) -> Result<String> {
         let (source, index) = self.find(index);
         source.name(index)
+    }
+
+    fn stretch(&self, index: usize) -> Result<Option<Stretch>> {
+        let (source, index) = self.find(index);
+        source.stretch(index)
     }
 
     fn tokens(&self, index: usize) -> Result<Option<usize>> {

@@ -23,6 +23,8 @@ pub struct LayerType {
     /// Whether its weights take the type that `model_tensor_type` names.
     pub follows_model_type: bool,
     pub quantizable: bool,
+    /// Whether it reads or gives values that no int8 scale holds, and so stays float in an export.
+    pub has_wide_values: bool,
 }
 
 impl LayerType {
@@ -42,6 +44,7 @@ impl LayerType {
             loss: None,
             follows_model_type: false,
             quantizable: false,
+            has_wide_values: false,
         }
     }
 
@@ -66,6 +69,11 @@ impl LayerType {
 
     pub const fn quantizable(mut self) -> Self {
         self.quantizable = true;
+        self
+    }
+
+    pub const fn with_wide_values(mut self) -> Self {
+        self.has_wide_values = true;
         self
     }
 
@@ -101,7 +109,8 @@ pub static TYPES: &[(&str, &[LayerType])] = &[
     ("Routing", routing::TYPES),
     ("Arithmetic", arithmetic::TYPES),
     ("Preprocessing", preprocess::TYPES),
-    ("Sound", log_mel::TYPES),
+    ("Tables", tabular::TYPES),
+    ("Sound and signals", log_mel::TYPES),
     ("Backbones", backbone_tflite::TYPES),
     ("Losses", loss::TYPES),
     ("Few-shot learning", centroid::TYPES),

@@ -21,6 +21,8 @@ const LARGEST_TABLE: usize = 1 << 26;
 pub enum Mode {
     /// The outputs.
     Infer,
+    /// As `Infer`, but under `quantize_aware` it leaves the rounding of activations to the file.
+    Export,
     /// The loss, the outputs and the labels.
     Eval,
     /// The reported loss and the objective. The parts of a split batch add up to the whole.
@@ -58,6 +60,8 @@ pub struct ModelOptions<'a> {
     pub activation_type: TensorType,
     pub class_weights: &'a ClassWeights,
     pub shares_by_name: bool,
+    /// The `quantize_aware` key.
+    pub rounds: bool,
     pub backbones: &'a Backbones,
 }
 
@@ -69,6 +73,8 @@ pub struct Effects {
     pub updates: BTreeMap<ParamRef, Id>,
     /// Each regularized weight, with its constant summed over the layers that use it.
     pub penalties: BTreeMap<Id, f32>,
+    /// In training, the members `[rows, members, W]` of each mean of an ensemble.
+    pub members: BTreeMap<Id, Id>,
     pub reported_losses: Vec<Id>,
     pub objectives: Vec<Id>,
     /// In `Mode::Streaming` and `Mode::Generate`, each state's name and next value.

@@ -1,12 +1,11 @@
 //! Sound features as ordinary ops, so that an exported model takes raw samples.
 
-use std::f64::consts::TAU;
-
 use anyhow::{Result, bail, ensure};
 
-use super::{Context, LayerType, Order, Tensor, spell};
-use crate::config::keys;
-use crate::ir::{Id, Unary, Window};
+use super::{Context, LayerType, Order, Tensor, spectrum, spell};
+use crate::config::{Properties, keys};
+use crate::formats::tflite::micro::Mel;
+use crate::ir::{Binary, Unary};
 
 keys! { pub LOG_MEL:
     /// Samples per second of the input.
@@ -27,12 +26,47 @@ keys! { pub LOG_MEL:
     bands_as_channels: bool = Bool, default("false");
 }
 
-pub const TYPES: &[LayerType] = &[LayerType::new(
-    "log_mel",
-    "The log-mel spectrogram, 1:frames:bands, of sound, 1:1:samples. It has no weights.",
-    &[LOG_MEL.table],
-    log_mel,
-)];
+keys! { MASKS:
+    /// The most frames in a row that are hidden.
+    frames: usize = Count, default("0");
+    /// The most neighbouring bands that are hidden.
+    bands: usize = Count, default("0");
+    /// Its input is bands:1:frames, and not 1:frames:bands.
+    bands_as_channels: bool = Bool, default("false");
+}
+
+pub const TYPES: &[LayerType] = &[
+    LayerType::new(
+        "log_mel",
+        "The log-mel spectrogram, 1:frames:bands, of sound, 1:1:samples. It has no weights.",
+        &[LOG_MEL.table],
+        log_mel,
+    ),
+    LayerType::new(
+        "spectrogram_masks",
+        "In training, sets a stretch of frames and a stretch of bands of each sample to 0.",
+        &[MASKS.table],
+        masks,
+    ),
+    spectrum::TYPE,
+];
+
+/// What a layer with these keys computes from so many samples.
+pub fn mel_of(keys: &Properties, samples: usize) -> Mel {
+    let sample_rate = keys.get(LOG_MEL.sample_rate);
+    let highest = keys
+        .get(LOG_MEL.max_frequency)
+        .unwrap_or(sample_rate as f64 / 2.0);
+    Mel {
+        samples,
+        sample_rate,
+        window: keys.get(LOG_MEL.window),
+        hop: keys.get(LOG_MEL.hop),
+        bands: keys.get(LOG_MEL.bands),
+        frequencies: [keys.get(LOG_MEL.min_frequency), highest],
+        epsilon: keys.get(LOG_MEL.epsilon),
+    }
+}
 
 fn log_mel(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     let sound = &inputs[0];
@@ -41,132 +75,93 @@ fn log_mel(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         sound.shape.contains(&size),
         "its input must be a row of samples, 1:1:N, but is {found}"
     );
-    let window: usize = cx.keys.get(LOG_MEL.window);
-    if window > size {
+    let mel = mel_of(cx.keys, size);
+    if mel.window > size {
+        let message = format!(
+            "a window of {} samples is longer than the input, {found}",
+            mel.window
+        );
+        bail!(cx.error(LOG_MEL.window, message));
+    }
+    check_bands(cx, &mel)?;
+    let features = mel.apply(cx.ops, sound.id)?;
+    cx.output(features, order(cx.keys.get(LOG_MEL.bands_as_channels)))
+}
+
+/// That in which a spectrogram is `[rows, 1, frames, bands]`.
+fn order(bands_as_channels: bool) -> Order {
+    if bands_as_channels {
+        Order::CHANNELS_LAST
+    } else {
+        Order::PLANAR
+    }
+}
+
+fn check_bands(cx: &Context, mel: &Mel) -> Result<()> {
+    let Mel {
+        sample_rate: rate,
+        window,
+        bands,
+        frequencies: [lowest, highest],
+        ..
+    } = *mel;
+    let nyquist = rate as f64 / 2.0;
+    if highest > nyquist {
         bail!(cx.error(
-            LOG_MEL.window,
-            format!("a window of {window} samples is longer than the input, {found}")
+            LOG_MEL.max_frequency,
+            format!("sound at {rate} Hz holds nothing above {nyquist} Hz")
         ));
     }
-    let bands = Bands::of_keys(cx)?;
-    let spectrum = spectrum(cx, sound, bands.bins)?;
-    let squares = cx.ops.mul(spectrum, spectrum)?;
-    // A bin's power is the sum of its two squares, so both take the bin's weight.
-    let filters = cx.table([2 * bands.bins, bands.count()], |part, band| {
-        bands.weight(band, part / 2)
-    })?;
-    let power = cx.ops.matmul(squares, filters)?;
-    let power = cx.ops.offset(power, cx.keys.get(LOG_MEL.epsilon))?;
-    let features = cx.ops.unary(Unary::Log, power)?;
-    let as_channels = cx.keys.get(LOG_MEL.bands_as_channels);
-    cx.output(
-        features,
-        if as_channels {
-            Order::CHANNELS_LAST
-        } else {
-            Order::PLANAR
-        },
-    )
-}
-
-/// `[rows, 1, frames, 2 · bins]`: each frame's Fourier transform, as a convolution with the real and
-/// imaginary part of each bin. TFLite has no Fourier transform that does not need complex tensors.
-fn spectrum(cx: &mut Context, sound: &Tensor, bins: usize) -> Result<Id> {
-    let [window, hop]: [usize; 2] = [LOG_MEL.window, LOG_MEL.hop].map(|key| cx.keys.get(key));
-    let basis = cx.table([window, 2 * bins], |time, part| {
-        let hann = 0.5 - 0.5 * (TAU * time as f64 / window as f64).cos();
-        let angle = TAU * (time * (part / 2)) as f64 / window as f64;
-        (hann
-            * if part % 2 == 0 {
-                angle.cos()
-            } else {
-                angle.sin()
-            }) as f32
-    })?;
-    // Blocks of samples serve as channels, which convolution kernels handle best.
-    let divides = |&block: &usize| window.is_multiple_of(block) && hop.is_multiple_of(block);
-    let block = (1..=window).rfind(divides).unwrap_or(1);
-    let used = window + (sound.size() - window) / hop * hop;
-    let samples = cx.ops.reshape(sound.id, &[cx.rows, sound.size()])?;
-    let samples = cx.ops.slice(samples, 1, 0, used)?;
-    let blocks = cx
-        .ops
-        .reshape(samples, &[cx.rows, 1, used / block, block])?;
-    let filter = cx
-        .ops
-        .reshape(basis, &[1, window / block, block, 2 * bins])?;
-    let frames = Window {
-        size: [1, window / block],
-        stride: [1, hop.min(used) / block],
-        dilation: [1; 2],
-        pad_before: [0; 2],
-        pad_after: [0; 2],
-    };
-    cx.ops.conv(blocks, filter, frames, 1)
-}
-
-/// Triangular filters, each rising from its lower neighbour's peak and falling to its upper one's.
-struct Bands {
-    /// In bins of the spectrum.
-    peaks: Vec<f64>,
-    /// The bins that some band reads.
-    bins: usize,
-}
-
-impl Bands {
-    fn of_keys(cx: &Context) -> Result<Self> {
-        let [rate, window, count]: [usize; 3] =
-            [LOG_MEL.sample_rate, LOG_MEL.window, LOG_MEL.bands].map(|key| cx.keys.get(key));
-        let nyquist = rate as f64 / 2.0;
-        let lowest: f64 = cx.keys.get(LOG_MEL.min_frequency);
-        let highest = cx.keys.get(LOG_MEL.max_frequency).unwrap_or(nyquist);
-        if highest > nyquist {
-            bail!(cx.error(
-                LOG_MEL.max_frequency,
-                format!("sound at {rate} Hz holds nothing above {nyquist} Hz")
-            ));
-        }
-        if lowest >= highest {
-            bail!(cx.error(
-                LOG_MEL.min_frequency,
-                format!("it must be below the highest frequency, {highest} Hz")
-            ));
-        }
-        // The mel scale is this logarithm times a constant, which even spacing does not depend on.
-        let [low, high] = [lowest, highest].map(|hertz| (hertz / 700.0).ln_1p());
-        let bin = |hertz: f64| hertz * window as f64 / rate as f64;
-        let peak = |index: usize| {
-            bin(700.0 * (low + (high - low) * index as f64 / (count + 1) as f64).exp_m1())
-        };
-        let bands = Self {
-            peaks: (0..count + 2).map(peak).collect(),
-            bins: bin(highest) as usize + 1,
-        };
-        let is_empty = |band| (0..bands.bins).all(|bin| bands.weight(band, bin) == 0.0);
-        if (0..count).any(is_empty) {
-            let message = format!(
-                "of {count} bands, some fall between the frequencies that a window of \
-                 {window} samples tells apart"
-            );
-            bail!(
-                cx.keys
-                    .error(LOG_MEL.bands, message)
-                    .help("use fewer `bands` or a longer `window`")
-            );
-        }
-        Ok(bands)
+    if lowest >= highest {
+        bail!(cx.error(
+            LOG_MEL.min_frequency,
+            format!("it must be below the highest frequency, {highest} Hz")
+        ));
     }
-
-    fn count(&self) -> usize {
-        self.peaks.len() - 2
-    }
-
-    fn weight(&self, band: usize, bin: usize) -> f32 {
-        let [below, peak, above] = [0, 1, 2].map(|offset| self.peaks[band + offset]);
-        let (rising, falling) = (
-            (bin as f64 - below) / (peak - below),
-            (above - bin as f64) / (above - peak),
+    let weight = mel.weights();
+    if (0..bands).any(|band| (0..mel.bins()).all(|bin| weight(band, bin) == 0.0)) {
+        let message = format!(
+            "of {bands} bands, some fall between the frequencies that a window of \
+             {window} samples tells apart"
         );
-        rising.min(falling).max(0.0) as f32
+        bail!(
+            cx.keys
+                .error(LOG_MEL.bands, message)
+                .help("use fewer `bands` or a longer `window`")
+        );
     }
+    Ok(())
+}
+
+fn masks(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+    if !cx.is_training() {
+        return Ok(vec![inputs[0]]);
+    }
+    let order = order(cx.keys.get(MASKS.bands_as_channels));
+    let mut x = inputs[0].view(cx.ops, order, 3)?;
+    for (axis, most) in [
+        (2, cx.keys.get(MASKS.frames)),
+        (3, cx.keys.get(MASKS.bands)),
+    ] {
+        let (size, mut shape) = (cx.ops.shape(x)[axis], [1; 4]);
+        shape[axis] = size;
+        let places = cx.table([1, size], |_, place| place as f32 + 0.5)?;
+        let places = cx.ops.reshape(places, &shape)?;
+        let (middle, reach) = (
+            cx.random(&[cx.rows, 1, 1, 1])?,
+            cx.random(&[cx.rows, 1, 1, 1])?,
+        );
+        let (middle, reach) = (
+            cx.ops.scale(middle, size as f32)?,
+            cx.ops.scale(reach, most as f32 / 2.0)?,
+        );
+        let distance = cx.ops.sub(places, middle)?;
+        let distance = cx.ops.unary(Unary::Abs, distance)?;
+        let (is_hidden, zero) = (
+            cx.ops.binary(Binary::Less, distance, reach)?,
+            cx.ops.scalar(0.0),
+        );
+        x = cx.ops.select(is_hidden, zero, x)?;
+    }
+    cx.output(x, order)
 }

@@ -1,6 +1,6 @@
 //! Losses. Each gives its prediction as its output, and adds its value when there are labels.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::activation::{self, softplus};
 use super::attention::with_safe_mask;
@@ -22,6 +22,8 @@ pub enum Loss {
     Centroid,
     /// Its label is 1:2:T: the token after each, and how much that counts.
     NextToken,
+    /// Its label is 1 for an anomaly, which adds nothing to the loss.
+    Anomaly,
 }
 
 /// How much each class of the first label counts in training.
@@ -42,6 +44,11 @@ keys! { pub LABEL_SMOOTHING:
 keys! { pub HUBER_DELTA:
     /// The error at which the huber loss turns from square to linear.
     huber_delta: f32 = AboveZero, default("1"), added;
+}
+
+keys! { pub ANOMALY:
+    /// The share of the normal validation samples that score above the threshold.
+    false_alarm_rate: f64 = Fraction, default("0.01");
 }
 
 impl Loss {
@@ -90,8 +97,10 @@ pub const TYPES: &[LayerType] = &[
         kld,
     )
     .with_loss(Loss::Kld),
-    LayerType::new(
-        "constant_derivative",
+    LayerType::new("anomaly_score",
+"Inputs: some values, and what the model rebuilds of them. Gives the root of the mean squared \
+         difference, 1:1:1, and trains it down on the normal samples.", &[ANOMALY.table], anomaly_score).inputs(2, 2).with_loss(Loss::Anomaly).with_wide_values(),
+LayerType::new("constant_derivative",
         "For testing: reports 1, and passes back a derivative of 1.",
         &[],
         constant_derivative,
@@ -110,12 +119,26 @@ pub fn add_loss(cx: &mut Context, terms: Id, per_sample: usize) -> Result<()> {
     Ok(())
 }
 
-/// The prediction and, if the mode has one, the label, both in the file's order.
+/// How many answers each sample is trained on.
+fn members(cx: &Context, x: &Tensor) -> usize {
+    cx.effects
+        .members
+        .get(&x.id)
+        .map_or(1, |&members| cx.ops.shape(members)[1])
+}
+
+/// The prediction and, if the mode has one, the label, both in the file's order. In training, an
+/// ensemble has both for each member.
 fn with_label(cx: &mut Context, x: &Tensor) -> Result<(Id, Option<Id>)> {
     let label = cx
         .label(x.shape)?
         .map(|label| cx.planar(&label))
         .transpose()?;
+    if let Some((&members, label)) = cx.effects.members.get(&x.id).zip(label) {
+        let shape = cx.ops.shape(members).to_vec();
+        let label = cx.ops.reshape(label, &[cx.rows, 1, shape[2]])?;
+        return Ok((members, Some(cx.ops.broadcast(label, &shape)?)));
+    }
     Ok((cx.planar(x)?, label))
 }
 
@@ -128,7 +151,7 @@ fn regression(
     if let (prediction, Some(label)) = with_label(cx, &x)? {
         let error = cx.ops.sub(prediction, label)?;
         let terms = cost(cx, error)?;
-        add_loss(cx, terms, x.size())?;
+        add_loss(cx, terms, x.size() * members(cx, &x))?;
     }
     Ok(vec![x])
 }
@@ -190,7 +213,7 @@ fn cross_softmax(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         let mass = cx.ops.reduce(Reduction::Sum, label, &[last_axis])?;
         let target = smoothed(cx, label, mass, classes)?;
         let terms = cx.ops.softmax_cross_entropy(logits, target)?;
-        add_loss(cx, terms, 1)?;
+        add_loss(cx, terms, members(cx, &inputs[0]))?;
     }
     let probabilities = cx.ops.softmax(logits)?;
     cx.output(probabilities, Order::PLANAR)
@@ -228,7 +251,7 @@ fn cross_sigmoid(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
             let factors = cx.blend(label, positive, negative)?;
             terms = cx.ops.mul(terms, factors)?;
         }
-        add_loss(cx, terms, x.size())?;
+        add_loss(cx, terms, x.size() * members(cx, &x))?;
     }
     Ok(vec![x.with(activation::apply(cx.ops, "sigmoid", x.id)?)])
 }
@@ -243,7 +266,7 @@ fn kld(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         let actual = cross_entropy_terms(cx, prediction, target)?;
         let actual = cx.ops.sum_all(actual)?;
         let divergence = cx.ops.sub(actual, unavoidable)?;
-        add_loss(cx, divergence, 1)?;
+        add_loss(cx, divergence, members(cx, &x))?;
     }
     Ok(vec![x])
 }
@@ -277,6 +300,28 @@ fn cross_entropy_terms(cx: &mut Context, prediction: Id, target: Id) -> Result<I
         }
         _ => entropy_terms(cx, prediction, target),
     }
+}
+
+fn anomaly_score(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+    ensure!(
+        inputs[0].shape == inputs[1].shape,
+        "its two inputs must have one shape"
+    );
+    let (given, rebuilt) = (cx.planar(&inputs[0])?, cx.planar(&inputs[1])?);
+    let error = cx.ops.sub(given, rebuilt)?;
+    let error = cx.ops.reshape(error, &[cx.rows, inputs[0].size()])?;
+    let squares = cx.ops.mul(error, error)?;
+    let mean = cx.ops.reduce(Reduction::Mean, squares, &[1])?;
+    // At 0 the root's slope is infinite. Under the root, a wild sample pulls no harder than any other.
+    let mean = cx.ops.offset(mean, 1e-12)?;
+    let score = cx.ops.unary(Unary::Sqrt, mean)?;
+    if let Some(label) = cx.label([1, 1, 1])? {
+        let label = cx.planar(&label)?;
+        let is_normal = cx.with_scalar(Binary::Less, label, 0.5)?;
+        let terms = cx.ops.mul(score, is_normal)?;
+        add_loss(cx, terms, 1)?;
+    }
+    cx.output(score, Order::PLANAR)
 }
 
 fn constant_derivative(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {

@@ -100,7 +100,7 @@ fn inverse_deviation(cx: &mut Context, variance: Id) -> Result<Id> {
 /// After `t` updates, statistics that started fresh have the youth `k / (t + k)`, and take at least
 /// that share from the batch. So the first update replaces their initial values, and later ones
 /// average over about the last `t / k`. Loaded statistics have the youth 0, which stays 0.
-fn kept_share(cx: &mut Context, mean: usize, size: &[usize], momentum: f32) -> Result<Id> {
+pub fn kept_share(cx: &mut Context, mean: usize, size: &[usize], momentum: f32) -> Result<Id> {
     const K: f32 = 9.0;
     let slot = ParamRef {
         weight: mean,
@@ -116,6 +116,35 @@ fn kept_share(cx: &mut Context, mean: usize, size: &[usize], momentum: f32) -> R
     cx.effects.updates.insert(slot, cx.ops.div(youth, ageing)?);
     let most = cx.ops.sub(one, youth)?;
     cx.with_scalar(Binary::Min, most, momentum)
+}
+
+/// Moves a declared statistic towards the batch's value, and gives where it then is.
+pub fn move_statistic(
+    cx: &mut Context,
+    (index, stored): (usize, Id),
+    current: Id,
+    kept_share: Id,
+) -> Result<Id> {
+    // A shared layer moves the statistics once per use.
+    let statistic = ParamRef::values_of(index);
+    let moving = cx
+        .effects
+        .updates
+        .get(&statistic)
+        .copied()
+        .unwrap_or(stored);
+    let (size, one) = (cx.ops.shape(stored).to_vec(), cx.ops.scalar(1.0));
+    let (current, taken_share) = (
+        cx.ops.reshape(current, &size)?,
+        cx.ops.sub(one, kept_share)?,
+    );
+    let (kept, taken) = (
+        cx.ops.mul(moving, kept_share)?,
+        cx.ops.mul(current, taken_share)?,
+    );
+    let moved = cx.ops.add(kept, taken)?;
+    cx.effects.updates.insert(statistic, moved);
+    Ok(moved)
 }
 
 fn batch_normalization(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
@@ -155,28 +184,11 @@ fn batch_normalization(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor
         return cx.output(y, order);
     }
     let axes = Vec::from_iter(0..cx.ops.shape(x).len() - 1);
-    let one = cx.ops.scalar(1.0);
     let kept_share = kept_share(cx, mean.0, &size, momentum)?;
-    let taken_share = cx.ops.sub(one, kept_share)?;
-    let moments = batch_moments(cx, x, &axes)?;
-    for ((index, stored), current) in [mean, variance].into_iter().zip(moments) {
-        // A shared layer moves the statistics once per use.
-        let statistic = ParamRef::values_of(index);
-        let moving = cx
-            .effects
-            .updates
-            .get(&statistic)
-            .copied()
-            .unwrap_or(stored);
 
-        let current = cx.ops.reshape(current, &size)?;
-        let (kept, taken) = (
-            cx.ops.mul(moving, kept_share)?,
-            cx.ops.mul(current, taken_share)?,
-        );
-        cx.effects
-            .updates
-            .insert(statistic, cx.ops.add(kept, taken)?);
+    let moments = batch_moments(cx, x, &axes)?;
+    for (statistic, current) in [mean, variance].into_iter().zip(moments) {
+        move_statistic(cx, statistic, current, kept_share)?;
     }
     if !cx.is_part_of_batch() {
         let y = cx

@@ -6,6 +6,7 @@ use anyhow::Result;
 
 use super::Context;
 use super::keys::{COMMON, OF_MODEL, WEIGHTS};
+use super::rounding::{PRODUCTS, round_weight};
 use crate::config::{Key, Word};
 use crate::diagnostic::{Diagnostic, Span};
 use crate::ir::Id;
@@ -168,6 +169,10 @@ impl Context<'_> {
             spec.shape.clone(),
             if spec.trainable { spec.update.l2 } else { 0.0 },
         );
+        let is_rounded = self.model.rounds
+            && spec.role == Role::Kernel
+            && spec.dtype == TensorType::Fp32
+            && PRODUCTS.contains(&self.layer.kind.name);
         let index = self
             .effects
             .weights
@@ -177,7 +182,14 @@ impl Context<'_> {
         if l2 > 0.0 {
             *self.effects.penalties.entry(id).or_default() += l2;
         }
-        Ok((index, id))
+        Ok((
+            index,
+            if is_rounded {
+                round_weight(self, id)?
+            } else {
+                id
+            },
+        ))
     }
 
     /// Whether `trainable` and `train_only` let this weight change.

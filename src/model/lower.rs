@@ -1,18 +1,19 @@
 //! Runs each layer's formula in turn. This is also the only shape inference.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use anyhow::{Context as _, Result, bail, ensure};
 
 use super::net::{Link, Net, Node};
 use super::roll::with_cells_as_loops;
+use super::rounding::rounded_layers;
 use super::{Model, Port};
 use crate::config::Connection;
 use crate::diagnostic::Diagnostic;
 use crate::ir::{Builder, Graph, Id, Op, Scoring, Unary};
 use crate::layers::{
     COMMON, Context, Declared, Effects, Mode, ModelOptions, Order, Shape, TENSOR_DTYPE, Tensor,
-    spell,
+    round_output, spell,
 };
 
 const MOST_OPS: usize = 1_000_000;
@@ -105,6 +106,7 @@ pub struct Lowering<'a> {
     rows: usize,
     inputs: HashMap<String, (usize, Shape)>,
     labels: HashMap<&'a str, usize>,
+    rounded: HashSet<&'a str>,
 }
 
 impl<'a> Lowering<'a> {
@@ -121,6 +123,11 @@ impl<'a> Lowering<'a> {
             },
             values: HashMap::new(),
             net: &model.net,
+            rounded: model
+                .settings
+                .is_quantize_aware()
+                .then(|| rounded_layers(&model.net))
+                .unwrap_or_default(),
             options: model.settings.for_layers(&model.backbones),
             mode,
             rows,
@@ -209,8 +216,11 @@ impl<'a> Lowering<'a> {
             label: self.labels.get(node.name()).copied(),
             effects: &mut self.effects,
         };
-        let outputs = (node.layer.kind.formula)(&mut cx, inputs)?;
+        let mut outputs = (node.layer.kind.formula)(&mut cx, inputs)?;
         cx.check_weight_type(first_use)?;
+        if self.rounded.contains(node.name()) {
+            outputs[0] = round_output(&mut cx, outputs[0])?;
+        }
         Ok(outputs)
     }
 

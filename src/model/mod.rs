@@ -9,6 +9,7 @@ mod lower;
 mod net;
 mod passes;
 mod roll;
+mod rounding;
 mod settings;
 mod spelling;
 mod streaming;
@@ -22,7 +23,8 @@ use std::sync::Arc;
 
 use crate::config::{Properties, Remembered};
 use crate::formats::Backbones;
-use crate::layers::{COMMON, Loss, Optimizer, Shape, TFLITE};
+use crate::formats::tflite::micro::Mel;
+use crate::layers::{ANOMALY, COMMON, INPUT, Loss, Optimizer, Shape, TFLITE, mel_of};
 use crate::weights::WeightSpec;
 use net::Net;
 
@@ -93,6 +95,40 @@ impl Model {
     pub fn tflite_backbones(&self) -> impl Iterator<Item = (&str, &Path)> {
         let nodes = self.written.nodes.iter();
         nodes.filter_map(|node| Some((node.name(), node.keys().try_get(TFLITE.model_path)?)))
+    }
+
+    /// The layers that stay float in an int8 export.
+    pub fn layers_of_wide_values(&self) -> Vec<String> {
+        let nodes = self
+            .net
+            .nodes
+            .iter()
+            .filter(|node| node.layer.kind.has_wide_values);
+        nodes.map(|node| node.name().to_owned()).collect()
+    }
+
+    /// The `log_mel` layer that is all that reads the model's only input, if there is one, and its name.
+    pub fn front_end(&self) -> Option<(&str, Mel)> {
+        let mut nodes = self.net.nodes.iter();
+        let is_plain = |node: &&net::Node| {
+            node.kind() == "input"
+                && ![INPUT.normalization, INPUT.standardization]
+                    .iter()
+                    .any(|key| node.keys().get(key))
+        };
+        let node = nodes
+            .find(|node| !is_plain(node))
+            .filter(|node| node.kind() == "log_mel")?;
+        let [input] = &self.inputs[..] else {
+            return None;
+        };
+        Some((node.name(), mel_of(node.keys(), input.size())))
+    }
+
+    /// Of the `anomaly_score` layer of this name.
+    pub fn false_alarm_rate(&self, layer: &str) -> Option<f64> {
+        let node = self.net.nodes.iter().find(|node| node.name() == layer)?;
+        node.keys().try_get(ANOMALY.false_alarm_rate)
     }
 
     /// The first that has `engine = gpu`.

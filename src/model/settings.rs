@@ -54,6 +54,8 @@ keys! { pub MODEL:
     model_tensor_type: Word = Text, default("FP32-FP32");
     /// With bf16, the products of training round their operands to bfloat16, or to 8 bits beside a quantized weight.
     precision: Word = Choice(&["f32", "bf16"]), default("f32"), added;
+    /// Round weights and activations as int8 will, and keep their ranges for the export.
+    quantize_aware: Option<bool> = Bool, added;
     /// With FP16, the first factor by which gradients are kept from underflowing. Left out, 65536.
     loss_scale: Option<f32> = AboveZero;
     /// As in NNTrainer, shared_from shares only weights of the same name, which may be none.
@@ -101,6 +103,14 @@ impl Settings {
     pub(super) fn new(keys: Properties, errors: &mut Diagnostics) -> Self {
         let types = errors.check(tensor_types(&keys));
         let [weight_type, activation_type] = types.unwrap_or([TensorType::Fp32; 2]);
+        if keys.get(MODEL.quantize_aware) == Some(true)
+            && [weight_type, activation_type] != [TensorType::Fp32; 2]
+        {
+            errors.push(keys.error(
+                MODEL.quantize_aware,
+                "`quantize_aware` needs `model_tensor_type = FP32-FP32`",
+            ));
+        }
         let swap_folder = keys
             .get(MODEL.fsu_path)
             .unwrap_or(Path::new("."))
@@ -126,6 +136,10 @@ impl Settings {
         }
     }
 
+    pub fn is_quantize_aware(&self) -> bool {
+        self.keys.get(MODEL.quantize_aware) == Some(true)
+    }
+
     pub(super) fn shares_by_name(&self) -> bool {
         self.keys.get(MODEL.share_by_name) == Some(true)
     }
@@ -142,6 +156,7 @@ impl Settings {
             },
             class_weights: &self.class_weights,
             shares_by_name: self.shares_by_name(),
+            rounds: self.is_quantize_aware(),
         }
     }
 

@@ -14,6 +14,7 @@ struct Line {
     /// The default of a key that NNTrainer lacks. It is written as a comment, so that NNTrainer
     /// can read the file.
     commented: bool,
+    is_default: bool,
 }
 
 impl Line {
@@ -22,6 +23,7 @@ impl Line {
             key,
             value: value.into(),
             commented: false,
+            is_default: false,
         }
     }
 }
@@ -50,7 +52,7 @@ impl Model {
     }
 
     /// The text of a model file in `folder` that needs no INI backbone, and takes the same weights.
-    pub fn to_ini(&self, folder: &Path) -> String {
+    pub fn to_ini(&self, folder: &Path, with_defaults: bool) -> String {
         let mut text = String::new();
         for (name, lines) in self.sections(folder) {
             let _ = writeln!(text, "{}[{name}]", if text.is_empty() { "" } else { "\n" });
@@ -58,7 +60,10 @@ impl Model {
                 key,
                 value,
                 commented,
+                ..
             } in lines
+                .into_iter()
+                .filter(|line| with_defaults || !line.is_default)
             {
                 let _ = writeln!(
                     text,
@@ -184,6 +189,7 @@ fn lines_with(
         key: key.name,
         value: spell(value, folder),
         commented: is_commented(key),
+        is_default: !keys.is_set(key),
     };
     keys.iter()
         .filter(|(key, _)| !left_out.contains(&key.name))

@@ -41,6 +41,8 @@ pub enum Event<'a> {
     Text(&'a str),
     /// Where a training step's time went.
     Profile(&'a dyn Report),
+    /// A fold, or a trial of a search, has ended.
+    Trial(&'a dyn Report),
     /// How training ended, and how well its best weights do.
     Done(&'a dyn Report),
 }

@@ -10,7 +10,7 @@ use tracing::info;
 use super::keys::RUN;
 use super::record::{Metadata, RunDirectory, WeightFiles, shapes_the_network};
 use crate::config::{Override, Remembered, read_sections};
-use crate::data::parse_section;
+use crate::data::{TRAINING_SET, parse_section};
 use crate::diagnostic::{Diagnostics, Input};
 use crate::engine::Options as Limits;
 use crate::formats::Backbones;
@@ -50,6 +50,8 @@ pub struct Options {
     /// For a program that does nothing else: the limit then holds for all that the process is measured
     /// to take. The function is called to return the heap's free memory to the system.
     pub whole_process: Option<fn()>,
+    /// A fold or a trial reads no test set, and writes nothing outside its own folder.
+    pub(crate) is_trial: bool,
 }
 
 impl Options {
@@ -135,6 +137,18 @@ impl Job {
         }))
     }
 
+    pub(crate) fn for_trial(&self, folder: PathBuf) -> Self {
+        let options = Options {
+            is_trial: true,
+            ..self.options.clone()
+        };
+        Self {
+            out: Some(folder),
+            options,
+            ..self.clone()
+        }
+    }
+
     pub(crate) fn directory(&self) -> RunDirectory {
         RunDirectory::new(self.out.as_deref(), &self.model)
     }
@@ -183,6 +197,13 @@ impl ModelFile {
         )?;
         let limit = &mut model.settings.memory_limit;
         *limit = self.options.memory_limit.or(*limit);
+        if self.options.is_trial {
+            let is_fold = model.data.iter().any(|keys| keys.is_set(TRAINING_SET.fold));
+            model
+                .data
+                .retain(|keys| keys.name == "train_set" || keys.name == "valid_set" && !is_fold);
+            (model.settings.save_path, model.settings.save_best_path) = (None, None);
+        }
         Ok(model)
     }
 

@@ -1,10 +1,12 @@
 //! Each command as a function: it emits events, gives a report, and prints nothing.
 
+mod compare;
 mod destination;
 mod engines;
 mod eval;
 mod events;
 mod export;
+mod folds;
 mod generate;
 mod init;
 mod inspect;
@@ -18,15 +20,18 @@ mod reference;
 mod tflite_file;
 mod train;
 mod trained;
+mod tune;
 mod wording;
 
+pub use compare::compare;
 pub use destination::{check_destination, files_of};
 pub use engines::devices;
-pub use eval::evaluate;
+pub use eval::{EvalOptions, Goal, evaluate};
 pub use events::{Event, Stage};
 pub use export::{
     Conversion, Export, GgufType, Layout, Quantization, TfliteOptions, check_side_files, export,
 };
+pub use folds::cross_validate;
 pub use generate::{GenerateOptions, Generated, Writing, generate};
 pub use init::{InitOptions, init};
 pub use inspect::{inspect, stages};
@@ -39,4 +44,5 @@ pub use train::{
     Programs, Run, Settings, State, TrainOptions, balanced_weights, beside,
     refuse_statistics_of_one_value, require_optimizer, train,
 };
+pub use tune::{TuneOptions, tune};
 pub use wording::{Format, Report};

@@ -2,7 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::measure::largest;
 use crate::data::Fitted;
+use crate::formats::tflite::micro::Mel;
 use crate::layers::Loss;
 use crate::model::{Model, Port};
 
@@ -16,6 +18,9 @@ pub struct Reading {
     /// Of the lists of ids, which `fitted` is without.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ids_checksum: Option<u32>,
+    /// What makes the input of sound, if that is not in the file.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub front_end: Option<Mel>,
 }
 
 /// How to read one of the model's outputs.
@@ -33,7 +38,30 @@ pub enum Meaning {
     OneClassOf(Vec<String>),
     /// One name for each value.
     Named(Vec<String>),
+    /// How unusual the sample is, and the least score of an anomaly.
+    Score {
+        threshold: Option<f32>,
+    },
     Plain,
+}
+
+impl Meaning {
+    /// The number of the class that these values stand for, if they stand for one. An anomaly is 1.
+    pub fn answer(&self, values: &[f32]) -> Option<usize> {
+        match (self, values) {
+            (Self::OneClassOf(classes), &[second]) if classes.len() == 2 => {
+                Some((second > 0.5).into())
+            }
+            (Self::OneClassOf(_), _) => Some(largest(values)),
+            (
+                &Self::Score {
+                    threshold: Some(threshold),
+                },
+                &[score],
+            ) => Some((score >= threshold).into()),
+            _ => None,
+        }
+    }
 }
 
 pub fn output_form(model: &Model, port: &Port, fitted: &Fitted) -> OutputForm {
@@ -44,6 +72,9 @@ pub fn output_form(model: &Model, port: &Port, fitted: &Fitted) -> OutputForm {
         .value_names(&name)
         .filter(|names| names.len() == size);
     let meaning = match (fitted.classes(&name), names) {
+        _ if label.is_some_and(|label| label.loss == Loss::Anomaly) => Meaning::Score {
+            threshold: fitted.threshold(&name),
+        },
         // Several rows per sample, as in a sequence.
         _ if size != port.shape[2] => Meaning::Plain,
         (Some(classes), _) if classes.len() == size.max(2) => Meaning::OneClassOf(classes.to_vec()),

@@ -6,8 +6,8 @@ use std::str::FromStr;
 
 use clap::ArgGroup;
 use clap::builder::PossibleValuesParser;
-use trainer::Layout;
-use trainer::commands::{Format, Split, stages};
+use trainer::commands::{Format, Split, Task, stages};
+use trainer::{Layout, parse_size};
 
 const TFLITE_OPTIONS: &str = "Options of --tflite";
 const NOT_TFLITE: [&str; 6] = ["gguf", "bin", "ini", "adapter_only", "hf", "peft"];
@@ -30,12 +30,15 @@ pub struct WeightArgs {
   trainer init penguins.csv --label species
   trainer init houses.csv --label price
   trainer init air.csv --missing-values -200 --set train_set.decimal=comma
-  trainer init photos/                        A folder per class, of images or WAV clips
+  trainer init photos/                        A folder per class, of images, WAV clips or logs
+  trainer init gestures/                      A log per class
+  trainer init pump.csv --task anomaly
+  trainer init demand.csv --task forecast --horizon 12 --label demand
   trainer init chats.jsonl --from HuggingFaceTB/SmolLM2-135M-Instruct
   trainer init questions.csv --from sentence-transformers/all-MiniLM-L6-v2
   trainer init photos/ --from microsoft/resnet-50")]
 pub struct Init {
-    /// A CSV file, or a folder with a folder per class; with --from, also JSON Lines or plain text
+    /// A CSV file, a folder of logs, or a folder with a folder per class; with --from, also JSON Lines or plain text
     pub data: PathBuf,
     /// Fine-tune this model: a Hugging Face folder, or a name in your Hugging Face cache
     #[arg(long, value_name = "MODEL")]
@@ -52,6 +55,15 @@ pub struct Init {
     /// Take a label of a few whole numbers as a quantity, not as classes
     #[arg(long)]
     pub regression: bool,
+    /// What to learn from a table or a log [default: the label tells]
+    #[arg(long, conflicts_with = "regression")]
+    pub task: Option<Task>,
+    /// For a forecast, how many rows to predict
+    #[arg(long, value_name = "N")]
+    pub horizon: Option<NonZeroUsize>,
+    /// The rows of a log in each sample; 1 takes them one by one [default: as suits the log]
+    #[arg(long, value_name = "N")]
+    pub window: Option<NonZeroUsize>,
     /// How a table's text is encoded, such as windows-1252 [default: UTF-8]
     #[arg(long, value_name = "NAME")]
     pub encoding: Option<String>,
@@ -73,6 +85,7 @@ Examples:
   trainer train --resume --set Model.epochs=50   Go on from the last checkpoint, for longer
   trainer train net.ini --weights base.safetensors --memory-limit 200MB
   trainer train net.ini --max-steps 20 --profile
+  trainer train --folds 5                        The mean and spread over five splits
   trainer train --engine gpu
   mpirun -n 4 trainer train                      Share each batch among four processes")]
 pub struct Train {
@@ -90,6 +103,50 @@ pub struct Train {
     /// Print the time of a step by layer and by kind of work
     #[arg(long)]
     pub profile: bool,
+    /// Measure the model by K runs, each with another part of the data held out
+    #[arg(long, value_name = "K", conflicts_with = "profile", value_parser = clap::value_parser!(u8).range(2..=100))]
+    pub folds: Option<u8>,
+}
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  trainer tune --max-flash 32KB --max-ram 16KB    Write tuned.ini, and train it
+  trainer tune --trials 30 --try drop.dropout_rate=0,0.3 --try model.quantize_aware=false,true
+
+The same command again goes on where it was stopped.")]
+pub struct Tune {
+    /// The model file
+    #[arg(default_value = "model.ini")]
+    pub model: PathBuf,
+    /// The most that the int8 file may take, with any front end
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    pub max_flash: Option<u64>,
+    /// The most that its arena may take, with any front end
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    pub max_ram: Option<u64>,
+    /// How many models to try
+    #[arg(long, value_name = "N", default_value = "12")]
+    pub trials: NonZeroUsize,
+    /// Also try these values of a key; repeatable. Put `|` between values that have commas
+    #[arg(long = "try", value_name = "SECTION.KEY=A,B,C")]
+    pub tries: Vec<String>,
+    /// The model file to write
+    #[arg(short, long, value_name = "FILE", default_value = "tuned.ini")]
+    pub output: PathBuf,
+    #[command(flatten)]
+    pub weights: WeightArgs,
+}
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  trainer compare runs/model/1 runs/model    An earlier run and the latest
+  trainer compare model.ini tuned.ini")]
+pub struct Compare {
+    /// Run directories, or model files that stand for theirs
+    #[arg(value_name = "RUN", required = true)]
+    pub runs: Vec<PathBuf>,
 }
 
 #[derive(clap::Args)]
@@ -97,7 +154,8 @@ pub struct Train {
 Examples:
   trainer eval                                 The best weights of ./model.ini
   trainer eval net.ini --weights net.bin --split valid
-  trainer eval --set test_set.type=csv --set test_set.path=new.csv --json")]
+  trainer eval --recall 0.95                   The threshold that finds so many cases
+  trainer eval --set test_set.path=new.csv --json")]
 pub struct Eval {
     /// The model file
     #[arg(default_value = "model.ini")]
@@ -107,6 +165,15 @@ pub struct Eval {
     /// The set to measure on [default: test, else valid]
     #[arg(long)]
     pub split: Option<Split>,
+    /// Find the threshold at which this share of a class's alarms is right
+    #[arg(long, value_name = "SHARE", group = "goal")]
+    pub precision: Option<f64>,
+    /// Find the threshold at which this share of a class is found
+    #[arg(long, value_name = "SHARE", group = "goal")]
+    pub recall: Option<f64>,
+    /// The class that the threshold is for [default: of two, the second, unless the first is rare]
+    #[arg(long, value_name = "NAME", requires = "goal")]
+    pub class: Option<String>,
 }
 
 #[derive(clap::Args)]
@@ -115,6 +182,7 @@ Examples:
   trainer predict model.ini new.csv              Print classes with probabilities
   trainer predict model.ini photo.jpg more/ --json
   trainer predict model.ini --text \"Where is my card?\"
+  trainer predict model.ini day.csv --timeline   What happened from when to when
   trainer predict model.ini inputs.dat -o outputs.dat
   trainer predict model.tflite new.csv -o answers.csv")]
 pub struct Predict {
@@ -135,6 +203,9 @@ pub struct Predict {
     /// How the tables' text is encoded, such as windows-1252 [default: as the training file's]
     #[arg(long, value_name = "NAME")]
     pub encoding: Option<String>,
+    /// Join the neighbouring windows of a log or a clip that have one answer
+    #[arg(long)]
+    pub timeline: bool,
     /// Write to this .dat or .csv file instead of printing
     #[arg(short, long, value_name = "FILE")]
     pub output: Option<PathBuf>,
@@ -292,12 +363,22 @@ pub struct TfliteArgs {
     /// Export one time step, with the recurrent state as inputs and outputs
     #[arg(long)]
     pub streaming: bool,
-    /// Also write a C header for TFLite Micro
+    /// Add the output `decision`, which is 1 where this class has at least this probability
+    #[arg(long, value_name = "CLASS=P", value_parser = parse_threshold)]
+    pub threshold: Option<(String, f32)>,
+    /// Also write a C header for TFLite Micro, and an example program
     #[arg(long, value_name = "FILE")]
     pub header: Option<PathBuf>,
     /// Also write the id of each value of the `ids` columns, as JSON
     #[arg(long, value_name = "FILE")]
     pub ids: Option<PathBuf>,
+}
+
+fn parse_threshold(text: &str) -> Result<(String, f32), &'static str> {
+    let parts = text
+        .rsplit_once('=')
+        .and_then(|(class, value)| Some((class.to_owned(), value.parse().ok()?)));
+    parts.ok_or("expected a class and a number, such as fraud=0.3")
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]

@@ -6,9 +6,10 @@ use std::sync::Once;
 
 use anyhow::{Result, bail};
 use trainer::commands::{
-    self, Export, Format, GgufType, InitOptions, Job, PredictOptions, Ranks, TrainOptions,
+    self, EvalOptions, Export, Format, GgufType, Goal, InitOptions, Job, PredictOptions, Ranks,
+    TrainOptions, TuneOptions,
 };
-use trainer::{Event, GenerateOptions, Options, Quantization, Report, TfliteOptions};
+use trainer::{Event, GenerateOptions, Listener, Options, Quantization, Report, TfliteOptions};
 
 use crate::arguments::{self, Quantize, WeightArgs};
 use crate::output::{print, write};
@@ -52,6 +53,7 @@ impl Commands {
             (args.data, args.label, args.regression);
         (options.encoding, options.missing_values, options.force) =
             (args.encoding, args.missing_values, args.force);
+        (options.task, options.horizon, options.window) = (args.task, args.horizon, args.window);
         (options.from, options.family, options.text) = (args.from, args.family, args.text);
         self.mention(&commands::init(
             &self.job(args.output, WeightArgs::default()),
@@ -60,46 +62,69 @@ impl Commands {
     }
 
     pub fn train(&self, args: arguments::Train, ranks: Ranks) -> Result<()> {
-        signals::listen()?;
         let mut options = TrainOptions::default();
         (options.resume, options.max_steps, options.profile) =
             (args.resume, args.max_steps, args.profile);
         options.ranks = ranks;
+        let job = self.job(args.model, args.weights);
+        self.training(|listener| match args.folds {
+            Some(folds) => commands::cross_validate(&job, &options, folds.into(), listener),
+            None => commands::train(&job, &options, listener),
+        })
+    }
+
+    pub fn tune(&self, args: arguments::Tune) -> Result<()> {
+        let mut options = TuneOptions::default();
+        (options.max_flash, options.max_ram, options.trials) =
+            (args.max_flash, args.max_ram, args.trials);
+        (options.tries, options.output) = (args.tries, args.output);
+        let job = self.job(args.model, args.weights);
+        self.mention(&self.training(|listener| commands::tune(&job, &options, listener))?)
+    }
+
+    pub fn compare(&self, args: arguments::Compare) -> Result<()> {
+        self.show(&commands::compare(&args.runs)?)
+    }
+
+    /// Shows the events of work that a signal may stop.
+    fn training<T>(&self, work: impl FnOnce(Listener) -> trainer::Result<T>) -> Result<T> {
+        signals::listen()?;
         let compiled = Once::new();
         let (mut progress, mut printed) = (Progress::new(self.quiet), Ok(()));
-        commands::train(
-            &self.job(args.model, args.weights),
-            &options,
-            &mut |event| {
-                progress.update(&event);
-                match event {
-                    Event::Pass { .. } => {
-                        signals::defer();
-                        compiled.call_once(code_pages::release);
-                    }
-                    Event::Progress { .. } if signals::exit_status().is_some() => {
-                        return ControlFlow::Break(());
-                    }
-                    Event::Pretrained(report) if !self.json => tracing::info!("{report}"),
-                    // The run directory gets every line too, so losing stdout is no reason to lose the run.
-                    Event::Pretrained(report) | Event::Epoch { report, .. } => {
-                        drop(self.mention(report))
-                    }
-                    Event::Profile(report) => printed = self.show(report),
-                    Event::Done(report) if printed.is_ok() => printed = self.mention(report),
-                    _ => {}
+        let outcome = work(&mut |event| {
+            progress.update(&event);
+            match event {
+                Event::Pass { .. } => {
+                    signals::defer();
+                    compiled.call_once(code_pages::release);
                 }
-                ControlFlow::Continue(())
-            },
-        )?;
-        printed
+                Event::Progress { .. } if signals::exit_status().is_some() => {
+                    return ControlFlow::Break(());
+                }
+                Event::Pretrained(report) if !self.json => tracing::info!("{report}"),
+                // The run directory gets every line too, so losing stdout is no reason to lose the run.
+                Event::Pretrained(report) | Event::Trial(report) | Event::Epoch { report, .. } => {
+                    drop(self.mention(report))
+                }
+                Event::Profile(report) => printed = self.show(report),
+                Event::Done(report) if printed.is_ok() => printed = self.mention(report),
+                _ => {}
+            }
+            ControlFlow::Continue(())
+        })?;
+        printed.map(|()| outcome)
     }
 
     pub fn eval(&self, args: arguments::Eval) -> Result<()> {
-        let mut progress = Progress::new(self.quiet);
+        let (mut options, mut progress) = (EvalOptions::default(), Progress::new(self.quiet));
+        (options.split, options.class) = (args.split, args.class);
+        options.goal = args
+            .precision
+            .map(Goal::Precision)
+            .or(args.recall.map(Goal::Recall));
         let report = commands::evaluate(
             &self.job(args.model, args.weights),
-            args.split,
+            &options,
             &mut move |event| {
                 progress.update(&event);
                 ControlFlow::Continue(())
@@ -116,7 +141,7 @@ impl Commands {
             options.encoding,
             options.output,
         ) = (args.inputs, args.ids, args.encoding, args.output);
-        options.texts = args.text;
+        (options.texts, options.timeline) = (args.text, args.timeline);
         let (mut progress, mut printed) = (Progress::new(self.quiet), Ok(()));
         let written = commands::predict(
             &self.job(args.model, args.weights),
@@ -211,6 +236,7 @@ impl Commands {
         (to.per_channel_dense, to.tolerance) = (from.per_channel_dense, from.tolerance);
         (to.calibration_samples, to.header, to.ids) =
             (from.calibration_samples, from.header, from.ids);
+        to.threshold = from.threshold;
         let form = match args.quantize {
             _ if args.bin => Export::Bin,
             _ if args.ini => Export::Ini,

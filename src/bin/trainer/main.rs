@@ -52,6 +52,10 @@ enum Command {
     Init(arguments::Init),
     /// Train a model, and write its checkpoints and report to the run directory
     Train(arguments::Train),
+    /// Search for the best model that fits a microcontroller
+    Tune(arguments::Tune),
+    /// Set runs side by side, with what differs
+    Compare(arguments::Compare),
     /// Measure trained weights on the test or validation set
     Eval(arguments::Eval),
     /// Run a trained model on new inputs
@@ -165,6 +169,8 @@ fn run(
     match command {
         Command::Init(args) => commands.init(args),
         Command::Train(args) => commands.train(args, *ranks),
+        Command::Tune(args) => commands.tune(args),
+        Command::Compare(args) => commands.compare(args),
         Command::Eval(args) => commands.eval(args),
         Command::Predict(args) => commands.predict(args),
         Command::Generate(args) => commands.generate(args),

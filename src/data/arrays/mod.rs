@@ -282,7 +282,7 @@ fn check_probabilities(mut labels: &[f32], targets: &[(usize, Target)]) -> Resul
                 f32::INFINITY,
                 "a negative share of a class; to ignore a position, give it a row of zeros",
             ),
-            Target::Flags => (
+            Target::Flags | Target::Anomaly => (
                 1.0,
                 "but a sigmoid's labels run from 0 to 1, and none means to ignore it",
             ),

@@ -1,8 +1,11 @@
 //! Random flips, shifts and crops of a sample's first input, and of all that shares its places.
 
 mod plan;
+mod signal;
 
 use crate::model::Grid;
+
+pub use signal::{Disturbance, axes_of_sensors};
 
 /// More whole numbers than this in one sample are shades, not classes.
 const MOST_MASK_CLASSES: usize = 32;

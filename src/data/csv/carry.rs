@@ -20,7 +20,9 @@ pub fn in_earlier_order(
             .find(name)
             .map_or(name, |column| &header.names()[column])
     };
-    let earlier = Vec::from_iter(earlier.iter().map(|column| spelt_here(&column.name)));
+    let mut earlier = Vec::from_iter(earlier.iter().map(|column| spelt_here(&column.name)));
+    // A date has several parts.
+    earlier.dedup();
     let found = Vec::from_iter(columns.iter().map(|&column| &header.names()[column]));
     match places(&earlier, &found).filter(|_| earlier.len() == found.len()) {
         Some(places) => places

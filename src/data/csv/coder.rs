@@ -6,6 +6,7 @@ use anyhow::{Result, bail, ensure};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::cell::{Decimal, Variety, category_key, spelling};
+use super::dates::DatePart;
 use super::header::fold_name;
 use super::names::Lookup;
 use super::schema::{Column, Encoding, UNKNOWN};
@@ -16,6 +17,7 @@ pub struct Coder<'a> {
     pub column: &'a Column,
     pub position: usize,
     pub is_label: bool,
+    date: Option<DatePart>,
     /// The categories as they are spelt and, once a cell needs it, by their keys.
     spelt: Lookup,
     folded: OnceCell<Lookup>,
@@ -30,8 +32,12 @@ pub struct Coder<'a> {
 }
 
 impl<'a> Coder<'a> {
-    pub fn new(column: &'a Column, position: usize, is_label: bool) -> Self {
-        Self {
+    pub fn new(sheet: &Sheet, column: &'a Column, position: usize, is_label: bool) -> Result<Self> {
+        Ok(Self {
+            date: column
+                .date
+                .map(|it| it.in_file(sheet, position))
+                .transpose()?,
             column,
             position,
             is_label,
@@ -43,7 +49,7 @@ impl<'a> Coder<'a> {
             most: f64::NEG_INFINITY,
             variety: Variety::default(),
             rounding: 0.0,
-        }
+        })
     }
 
     /// Of a cell, which was coded as `value`. Stored runs' splits depend on it.
@@ -59,6 +65,9 @@ impl<'a> Coder<'a> {
 
     #[inline]
     pub fn code(&mut self, sheet: &Sheet, cell: &str) -> Result<f32> {
+        if let Some(part) = self.date {
+            return part.read(sheet, self.position);
+        }
         if self.column.encoding == Encoding::Number {
             let number = sheet.number(self.position)?;
             (self.least, self.most) = (self.least.min(number), self.most.max(number));
@@ -66,7 +75,11 @@ impl<'a> Coder<'a> {
             self.rounding = self.rounding.max((f64::from(number as f32) - number).abs());
             return Ok(number as f32);
         }
-        if let Some(index) = self.find(cell, sheet.decimal()) {
+        let found = self.find(cell, sheet.decimal());
+        if self.column.encoding == Encoding::Abnormal {
+            return Ok(found.is_none().into());
+        }
+        if let Some(index) = found {
             return Ok(index as f32);
         }
         let known = || self.column.values.listed();

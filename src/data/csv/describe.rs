@@ -3,6 +3,7 @@
 use anyhow::{Context, Result};
 use serde_json::{Map, Value};
 
+use super::dates::DATE_PARTS;
 use super::names::Names;
 use super::schema::{Column, Encoding, Layout, Missing, Samples, Schema};
 use crate::formats::tflite::Port;
@@ -11,10 +12,15 @@ impl Column {
     /// Names no id, not even the one that fills a gap.
     fn describe(&self, fills: bool) -> String {
         let (name, values, fill) = (&self.name, &self.values, self.fill);
+        let part = self.date.and_then(|it| DATE_PARTS.get(it.index));
         let (what, fill) = match self.encoding {
+            _ if part.is_some() => (
+                format!("{name} as {}", part.unwrap_or(&"")),
+                fill.to_string(),
+            ),
             Encoding::Number if self.unit.is_empty() => (name.clone(), fill.to_string()),
             Encoding::Number => (format!("{name} in {}", self.unit), fill.to_string()),
-            Encoding::OneHot | Encoding::Flag => (
+            Encoding::OneHot | Encoding::Flag | Encoding::Abnormal => (
                 format!(
                     "{name} one-hot ({}; any other is all zeros)",
                     values.to_vec().join(", ")
@@ -53,14 +59,19 @@ impl Schema {
     pub fn describe_input(&self, input: usize, port: &Port) -> Option<String> {
         let layout @ Layout { first, width, .. } = *self.inputs.get(input)?;
         let mut columns = self.columns_by_value().get(first..first + width)?.to_vec();
-        columns.dedup_by_key(|column| &column.name);
+        columns.dedup_by_key(|column| (&column.name, column.date));
         let describe = |column: &Column| column.describe(self.missing == Missing::Fill);
         let columns = Vec::from_iter(columns.into_iter().map(describe)).join(", ");
         let columns = match &*self.markers.missing.join(" or ") {
             "" => format!("{columns}."),
             markers => format!("{columns}. A reading of {markers} counts as missing."),
         };
-        let steps = port.size() / width;
+        let holding = if self.missing == Missing::Hold {
+            " A missing value repeats the one before."
+        } else {
+            ""
+        };
+        let (columns, steps) = (columns + holding, port.size() / width);
         if steps == 1 {
             return Some(columns + &describe_filling(port));
         }

@@ -1,18 +1,21 @@
 //! Writes a file's rows to a spool as floats, and cuts them into samples.
 
-use std::collections::HashSet;
+use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
-use xxhash_rust::xxh3::xxh3_64_with_seed;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::cell::category_key;
 use super::coder::Coder;
+use super::cutter::{Breaks, Cutter, Recordings};
 use super::names::{Lookup, Names};
 use super::schema::{Missing, Samples, Schema};
 use super::sheet::Sheet;
 use super::time::Clock;
+use crate::data::permutation::mix;
+use crate::data::quoted;
 use crate::data::storage::{Spool, Storage};
-use crate::data::{listed, quoted};
+use crate::data::stretch::Scale;
 
 const MOST_GROUPS: usize = 1_000_000;
 
@@ -32,7 +35,7 @@ pub struct Trailer {
     pub group: u32,
     /// A hash of the input cells.
     pub identity: u64,
-    /// A hash of the `recording` cells.
+    /// A hash of the `recording` cells or, without any, of how the recording starts.
     pub recording: u64,
     pub time: f64,
 }
@@ -59,10 +62,16 @@ impl Trailer {
 
 pub struct Encoded {
     pub rows: Storage,
-    /// Each sample's first row and number of rows, unless a sample is a row.
+    /// As `Cutter` notes them, unless a sample is a row.
     pub spans: Option<Storage>,
     pub len: usize,
     pub groups: Names,
+    /// Each with its first row.
+    pub files: Vec<(u64, PathBuf)>,
+    /// Whether there is a break within the rows, and whether time goes back at one.
+    pub has_breaks: bool,
+    pub time_restarts: bool,
+    pub scale: Scale,
 }
 
 pub fn encode(
@@ -76,20 +85,37 @@ pub fn encode(
         .iter()
         .chain(&schema.labels)
         .zip(&positions.cells);
-    let coder =
-        |(index, (column, &position))| Coder::new(column, position, index >= schema.features.len());
-    let mut coders: Vec<_> = columns.enumerate().map(coder).collect();
+    let coder = |(index, (column, &position))| {
+        Coder::new(&sheet, column, position, index >= schema.features.len())
+    };
+    let mut coders: Vec<_> = columns.enumerate().map(coder).collect::<Result<_>>()?;
     for coder in &coders {
         sheet.read_as(coder.position, coder.column);
     }
-    let mut row = vec![0.0; coders.len()];
+    let mut row = vec![f32::NAN; coders.len()];
     let (mut rows, mut cutter, mut groups) = (Spool::new(), Cutter::new(schema), Lookup::default());
     let mut recordings = Recordings::new(positions.recording.iter().chain(&positions.group));
     let (mut dropped, mut filled) = (0_u64, 0_u64);
     let mut clock = Clock::new(&sheet, &positions.time)?;
+    let (mut breaks, mut files) = (Breaks::new(schema), Vec::new());
+    let (mut parts, mut opening) = (0, None);
     while sheet.advance()? {
+        let time = clock.read(&sheet)?;
+        let mut starts_recording = breaks.is_before(&sheet, time);
+        if starts_recording {
+            (parts, opening) = (parts + 1, None);
+        }
+        if files.len() <= sheet.file_number() {
+            files.resize(
+                sheet.file_number() + 1,
+                (cutter.rows, sheet.file_path().to_owned()),
+            );
+        }
+        starts_recording |= schema.samples != Samples::Rows && recordings.changed(&sheet)?;
+        if starts_recording {
+            row.fill(f32::NAN);
+        }
         let gaps = code_row(&sheet, &mut coders, schema.missing, &mut row)?;
-        let starts_recording = schema.samples != Samples::Rows && recordings.changed(&sheet)?;
         let breaks_window = gaps.is_none() && matches!(schema.samples, Samples::Windows { .. });
         if starts_recording || breaks_window {
             cutter.end_recording()?;
@@ -103,28 +129,44 @@ pub fn encode(
             .group
             .map_or(Ok(0), |column| group_index(&mut groups, &sheet, column))?;
         rows.push(&row)?;
-        let recording = positions.recording.iter().fold(0, |seed, &column| {
+        let file = sheet.file_name().map_or(0, |name| xxh3_64(name.as_bytes()));
+        let named = positions.recording.iter().fold(file, |seed, &column| {
             let key = category_key(sheet.cell(column), sheet.decimal());
             xxh3_64_with_seed(key.as_bytes(), seed)
         });
+        let opening = *opening.get_or_insert_with(|| mix(&[file, identity, time.to_bits()]));
+        let recording = if positions.recording.is_empty() {
+            opening
+        } else {
+            named
+        };
         let trailer = Trailer {
             line: u32::try_from(sheet.line()).unwrap_or(u32::MAX),
             group,
             identity,
             recording,
-            time: clock.read(&sheet)?,
+            time,
         };
         rows.push(&trailer.packed())?;
         cutter.add_row()?;
     }
     cutter.end_recording()?;
 
-    let (name, steps) = (sheet.path().display(), schema.steps);
+    let (name, steps) = (sheet.path().display(), cutter.steps);
     ensure!(cutter.rows + dropped > 0, "{name} has no rows of data");
     ensure!(cutter.rows > 0, "every row of {name} has a missing cell");
+    let cause = match (breaks.went_back, parts > files.len()) {
+        (true, _) => {
+            "\na recording ends where the time goes back; sort the rows from the oldest to the newest"
+        }
+        (_, true) => {
+            "\na gap in time ends a recording, as `max_gap` says, and under `split_at_blank_lines` so does a blank line"
+        }
+        _ => "",
+    };
     ensure!(
         cutter.len > 0,
-        "no recording in {name} has the {steps} rows of a window; the longest has {}",
+        "no recording in {name} has the {steps} rows of a window; the longest has {}{cause}",
         cutter.longest
     );
     for (count, what) in [
@@ -156,6 +198,14 @@ pub fn encode(
             .transpose()?,
         len: cutter.len,
         groups: groups.names,
+        files,
+        has_breaks: parts > 1,
+        time_restarts: breaks.went_back,
+        scale: if positions.time.is_empty() {
+            Scale::Lines
+        } else {
+            clock.scale
+        },
     })
 }
 
@@ -173,13 +223,16 @@ fn code_row(
         return Ok(None);
     }
     let (mut filled, mut identity) = (0, 0_u64);
-    for (coder, value) in coders.iter_mut().zip(row) {
+    for (coder, value) in coders.iter_mut().zip(&mut *row) {
         let cell = sheet.value(coder.position);
         *value = if let Some(cell) = cell {
             coder.code(sheet, cell)?
         } else if missing == Missing::Fill {
             filled += 1;
             coder.column.fill
+        } else if missing == Missing::Hold {
+            filled += 1;
+            *value
         } else {
             let (found, other_fix) = match sheet.cell(coder.position) {
                 "" => ("empty".to_owned(), ""),
@@ -196,7 +249,9 @@ fn code_row(
             identity = identity.wrapping_add(coder.hash(cell, *value, sheet.decimal()));
         }
     }
-    Ok(Some([filled, identity]))
+    // At the start of a recording there is nothing to hold.
+    let is_whole = missing != Missing::Hold || !row.iter().any(|value| value.is_nan());
+    Ok(is_whole.then_some([filled, identity]))
 }
 
 /// The index of the row's group among the `groups`, to which it is added if it is new.
@@ -214,120 +269,4 @@ fn group_index(groups: &mut Lookup, sheet: &Sheet, column: usize) -> Result<u32>
         sheet.error(column, format!("there are more than {MOST_GROUPS} groups"))
     );
     Ok(groups.add(&key) as u32)
-}
-
-/// Watches the columns that tell recordings apart.
-struct Recordings {
-    columns: Vec<usize>,
-    current: Vec<String>,
-    /// The first few; `None` once one of them has come back.
-    seen: Option<HashSet<Vec<String>>>,
-}
-
-impl Recordings {
-    fn new<'a>(columns: impl Iterator<Item = &'a usize>) -> Self {
-        let columns: Vec<_> = columns.copied().collect();
-        Self {
-            current: vec![String::new(); columns.len()],
-            columns,
-            seen: Some(HashSet::new()),
-        }
-    }
-
-    fn changed(&mut self, sheet: &Sheet) -> Result<bool> {
-        const REMEMBERED: usize = 1000;
-        let mut changed = false;
-        for (&column, current) in self.columns.iter().zip(&mut self.current) {
-            let cell = sheet.cell(column);
-            ensure!(
-                sheet.value(column).is_some(),
-                sheet.error(
-                    column,
-                    "the cell is missing, and every row must name its recording"
-                )
-            );
-            let key = category_key(cell, sheet.decimal());
-            if key != *current {
-                (*current, changed) = (key.into_owned(), true);
-            }
-        }
-        if let Some(seen) = self
-            .seen
-            .as_mut()
-            .filter(|seen| changed && seen.len() < REMEMBERED)
-            && !seen.insert(self.current.clone())
-        {
-            let message = format!(
-                "{} comes back after other rows, and starts a new recording",
-                listed(&self.current)
-            );
-            tracing::warn!("{}", sheet.error(self.columns[0], message));
-            self.seen = None;
-        }
-        Ok(changed)
-    }
-}
-
-/// Notes the rows of each sample as they go by.
-struct Cutter {
-    samples: Samples,
-    steps: u64,
-    spans: Spool,
-    len: usize,
-    rows: u64,
-    /// The rows of the current recording.
-    run: u64,
-    longest: u64,
-    too_short: u64,
-    too_long: u64,
-}
-
-impl Cutter {
-    fn new(schema: &Schema) -> Self {
-        Self {
-            samples: schema.samples,
-            steps: schema.steps as u64,
-            spans: Spool::new(),
-            len: 0,
-            rows: 0,
-            run: 0,
-            longest: 0,
-            too_short: 0,
-            too_long: 0,
-        }
-    }
-
-    fn add_sample(&mut self, first: u64, rows: u64) -> Result<()> {
-        self.len += 1;
-        self.spans.push(&[first, rows])
-    }
-
-    fn add_row(&mut self) -> Result<()> {
-        self.rows += 1;
-        self.run += 1;
-        match self.samples {
-            Samples::Rows => self.len += 1,
-            Samples::Windows { hop }
-                if self.run >= self.steps && (self.run - self.steps).is_multiple_of(hop as u64) =>
-            {
-                self.add_sample(self.rows - self.steps, self.steps)?;
-            }
-            _ => {}
-        }
-        Ok(())
-    }
-
-    fn end_recording(&mut self) -> Result<()> {
-        let run = std::mem::take(&mut self.run);
-        self.longest = self.longest.max(run);
-        match self.samples {
-            Samples::Windows { .. } => self.too_short += u64::from((1..self.steps).contains(&run)),
-            Samples::Recordings { .. } if run > 0 => {
-                self.too_long += u64::from(run > self.steps);
-                self.add_sample(self.rows - run, run.min(self.steps))?;
-            }
-            _ => {}
-        }
-        Ok(())
-    }
 }

@@ -5,14 +5,18 @@ use std::collections::HashSet;
 use anyhow::{Result, bail};
 
 use super::carry::in_earlier_order;
+use super::dates::DatePart;
 use super::hints::{Hints, Markers};
-use super::labels::fit_labels;
-use super::schema::{Column, EDITION, Encoding, Layout, Missing, Samples, Schema, total_width};
+use super::labels::{anomaly_label, fit_labels, forecast_labels};
+use super::schema::{
+    Column, EDITION, Encoding, Layout, Missing, Samples, Schema, Timing, total_width,
+};
 use super::sheet::Sheet;
 use super::survey::{ColumnSurvey, survey};
+use super::time::Pace;
 use crate::config::{FromValue, Key, Properties, Word};
 use crate::data::fitted::Fitted;
-use crate::data::keys::{CSV, FILE};
+use crate::data::keys::{CSV, FILE, has_recordings, is_on};
 use crate::data::ports::Ports;
 use crate::data::{listed, quoted};
 use crate::model::Port;
@@ -58,7 +62,7 @@ pub fn fit(
     }
     let sheet = &*sheet;
     let fitter = Fitter { sheet, keys, ports };
-    if labels.is_empty() && !ports.labels.is_empty() {
+    if labels.is_empty() && !ports.labels.is_empty() && !ports.finds_anomalies() {
         let error = keys.error(
             CSV.label,
             format!("[{}] needs `label`, the column to predict", keys.name),
@@ -70,12 +74,14 @@ pub fn fit(
     }
     let features = fitter.feature_columns(&labels)?;
     let features = in_earlier_order(sheet, features, earlier.map(|it| &*it.features));
-    let [categories, ids] = [CSV.categories, CSV.ids].map(|key| fitter.some_of(&features, key));
-    let (categories, ids) = (categories?, ids?);
+    let [categories, ids, dates] =
+        [CSV.categories, CSV.ids, CSV.dates].map(|key| fitter.some_of(&features, key));
+    let (categories, ids, dates) = (categories?, ids?, dates?);
     let is_number = |column| {
         sheet.is_numeric(column) && !categories.contains(&column) && !ids.contains(&column)
     };
     let survey_feature = |&column: &usize| match ids.contains(&column) {
+        _ if dates.contains(&column) => ColumnSurvey::of_numbers(column, false),
         true => ColumnSurvey::counting(column, MOST_IDS),
         false if is_number(column) => ColumnSurvey::of_numbers(column, missing == Missing::Fill),
         false => ColumnSurvey::counting(column, MOST_CATEGORIES),
@@ -95,7 +101,7 @@ pub fn fit(
     let needed = match missing {
         Missing::Error => Vec::new(),
         Missing::Drop => [&features[..], &labels].concat(),
-        Missing::Fill => labels,
+        Missing::Fill | Missing::Hold => labels,
     };
     let matching_case: HashSet<_> = select(sheet, keys, CSV.match_case)?.into_iter().collect();
     for survey in &mut surveys {
@@ -113,7 +119,15 @@ pub fn fit(
         false if is_number(survey.column) => fitter.feature(survey, Encoding::Number),
         false => fitter.feature(survey, Encoding::OneHot),
     };
-    let mut features = features.iter().map(column).collect::<Result<Vec<_>>>()?;
+    let columns = |survey: &ColumnSurvey| match dates.contains(&survey.column) {
+        true => fitter.date_parts(survey.column),
+        false => Ok(vec![column(survey)?]),
+    };
+    let mut features = features
+        .iter()
+        .map(columns)
+        .collect::<Result<Vec<_>>>()?
+        .concat();
     if let Some(known) = earlier.and_then(|it| it.known_features(sheet, &features))
         && let (samples, steps) = fitter.samples(total_width(&known))
         && fitter.layouts(&known, samples, steps).is_ok()
@@ -124,10 +138,20 @@ pub fn fit(
     let inputs = fitter.layouts(&features, samples, steps)?;
     number_ids(&mut features, &inputs).map_err(|cause| keys.error(CSV.ids, cause))?;
     let name = |column: usize| sheet.header().names()[column].to_owned();
+    let horizon = keys.get(CSV.horizon);
     Ok(Schema {
         edition: EDITION,
         features,
-        labels: fit_labels(sheet, keys, ports, labels, fitted)?,
+        labels: match horizon {
+            _ if ports.finds_anomalies() => {
+                anomaly_label(sheet, keys, earlier.and_then(|it| it.labels.first()))?
+            }
+            Some(horizon) => forecast_labels(sheet, keys, ports, horizon, labels, fitted)?,
+            None => fit_labels(sheet, keys, ports, labels, fitted)?,
+        },
+        horizon,
+        timing: fitter.timing()?,
+        splits_at_blank_lines: is_on(keys, CSV.split_at_blank_lines),
         missing,
         decimal: Hints::of_keys(keys)?.decimal,
         text_encoding: keys.get(CSV.encoding).map(str::to_owned),
@@ -170,6 +194,9 @@ pub fn plain_numbers(sheet: &Sheet, ports: &Ports) -> Result<Schema> {
         decimal: None,
         form: None,
         recording: Vec::new(),
+        timing: None,
+        splits_at_blank_lines: false,
+        horizon: None,
         samples: Samples::Rows,
         steps: 1,
         inputs: time_first_layouts(ports, 1),
@@ -246,7 +273,8 @@ impl Fitter<'_> {
         let named = keys.get(CSV.columns).into_iter();
         let mut named = named.filter_map(|name| sheet.header().find(name).ok());
         let is_label: HashSet<_> = labels.iter().collect();
-        if let Some(label) = named.find(|column| is_label.contains(column)) {
+        let is_forecast = keys.is_set(CSV.horizon);
+        if let Some(label) = named.find(|column| is_label.contains(column) && !is_forecast) {
             let message = format!(
                 "the label {} is also listed among `columns`",
                 quoted(self.name(label))
@@ -257,10 +285,18 @@ impl Fitter<'_> {
         if columns.is_empty() {
             left_out.extend(select(sheet, keys, CSV.recording)?);
             left_out.extend(select(sheet, keys, CSV.group)?);
-            left_out.extend(select(sheet, keys, CSV.time)?);
+            let dates = select(sheet, keys, CSV.dates)?;
+            left_out.extend(
+                select(sheet, keys, CSV.time)?
+                    .into_iter()
+                    .filter(|it| !dates.contains(it)),
+            );
             columns.extend(sheet.header().named_columns());
         }
         columns.retain(|column| !left_out.contains(column));
+        if is_forecast {
+            columns.splice(..0, labels.iter().copied());
+        }
         let path = sheet.path().display();
         if columns.is_empty() {
             bail!(keys.error(
@@ -319,7 +355,33 @@ impl Fitter<'_> {
             values: survey.values.clone(),
             matches_case: survey.matches_case,
             unit: self.sheet.unit(survey.column).to_owned(),
+            date: None,
         })
+    }
+
+    fn date_parts(&self, column: usize) -> Result<Vec<Column>> {
+        let of_part = |(part, fill)| Column {
+            date: Some(part),
+            fill,
+            ..Column::of_numbers(self.name(column))
+        };
+        Ok(DatePart::fit(self.sheet, column)?.map(of_part).into())
+    }
+
+    /// `None` if no gap ends a recording.
+    fn timing(&self) -> Result<Option<Timing>> {
+        let (columns, keys) = (select(self.sheet, self.keys, CSV.time)?, self.keys);
+        let max_gap = match keys.get(CSV.max_gap) {
+            None if keys.is_set(CSV.window) && !columns.is_empty() => {
+                Pace::of(self.sheet, &columns)?.map(|it| it.max_gap)
+            }
+            given => given,
+        };
+        let columns = columns
+            .into_iter()
+            .map(|it| self.name(it).to_owned())
+            .collect();
+        Ok(max_gap.map(|max_gap| Timing { columns, max_gap }))
     }
 
     /// What a sample is, and its number of rows.
@@ -333,7 +395,7 @@ impl Fitter<'_> {
                 window,
             );
         }
-        if !keys.is_set(CSV.recording) {
+        if !has_recordings(keys) {
             return (Samples::Rows, 1);
         }
         let pad_after = keys.get(CSV.pad) == Some("after");

@@ -12,6 +12,8 @@ pub struct Header {
     by_folded_name: Lookup,
     /// False if the file has no header, and its columns are numbered from 1.
     pub is_written: bool,
+    /// The columns that the file has itself.
+    own: usize,
 }
 
 /// `Body Mass`, `body_mass` and `bodyMass` are one name, in any Unicode form.
@@ -44,8 +46,18 @@ impl Header {
 
     fn new(names: Names, is_written: bool) -> Self {
         Self {
+            own: names.len(),
             by_folded_name: Lookup::new(names, |name| fold_name(name).into()),
             is_written,
+        }
+    }
+
+    /// With further columns, which are found only by their names.
+    pub fn with(&self, names: &[&str]) -> Self {
+        let all = self.names().iter().chain(names.iter().copied());
+        Self {
+            own: self.own,
+            ..Self::new(all.collect(), self.is_written)
         }
     }
 
@@ -65,7 +77,7 @@ impl Header {
 
     /// The columns that have a name; the others are row numbers or padding.
     pub fn named_columns(&self) -> impl Iterator<Item = usize> {
-        (0..self.len()).filter(|&column| !self.names()[column].is_empty())
+        (0..self.own).filter(|&column| !self.names()[column].is_empty())
     }
 
     /// The error continues a sentence that starts with the file's name.

@@ -2,10 +2,11 @@
 
 use anyhow::{Error, Result, bail};
 
+use super::fit::select;
 use super::names::Names;
 use super::schema::{Column, Encoding};
 use super::sheet::Sheet;
-use super::survey::ColumnSurvey;
+use super::survey::{ColumnSurvey, survey};
 use crate::config::Properties;
 use crate::data::fitted::Fitted;
 use crate::data::keys::CSV;
@@ -66,6 +67,119 @@ pub fn fit_labels(
         columns.extend(own);
     }
     Ok(columns)
+}
+
+/// The columns to forecast. The output has their values in each later row in turn.
+pub fn forecast_labels(
+    sheet: &Sheet,
+    keys: &Properties,
+    ports: &Ports,
+    horizon: usize,
+    surveys: &[ColumnSurvey],
+    fitted: &mut Fitted,
+) -> Result<Vec<Column>> {
+    let names = Vec::from_iter(surveys.iter().map(|it| &sheet.header().names()[it.column]));
+    if let Some(text) = surveys.iter().position(|it| !sheet.is_numeric(it.column)) {
+        bail!(keys.error(
+            CSV.label,
+            format!(
+                "only numbers are forecast, and {} is text",
+                quoted(names[text])
+            )
+        ));
+    }
+    let size = horizon * names.len();
+    let port = match &ports.labels[..] {
+        [(port, Target::Values)] if port.size() == size => port,
+        [] => return Ok(Vec::new()),
+        _ => {
+            let message = format!(
+                "this forecast has {size} values, which do not fit the output {}",
+                ports.describe_labels()
+            );
+            bail!(
+                keys.error(CSV.horizon, message)
+                    .help(format!("end with `unit = {size}`, and write `loss = mse`"))
+            );
+        }
+    };
+    let ahead =
+        (1..=horizon).flat_map(|rows| names.iter().map(move |name| format!("{name}+{rows}")));
+    fitted.output_mut(&port.name).value_names = Some(ahead.collect());
+    let column = |(survey, name): (&ColumnSurvey, &&str)| Column {
+        unit: sheet.unit(survey.column).to_owned(),
+        ..Column::of_numbers(name)
+    };
+    Ok(surveys.iter().zip(&names).map(column).collect())
+}
+
+/// The column that marks this file's anomalies, if it has one. `known` is that of the training file.
+pub fn anomaly_label(
+    sheet: &Sheet,
+    keys: &Properties,
+    known: Option<&Column>,
+) -> Result<Vec<Column>> {
+    let column = match select(sheet, keys, CSV.label)?[..] {
+        [] => known.and_then(|it| sheet.header().find(&it.name).ok()),
+        [column] => Some(column),
+        _ => bail!(keys.error(CSV.label, "one column marks the anomalies")),
+    };
+    let Some(column) = column else {
+        return Ok(Vec::new());
+    };
+    let name = &sheet.header().names()[column];
+    let normal = match keys.get(CSV.normal).or_else(|| known?.values.iter().next()) {
+        Some(normal) => normal.to_owned(),
+        None => {
+            let mut surveys = [ColumnSurvey::counting(column, 1000)];
+            survey(sheet, &mut surveys, &[column])?;
+            let normal = normal_value(name, &surveys[0]);
+            tracing::info!(
+                "In {}, {} is taken for normal; `normal` names another value",
+                quoted(name),
+                quoted(normal)
+            );
+            normal.to_owned()
+        }
+    };
+    Ok(vec![Column {
+        encoding: Encoding::Abnormal,
+        values: Names::from_iter([normal]),
+        ..Column::of_numbers(name)
+    }])
+}
+
+/// A value that usually stands for normal, else the commonest.
+pub fn normal_value<'a>(column: &str, survey: &'a ColumnSurvey) -> &'a str {
+    const WORDS: [&str; 7] = [
+        "normal", "ok", "good", "healthy", "nominal", "benign", "pass",
+    ];
+    let column = column.to_lowercase();
+    let marks_normal = column
+        .split(['_', ' ', '-'])
+        .any(|word| WORDS.contains(&word));
+    let answers = if marks_normal {
+        ["1", "true", "yes"]
+    } else {
+        ["0", "false", "no"]
+    };
+    let is_usual = |value: &&str| {
+        WORDS
+            .iter()
+            .chain(&answers)
+            .any(|word| word.eq_ignore_ascii_case(value))
+    };
+    let commonest = survey
+        .values
+        .iter()
+        .zip(&survey.counts)
+        .max_by_key(|(_, count)| **count);
+    survey
+        .values
+        .iter()
+        .find(is_usual)
+        .or(commonest.map(|it| it.0))
+        .unwrap_or_default()
 }
 
 /// One label column, and the output that it is for.

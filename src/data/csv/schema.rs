@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::cell::Decimal;
+use super::dates::{DATE_PARTS, DatePart};
 use super::hints::Markers;
 use super::names::Names;
 use crate::data::scaling::Affine;
@@ -28,6 +29,13 @@ pub struct Schema {
     #[serde(default)]
     pub(super) markers: Markers,
     pub(super) recording: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) timing: Option<Timing>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) splits_at_blank_lines: bool,
+    /// For a forecast, the rows after each window that its label is of.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) horizon: Option<usize>,
     pub(super) samples: Samples,
     /// The rows in a sample.
     pub(super) steps: usize,
@@ -37,6 +45,13 @@ pub struct Schema {
 }
 
 pub const EDITION: u8 = 1;
+
+/// The time columns of a log, and the longest step within a recording.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Timing {
+    pub columns: Vec<String>,
+    pub max_gap: f64,
+}
 
 /// How the training file was saved, which settles what a later file leaves open.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -53,6 +68,8 @@ pub enum Missing {
     Error,
     Drop,
     Fill,
+    /// Repeats the cell above.
+    Hold,
 }
 
 impl Missing {
@@ -60,6 +77,7 @@ impl Missing {
         match name {
             "drop" => Self::Drop,
             "fill" => Self::Fill,
+            "hold" => Self::Hold,
             _ => Self::Error,
         }
     }
@@ -89,6 +107,8 @@ pub struct Column {
     pub unit: String,
     /// What a missing cell is spooled as: the mean, or the commonest category.
     pub fill: f32,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub date: Option<DatePart>,
 }
 
 pub const UNKNOWN: f32 = -1.0;
@@ -101,6 +121,8 @@ pub enum Encoding {
     OneHot,
     /// One of two categories, as 0 or 1.
     Flag,
+    /// 0 for its only category, and 1 for all else.
+    Abnormal,
     /// The id of an unknown category; the known ones follow it.
     Ids {
         first: usize,
@@ -116,6 +138,7 @@ impl Column {
             matches_case: false,
             unit: String::new(),
             fill: 0.0,
+            date: None,
         }
     }
 
@@ -130,7 +153,7 @@ impl Column {
     pub fn value_names(&self) -> Vec<String> {
         let named = |value| format!("{}={value}", self.name);
         match self.encoding {
-            Encoding::Number => vec![self.name.clone()],
+            Encoding::Number | Encoding::Abnormal => vec![self.name.clone()],
             Encoding::Flag if self.values.iter().eq(["0", "1"]) => vec![self.name.clone()],
             Encoding::Flag => self.values.iter().skip(1).map(named).collect(),
             Encoding::OneHot | Encoding::Ids { .. } => self.values.iter().map(named).collect(),
@@ -147,7 +170,7 @@ pub fn expand(columns: &[Column], cells: &[f32], values: &mut [f32]) {
     let mut next = 0;
     for (column, &cell) in columns.iter().zip(cells) {
         match column.encoding {
-            Encoding::Number | Encoding::Flag => values[next] = cell,
+            Encoding::Number | Encoding::Flag | Encoding::Abnormal => values[next] = cell,
             Encoding::Ids { first } => values[next] = first as f32 + 1.0 + cell,
             Encoding::OneHot => {
                 values[next..][..column.width()].fill(0.0);
@@ -197,6 +220,38 @@ impl Schema {
             && (self.samples != Samples::Rows || self.steps == 1)
             && self.padding.as_ref().is_none_or(|row| row.len() == width)
             && self.features.iter().all(can_fill)
+            && self
+                .features
+                .iter()
+                .filter_map(|it| it.date)
+                .all(|it| it.index < DATE_PARTS.len())
+            && self
+                .horizon
+                .is_none_or(|rows| (1..=i32::MAX as usize).contains(&rows))
+    }
+
+    /// The rows after a sample's inputs that hold its label.
+    pub(super) fn rows_ahead(&self) -> usize {
+        self.horizon
+            .filter(|_| !self.labels.is_empty())
+            .unwrap_or(0)
+    }
+
+    /// For each value of a forecast, the place among a sample's inputs of its column's latest value.
+    pub fn last_values(&self) -> Option<Vec<usize>> {
+        let columns = self.columns_by_value();
+        let place = |label: &Column| {
+            let value = columns
+                .iter()
+                .position(|column| column.name == label.name)?;
+            let layout = self.inputs.iter().rfind(|layout| layout.first <= value)?;
+            Some(
+                layout.first * self.steps
+                    + layout.place(self.steps - 1, value - layout.first, self.steps),
+            )
+        };
+        let places: Option<Vec<_>> = self.labels.iter().map(place).collect();
+        Some(places?.repeat(self.horizon?))
     }
 
     /// For each value of a row, its column.

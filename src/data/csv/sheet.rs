@@ -1,7 +1,7 @@
-//! The data rows of a file, cell by cell.
+//! The data rows of a file, or of all logs in a folder, cell by cell.
 
 use std::fmt::Display;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use anyhow::{Error, Result, anyhow, bail, ensure};
@@ -9,9 +9,10 @@ use anyhow::{Error, Result, anyhow, bail, ensure};
 use super::asides::{Aside, LastCells, swallowing_column};
 use super::cell::{Decimal, is_missing, is_number, is_placeholder, missing_word};
 use super::dialect::Dialect;
-use super::header::Header;
+use super::folder::{self, CLASS_COLUMN, FILE_COLUMN, LogFile};
+use super::header::{Header, fold_name};
 use super::hints::{Hints, Markers};
-use super::profile::{Profile, TotalRows};
+use super::profile::{Content, Profile, TotalRows};
 use super::records::{Records, trim};
 use super::schema::{Column, Encoding, Form};
 use super::totals::names_a_total;
@@ -23,6 +24,16 @@ pub struct Sheet {
     records: Records,
     rows: usize,
     skipped: Skipped,
+    folder: Option<Rc<Folder>>,
+    /// Which of the folder's files is being read.
+    file: usize,
+}
+
+/// Files with the same columns, of which the first settles what each holds.
+struct Folder {
+    root: PathBuf,
+    header: Header,
+    files: Vec<(LogFile, Rc<Rules>)>,
 }
 
 /// All that decides how the file is read.
@@ -52,6 +63,44 @@ enum Reason {
 
 impl Sheet {
     pub fn open(path: &Path, hints: &Hints) -> Result<Self> {
+        if !path.is_dir() {
+            return Self::open_file(path, hints);
+        }
+        let mut files: Vec<(LogFile, Rc<Rules>)> = Vec::new();
+        for file in folder::list(path)? {
+            let rules = Self::open_file(&file.path, hints)?.rules;
+            if let Some((first, usual)) = files.first() {
+                let [own, usual] = [&rules, usual].map(|it| it.dialect.header.names());
+                ensure!(
+                    own.iter().map(fold_name).eq(usual.iter().map(fold_name)),
+                    "{} has the columns {}, but {} has {}; the logs of a folder need the same ones, in the same order",
+                    file.path.display(),
+                    own.listed(),
+                    first.path.display(),
+                    usual.listed()
+                );
+            }
+            files.push((file, rules));
+        }
+        let (first, mut rules) = (&files[0].0.path, Rules::clone(&files[0].1));
+        let header = rules.dialect.header.with(&[FILE_COLUMN, CLASS_COLUMN]);
+        rules
+            .profile
+            .columns
+            .resize(header.len(), Content::default());
+        let sheet = Self::start(first, Rc::new(rules))?;
+        let folder = Folder {
+            root: path.to_owned(),
+            header,
+            files,
+        };
+        Ok(Self {
+            folder: Some(Rc::new(folder)),
+            ..sheet
+        })
+    }
+
+    fn open_file(path: &Path, hints: &Hints) -> Result<Self> {
         let (dialect, first_rows) = Dialect::detect(path, hints)?;
         let (width, delimiter) = (dialect.header.len(), dialect.syntax.delimiter);
         let last_named = dialect.header.named_columns().last();
@@ -76,7 +125,23 @@ impl Sheet {
 
     /// The same rows, from the first.
     pub fn reopen(&self) -> Result<Self> {
-        Self::start(self.path(), self.rules.clone())
+        self.at_file(0)
+    }
+
+    fn at_file(&self, file: usize) -> Result<Self> {
+        let Some(folder) = &self.folder else {
+            return Self::start(self.path(), self.rules.clone());
+        };
+        let (log, mut rules) = (&folder.files[file].0, Rules::clone(&folder.files[file].1));
+        rules
+            .profile
+            .columns
+            .clone_from(&self.rules.profile.columns);
+        Ok(Self {
+            folder: Some(folder.clone()),
+            file,
+            ..Self::start(&log.path, Rc::new(rules))?
+        })
     }
 
     fn start(path: &Path, rules: Rc<Rules>) -> Result<Self> {
@@ -85,15 +150,42 @@ impl Sheet {
             rules,
             rows: 0,
             skipped: Skipped::default(),
+            folder: None,
+            file: 0,
         })
     }
 
     pub fn path(&self) -> &Path {
+        self.folder
+            .as_ref()
+            .map_or(&self.records.path, |it| &it.root)
+    }
+
+    /// Which of a folder's files the current row is in.
+    pub fn file_number(&self) -> usize {
+        self.file
+    }
+
+    pub fn classes_of_files(&self) -> impl Iterator<Item = &str> {
+        self.folder
+            .iter()
+            .flat_map(|it| &it.files)
+            .map(|(file, _)| &*file.cells[1])
+    }
+
+    pub fn file_path(&self) -> &Path {
         &self.records.path
     }
 
+    /// In a folder, the current file's path within it.
+    pub fn file_name(&self) -> Option<&str> {
+        Some(&self.folder.as_ref()?.files[self.file].0.cells[0])
+    }
+
     pub fn header(&self) -> &Header {
-        &self.rules.dialect.header
+        self.folder
+            .as_ref()
+            .map_or(&self.rules.dialect.header, |it| &it.header)
     }
 
     pub fn decimal(&self) -> Decimal {
@@ -114,14 +206,14 @@ impl Sheet {
             delimiter: self.rules.dialect.syntax.delimiter,
             decimal: self.decimal(),
             has_header: self.header().is_written,
-            width: self.header().len(),
+            width: self.rules.dialect.header.len(),
         }
     }
 
     /// Gives the columns of a file with no header the numbers that they had in training. It has
     /// all of that file's columns, or all but the `optional` ones.
     pub fn number_as(&mut self, training: Form, optional: &[&str]) -> Result<()> {
-        let (path, width) = (self.path().display(), self.header().len());
+        let (path, width) = (self.path().display(), self.form().width);
         if width == training.width {
             return Ok(());
         }
@@ -133,7 +225,7 @@ impl Sheet {
             ),
         };
         ensure!(
-            width + optional.len() == training.width,
+            width + optional.len() == training.width && self.folder.is_none(),
             "{path} has {width} columns and no header row to tell which they are; \
              it needs the {} of the training file{shorter}",
             training.width
@@ -197,6 +289,24 @@ impl Sheet {
 
     /// Moves to the next row of data; false at the end.
     pub fn advance(&mut self) -> Result<bool> {
+        while !self.advance_in_file()? {
+            if self
+                .folder
+                .as_ref()
+                .is_none_or(|it| self.file + 1 == it.files.len())
+            {
+                return Ok(false);
+            }
+            let skipped = std::mem::take(&mut self.skipped);
+            *self = Self {
+                skipped,
+                ..self.at_file(self.file + 1)?
+            };
+        }
+        Ok(true)
+    }
+
+    fn advance_in_file(&mut self) -> Result<bool> {
         while self.records.advance()? {
             let line = self.line();
             if line <= self.rules.dialect.preamble {
@@ -221,7 +331,7 @@ impl Sheet {
             has_prose,
             ..
         } = &*self.rules;
-        let (record, header, line) = (&self.records.record, self.header(), self.line());
+        let (record, header, line) = (&self.records.record, &dialect.header, self.line());
         let is_total = match &profile.totals {
             TotalRows::Lines(lines) => lines.binary_search(&line).is_ok(),
             TotalRows::Named => names_a_total(self.cell(0)),
@@ -245,10 +355,10 @@ impl Sheet {
         }
         let mut spare = header.len()..record.len();
         ensure!(
-            !is_short && spare.all(|column| self.cell(column).is_empty()),
+            !is_short && spare.all(|column| trim(&record[column]).is_empty()),
             "{}, line {line}: this row has {} cells, but the table has {least_cells} columns; \
              it starts with {}",
-            self.path().display(),
+            self.records.path.display(),
             record.len(),
             quoted(self.cell(0))
         );
@@ -274,7 +384,7 @@ impl Sheet {
             bail!(
                 "{}, line {}, column {}: a stray quote opens a cell that swallows the rows up to \
                  line {}; remove it, or put the cell in quotes and double the one within",
-                self.path().display(),
+                self.records.path.display(),
                 self.line() - breaks,
                 quoted(&self.header().names()[column]),
                 self.line()
@@ -311,6 +421,11 @@ impl Sheet {
 
     #[inline]
     pub fn cell(&self, column: usize) -> &str {
+        if let Some(folder) = &self.folder
+            && let Some(added) = column.checked_sub(self.rules.dialect.header.len())
+        {
+            return &folder.files[self.file].0.cells[added];
+        }
         self.records.record.get(column).map_or("", trim)
     }
 
@@ -382,7 +497,7 @@ impl Sheet {
         let name = quoted(&self.header().names()[column]);
         anyhow!(
             "{}, line {}, column {name}: {message}",
-            self.path().display(),
+            self.records.path.display(),
             self.line()
         )
     }

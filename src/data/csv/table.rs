@@ -1,6 +1,6 @@
 //! A spooled table as a source of samples.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Result, anyhow, bail, ensure};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
@@ -9,17 +9,18 @@ use super::cell::{Decimal, category_key};
 use super::encode::{Encoded, Positions, Trailer, encode};
 use super::fit::{fit, plain_numbers, select};
 use super::hints::Hints;
+use super::labels::anomaly_label;
 use super::names::Names;
-use super::schema::{Missing, Samples, Schema, expand, total_width};
+use super::schema::{Encoding, Missing, Samples, Schema, expand, total_width};
 use super::sheet::Sheet;
 use crate::config::Properties;
 use crate::data::fitted::Fitted;
 use crate::data::keys::{CSV, FILE, is_on};
 use crate::data::ports::Ports;
 use crate::data::source::Source;
+use crate::data::stretch::{Scale, Stretch};
 
 pub struct Table {
-    path: PathBuf,
     schema: Schema,
     /// The values of a row, and of a label, once expanded.
     feature_width: usize,
@@ -66,6 +67,9 @@ impl Table {
         if let (Samples::Windows { hop }, Some(own)) = (&mut schema.samples, keys.get(CSV.hop)) {
             *hop = own;
         }
+        if ports.finds_anomalies() && !is_new {
+            schema.labels = anomaly_label(&sheet, keys, schema.labels.first())?;
+        }
         // This file may have its own names for the labels.
         let labels = select(&sheet, keys, CSV.label)?;
         let is_absent = |name: &str| sheet.header().find(name).is_err();
@@ -93,6 +97,10 @@ impl Table {
         let labels = std::mem::take(&mut schema.labels);
         let labels: Vec<_> = labels.iter().map(|label| label.name.as_str()).collect();
         match_columns(&mut sheet, &schema, &labels)?;
+        if let (Samples::Windows { hop }, Some(_)) = (&mut schema.samples, schema.horizon) {
+            // The forecast that matters most is that from the last rows.
+            *hop = 1;
+        }
         // A file that does not name its recordings is one recording.
         schema
             .recording
@@ -112,8 +120,11 @@ impl Table {
             schema.is_sound(),
             "the model's record of its columns is damaged"
         );
-        let (feature_width, label_width) =
-            (total_width(&schema.features), total_width(&schema.labels));
+        let feature_width = total_width(&schema.features);
+        let label_width = match ports.finds_anomalies() {
+            true => 1,
+            false => total_width(&schema.labels) * schema.rows_ahead().max(1),
+        };
         let sizes = schema
             .inputs
             .iter()
@@ -129,15 +140,15 @@ impl Table {
             ports.label_size()
         );
         let positions = locate(&sheet, &schema, keys)?;
-        let path = sheet.path().to_owned();
+
         let encoded = encode(sheet, &schema, &positions, is_training)?;
         Ok(Self {
-            path,
+            has_time: keys.is_some_and(|keys| keys.is_set(CSV.time)),
             schema,
             feature_width,
             label_width,
             encoded,
-            has_time: !positions.time.is_empty(),
+
             is_ordered: keys.is_some_and(|keys| is_on(keys, CSV.ordered)),
         })
     }
@@ -150,7 +161,9 @@ impl Table {
     /// A sample's first row and number of rows.
     pub fn span(&self, index: usize) -> Result<[u64; 2]> {
         match &self.encoded.spans {
-            Some(spans) => spans.get(index),
+            Some(spans) => spans
+                .get(index)
+                .map(|[first, rows, _]: [u64; 3]| [first, rows]),
             None => Ok([index as u64, 1]),
         }
     }
@@ -160,6 +173,28 @@ impl Table {
         let start = (row + 1) * self.row_size() as u64 - Trailer::SIZE as u64;
         self.encoded.rows.read(4 * start, &mut words)?;
         Ok(Trailer::unpacked(words))
+    }
+
+    /// A sample has the label of its last row, of its rows ahead, or of any anomaly in it.
+    fn read_label(&self, rows: &[f32], label: &mut [f32]) {
+        let Schema {
+            features, labels, ..
+        } = &self.schema;
+        let mut latest_first = rows
+            .chunks(self.row_size())
+            .rev()
+            .map(|row| &row[features.len()..]);
+        match labels.first() {
+            None => label.fill(0.0),
+            Some(column) if column.encoding == Encoding::Abnormal => {
+                label[0] = latest_first.any(|cells| cells[0] > 0.0).into()
+            }
+            Some(_) => {
+                for (values, cells) in label.rchunks_mut(total_width(labels)).zip(latest_first) {
+                    expand(labels, cells, values);
+                }
+            }
+        }
     }
 
     /// The rows that were kept.
@@ -177,12 +212,22 @@ impl Table {
         self.has_time || self.is_ordered || self.has_windows()
     }
 
-    pub fn has_time(&self) -> bool {
-        self.has_time
+    /// Whether the latest times are the latest samples, as they are not if each recording has a clock of its own.
+    pub fn is_timed(&self) -> bool {
+        self.has_time && (!self.encoded.time_restarts || self.is_forecast())
+    }
+
+    pub fn is_forecast(&self) -> bool {
+        self.schema.horizon.is_some()
+    }
+
+    fn file_of(&self, row: u64) -> &Path {
+        let files = &self.encoded.files;
+        &files[files.partition_point(|(first, _)| *first <= row) - 1].1
     }
 
     pub fn has_recordings(&self) -> bool {
-        !self.schema.recording.is_empty()
+        !self.schema.recording.is_empty() || self.encoded.has_breaks
     }
 
     /// Of the sample's first row; 0 without a `time` column. Dates and clock times are in seconds.
@@ -190,7 +235,7 @@ impl Table {
         Ok(self.trailer(self.span(index)?[0])?.time)
     }
 
-    /// A hash of the sample's `recording` cells; 0 without any.
+    /// A hash that the samples of one recording share.
     pub fn recording_of(&self, index: usize) -> Result<u64> {
         Ok(self.trailer(self.span(index)?[0])?.recording)
     }
@@ -213,9 +258,10 @@ impl Table {
         matches!(self.schema.samples, Samples::Windows { .. })
     }
 
-    /// Whether two samples share a row.
+    /// Whether two samples share a row or, since a forecast may know all of the past, a row of their labels.
     pub fn overlap(&self, earlier: usize, later: usize) -> Result<bool> {
         let [first, rows] = self.span(earlier)?;
+        let rows = self.schema.horizon.map_or(rows, |ahead| ahead as u64);
         Ok(self.span(later)?[0] < first + rows)
     }
 }
@@ -278,7 +324,17 @@ fn locate(sheet: &Sheet, schema: &Schema, keys: Option<&Properties>) -> Result<P
         cells,
         recording,
         group: group.and_then(|columns| columns.first().copied()),
-        time: keys.map_or(Ok(Vec::new()), |keys| select(sheet, keys, CSV.time))?,
+        time: match keys.filter(|keys| keys.is_set(CSV.time)) {
+            Some(keys) => select(sheet, keys, CSV.time)?,
+            // A later file without them is taken to have no gaps.
+            None => schema
+                .timing
+                .iter()
+                .flat_map(|it| &it.columns)
+                .map(find)
+                .collect::<Result<_>>()
+                .unwrap_or_default(),
+        },
     })
 }
 
@@ -290,7 +346,6 @@ impl Source for Table {
     fn read(&self, index: usize, sample: &mut [f32], scratch: &mut Vec<f32>) -> Result<()> {
         let Schema {
             features,
-            labels,
             steps,
             inputs,
             padding,
@@ -303,12 +358,8 @@ impl Source for Table {
         let (values, rows) = scratch.split_at_mut(self.feature_width);
         self.encoded.rows.read(4 * first * row_size as u64, rows)?;
         let (sample, label) = sample.split_at_mut(sample.len() - self.label_width);
-        // A sample has the label of its last row.
-        expand(
-            labels,
-            &rows[(count - 1) * row_size + features.len()..],
-            label,
-        );
+        self.read_label(rows, label);
+        let count = count - self.schema.rows_ahead();
         if *steps == 1 {
             expand(features, rows, sample);
             return Ok(());
@@ -345,7 +396,32 @@ impl Source for Table {
         } else {
             String::new()
         };
-        Ok(format!("{}:{from}{range}", self.path.display()))
+        Ok(format!("{}:{from}{range}", self.file_of(first).display()))
+    }
+
+    fn stretch(&self, index: usize) -> Result<Option<Stretch>> {
+        let span = self
+            .encoded
+            .spans
+            .as_ref()
+            .map_or(Ok([index as u64, 1, 0]), |spans| spans.get(index))?;
+        let ([first, count, recording], scale) = (span, self.encoded.scale);
+        let place = |row| {
+            self.trailer(row).map(|it| {
+                if scale == Scale::Lines {
+                    it.line.into()
+                } else {
+                    it.time
+                }
+            })
+        };
+        Ok(Some(Stretch {
+            file: self.file_of(first).display().to_string(),
+            recording,
+            start: place(first)?,
+            end: place(first + count - 1)?,
+            scale,
+        }))
     }
 
     fn identity(&self, index: usize) -> Result<Option<u64>> {

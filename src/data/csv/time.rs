@@ -4,9 +4,10 @@ use anyhow::Result;
 
 use super::cell::is_number;
 use super::sheet::Sheet;
+use crate::data::calendar::{self, DAY};
 use crate::data::quoted;
+use crate::data::stretch::Scale;
 
-const DAY: f64 = 86_400.0;
 const MONTHS: [&str; 12] = [
     "january",
     "february",
@@ -121,10 +122,7 @@ fn days_since_1970(year: i64, month: i64, day: i64) -> Option<i64> {
         70..100 => year + 1900,
         _ => year,
     };
-    // With years that start in March, the leap day is the last of its year.
-    let (year, since_march) = (year - i64::from(month < 3), (month + 9) % 12);
-    let before_year = 365 * year + year / 4 - year / 100 + year / 400;
-    let days = before_year + (153 * since_march + 2) / 5 + day - 719_469;
+    let days = calendar::days_since_1970(year, month, day);
     ((1..=12).contains(&month) && (1..=31).contains(&day)).then_some(days)
 }
 
@@ -136,15 +134,18 @@ pub struct Clock {
     /// The midnights that a clock with no date has passed, in seconds.
     passed: f64,
     latest: f64,
+    /// Of the times so far.
+    pub scale: Scale,
 }
 
 impl Clock {
     pub fn new(sheet: &Sheet, columns: &[usize]) -> Result<Self> {
         Ok(Self {
             columns: columns.to_vec(),
-            month_first: !columns.is_empty() && puts_month_first(sheet, columns[0])?,
+            month_first: !columns.is_empty() && puts_month_first(sheet, columns[0])? == Some(true),
             passed: 0.0,
             latest: 0.0,
+            scale: Scale::Numbers,
         })
     }
 
@@ -171,6 +172,7 @@ impl Clock {
             };
             time += stamp.seconds(self.month_first);
             wraps &= !stamp.has_date();
+            self.scale = if wraps { Scale::Clock } else { Scale::Dates };
         }
         if wraps && self.latest - (time + self.passed) > 0.9 * DAY {
             self.passed += DAY;
@@ -180,21 +182,60 @@ impl Clock {
     }
 }
 
-/// As the first date that reads only one way has it.
-fn puts_month_first(sheet: &Sheet, column: usize) -> Result<bool> {
+/// How a log's time moves from row to row.
+pub struct Pace {
+    /// The median of the steps other than 0, whichever way they go.
+    pub step: f64,
+    /// A longer step is a gap.
+    pub max_gap: f64,
+    /// The shares of the steps that go back, and that are 0.
+    pub backward: f64,
+    pub still: f64,
+    pub scale: Scale,
+}
+
+impl Pace {
+    /// Of the first rows. `None` if the time never moves.
+    pub fn of(sheet: &Sheet, columns: &[usize]) -> Result<Option<Self>> {
+        if columns.is_empty() {
+            return Ok(None);
+        }
+        let (mut clock, mut sheet, mut times) =
+            (Clock::new(sheet, columns)?, sheet.reopen()?, Vec::new());
+        while times.len() < 20_000 && sheet.advance()? {
+            times.push(clock.read(&sheet)?);
+        }
+        let steps = || times.windows(2).map(|pair| pair[1] - pair[0]);
+        let mut sizes = Vec::from_iter(steps().filter(|&step| step != 0.0).map(f64::abs));
+        sizes.sort_by(f64::total_cmp);
+        let share = |count: usize| count as f64 / steps().len() as f64;
+        Ok(sizes.get(sizes.len() / 2).map(|&step| Self {
+            step,
+            // Rows that come in bursts, or only on weekdays, have long steps that are no gaps.
+            max_gap: (5.0 * step).max(2.0 * sizes[sizes.len() * 9 / 10]),
+            backward: share(steps().filter(|&step| step < 0.0).count()),
+            still: 1.0 - share(sizes.len()),
+            scale: clock.scale,
+        }))
+    }
+}
+
+/// As the first date that reads only one way has it, if one does.
+pub fn puts_month_first(sheet: &Sheet, column: usize) -> Result<Option<bool>> {
     let mut sheet = sheet.reopen()?;
     while sheet.advance()? {
         let Some(cell) = sheet.value(column) else {
             continue;
         };
         match Stamp::parse(cell).map(|stamp| stamp.days) {
-            Some([None, Some(_)]) => return Ok(true),
+            Some([None, Some(_)]) => return Ok(Some(true)),
+            Some([Some(_), None]) => return Ok(Some(false)),
             Some([Some(first), Some(second)])
                 if first != second || cell.find(['/', '-', '.']) < Some(3) => {}
             _ => break,
         }
     }
-    Ok(false)
+    Ok(None)
 }
 
 #[cfg(test)]

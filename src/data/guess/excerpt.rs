@@ -25,6 +25,7 @@ pub struct Series {
     /// Whether most cells hold a date, and a time of day.
     pub has_dates: bool,
     pub has_clock: bool,
+    pub has_only_dates: bool,
 }
 
 /// With fewer rows, any pattern may be chance.
@@ -64,6 +65,7 @@ impl Excerpt {
             sorted.dedup();
             series.distinct = sorted.len();
             series.is_numeric = sheet.is_numeric(column);
+            series.has_only_dates = stamps[0] == series.filled && series.filled > 0;
             [series.has_dates, series.has_clock] =
                 stamps.map(|count| 10 * count > 9 * series.filled);
         }
@@ -75,6 +77,45 @@ impl Excerpt {
         let [first, second] =
             [first, second].map(|it| self.series[it].values.iter().map(|it| it.to_bits()));
         std::collections::HashSet::<_>::from_iter(first.zip(second)).len()
+    }
+
+    /// Whether the rows of neighbouring values of `label` are more alike than those of other pairs, as the rows of
+    /// a quantity are, and those of numbered classes are not.
+    pub fn is_graded(&self, label: usize, inputs: &[usize]) -> bool {
+        let (label, mut levels) = (&self.series[label], self.series[label].sorted());
+        levels.dedup();
+        let (mut near, mut all) = (0.0, 0.0);
+        for series in inputs
+            .iter()
+            .map(|&it| &self.series[it])
+            .filter(|it| it.is_numeric && it.range() > 0.0)
+        {
+            let mut sums = vec![[0.0; 2]; levels.len()];
+            for (value, level) in series
+                .values
+                .iter()
+                .zip(&label.values)
+                .filter(|(a, b)| !(*a + *b).is_nan())
+            {
+                let sums = &mut sums[levels.partition_point(|it| it < level)];
+                *sums = [sums[0] + value, sums[1] + 1.0];
+            }
+            let range = series.range();
+            let means = Vec::from_iter(
+                sums.iter()
+                    .filter(|it| it[1] > 0.0)
+                    .map(|[sum, count]| sum / count / range),
+            );
+            let count = means.len().max(2) as f64;
+            let middle = means.iter().sum::<f64>() / count;
+            near += means
+                .windows(2)
+                .map(|it| (it[1] - it[0]).powi(2))
+                .sum::<f64>()
+                / (count - 1.0);
+            all += 2.0 * means.iter().map(|it| (it - middle).powi(2)).sum::<f64>() / (count - 1.0);
+        }
+        near < 0.5 * all
     }
 
     /// Whether a row is much more like the next one than like others of its kind, in these columns.
@@ -167,6 +208,38 @@ impl Series {
     pub fn range(&self) -> f64 {
         let [least, most] = [f64::min, f64::max].map(|pick| self.present().reduce(pick));
         most.unwrap_or(0.0) - least.unwrap_or(0.0)
+    }
+
+    /// Whether its two halves have about the same mean.
+    pub fn is_steady(&self) -> bool {
+        let values = Vec::from_iter(self.present());
+        let mean = |values: &[f64]| values.iter().sum::<f64>() / values.len() as f64;
+        let (middle, (early, late)) = (mean(&values), values.split_at(values.len() / 2));
+        let variance = mean(&Vec::from_iter(
+            values.iter().map(|it| (it - middle).powi(2)),
+        ));
+        (mean(early) - mean(late)).powi(2) < 0.25 * variance
+    }
+
+    /// The fewest rows after which its steps clearly repeat.
+    pub fn season(&self) -> Option<usize> {
+        let steps = Vec::from_iter(self.steps());
+        let likeness = |lag: usize| {
+            steps
+                .iter()
+                .zip(&steps[lag..])
+                .map(|(a, b)| a * b)
+                .sum::<f64>()
+        };
+        let likeness = Vec::from_iter((0..(steps.len() / 4).min(400)).map(likeness));
+        let peaks = (2..likeness.len().saturating_sub(1)).filter(|&lag| {
+            likeness[lag]
+                > likeness[lag - 1]
+                    .max(likeness[lag + 1])
+                    .max(0.3 * likeness[0])
+        });
+        let highest = peaks.clone().map(|lag| likeness[lag]).reduce(f64::max)?;
+        peaks.clone().find(|&lag| likeness[lag] >= 0.85 * highest)
     }
 
     pub fn is_whole(&self) -> bool {

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 
 use super::{Guess, Input, Task, describe_classes};
-use crate::data::media::{Listing, USUAL_SAMPLE_RATE, clip_length, picture_shape};
+use crate::data::media::{Listing, USUAL_SAMPLE_RATE, clip_length, is_silence, picture_shape};
 use crate::data::quoted;
 
 /// Larger images cost more than they give a model that is trained from scratch on a CPU.
@@ -57,7 +57,8 @@ pub fn guess(root: &Path) -> Result<Guess> {
     let classes = files.classes();
     let mut guess = Guess {
         samples: files.len() as u64,
-        input: Input::Features(0),
+        input: Input::Image([0; 3]),
+        backgrounds: None,
         task: Task::Classes(classes.len()),
         keys: vec![("type", "dir".to_owned(), "a folder per class")],
         notes: vec![format!(
@@ -143,6 +144,36 @@ fn guess_sound(files: &Listing, guess: &mut Guess) -> Result<Input> {
         (length / 20).to_string(),
         "move clips by up to this many samples",
     ));
+    guess.keys.extend([
+        (
+            "gain",
+            "-30, 6".to_owned(),
+            "decibels: the sound may be near or far",
+        ),
+        (
+            "noise",
+            "3, 30".to_owned(),
+            "decibels below the sound; `noise_path` names your own",
+        ),
+        (
+            "silence",
+            "0.08".to_owned(),
+            "the share of clips that become silence or noise",
+        ),
+    ]);
+    let classes = files.classes();
+    match classes.iter().find(|(name, _)| is_silence(name)) {
+        Some((name, _)) => {
+            guess.backgrounds =
+                Some(name.clone()).filter(|it| it.to_lowercase().contains("background"))
+        }
+        None => {
+            guess.task = Task::Classes(classes.len() + 1);
+            guess.notes.push(
+                "A further class, `silence`, is for when nothing but noise is heard.".to_owned(),
+            );
+        }
+    }
     Ok(Input::Sound {
         length,
         sample_rate,

@@ -3,19 +3,41 @@
 use anyhow::{Result, anyhow, bail, ensure};
 
 use super::excerpt::Excerpt;
+use super::name::Name;
 use super::roles::is_bookkeeping;
-use super::{Task, describe_classes};
-use crate::data::csv::{ColumnSurvey, Sheet};
+use super::{Kind, Request, Task, describe_classes};
+use crate::data::csv::{CLASS_COLUMN, ColumnSurvey, Sheet};
 use crate::data::quoted;
 
 const LABEL_NAMES: &[&str] = &["label", "class", "target", "species", "category", "outcome"];
-/// A label of whole numbers with more values than this is taken for a quantity.
-const MOST_NUMBERED_CLASSES: usize = 30;
+const ANOMALY_NAMES: &[&str] = &[
+    "anomaly",
+    "is_anomaly",
+    "outlier",
+    "is_outlier",
+    "fault",
+    "label",
+    "class",
+];
+/// A label of whole numbers is taken for classes up to the first count of values, and for a quantity above the second.
+const NUMBERED_CLASSES: [usize; 2] = [10, 100];
 
-pub fn find_labels(sheet: &Sheet, excerpt: &Excerpt, names: &[String]) -> Result<Vec<usize>> {
+pub fn find_labels(sheet: &Sheet, excerpt: &Excerpt, request: &Request) -> Result<Vec<usize>> {
+    let names = request.labels;
     let (header, path) = (sheet.header(), sheet.path().display());
+    let first_of = |names: &[&str]| names.iter().find_map(|name| header.find(name).ok());
+    if names.is_empty() && request.kind == Some(Kind::Anomaly) {
+        // Folders are told apart only if one of them says that it holds the normal logs.
+        let has_normal_folder = sheet
+            .classes_of_files()
+            .any(|class| class.eq_ignore_ascii_case("normal"));
+        return Ok(Vec::from_iter(
+            first_of(ANOMALY_NAMES).or(first_of(&[CLASS_COLUMN]).filter(|_| has_normal_folder)),
+        ));
+    }
     if names.is_empty() {
-        let usual = LABEL_NAMES.iter().find_map(|name| header.find(name).ok());
+        let is_forecast = request.kind == Some(Kind::Forecast);
+        let usual = first_of(LABEL_NAMES).or(first_of(&[CLASS_COLUMN]).filter(|_| !is_forecast));
         let may_be_label =
             |&column: &usize| !is_bookkeeping(&header.names()[column], &excerpt.series[column]);
         let last = header.named_columns().filter(may_be_label).last();
@@ -45,10 +67,12 @@ pub fn find_labels(sheet: &Sheet, excerpt: &Excerpt, names: &[String]) -> Result
 /// Also says what it is, in words.
 pub fn guess_task(
     sheet: &Sheet,
+    (excerpt, inputs): (&Excerpt, &[usize]),
     labels: &[&ColumnSurvey],
     rows: u64,
-    regression: bool,
+    kind: Option<Kind>,
 ) -> Result<(Task, String)> {
+    let regression = kind == Some(Kind::Regress);
     let all_numbers = labels.iter().all(|label| sheet.is_numeric(label.column));
     ensure!(
         all_numbers || !regression,
@@ -76,7 +100,21 @@ pub fn guess_task(
         "the label {name} has {} different values; pick another with --label",
         classes.len()
     );
-    let are_few = classes.len() <= MOST_NUMBERED_CLASSES && 3 * classes.len() as u64 <= rows;
+    let (called, [surely, at_most]) = (Name::new(&name), NUMBERED_CLASSES);
+    // A quantity has rare extremes, or rows that change with it by degrees.
+    let is_even =
+        label.counts.iter().max() <= label.counts.iter().min().map(|least| 4 * least).as_ref();
+    let are_few = 3 * classes.len() as u64 <= rows
+        && match classes.len() {
+            ..=2 => true,
+            _ if called.names_a_quantity() => false,
+            count => {
+                count <= surely
+                    || count <= at_most
+                        && (called.names_classes()
+                            || is_even && !excerpt.is_graded(label.column, inputs))
+            }
+        };
     let are_whole = classes
         .iter()
         .all(|(value, _)| value.parse::<i64>().is_ok());
@@ -89,9 +127,14 @@ pub fn guess_task(
     };
     let are_numbered =
         (counts_up(0) || counts_up(1)) && matches!(&*name.to_lowercase(), "`label`" | "`class`");
-    if all_numbers && (regression || label.has_too_many || !(are_whole && are_few || are_numbered))
-    {
-        return numbers;
+    let are_classes = kind == Some(Kind::Classify) || are_whole && are_few || are_numbered;
+    if all_numbers && (regression || label.has_too_many && kind.is_none() || !are_classes) {
+        let advice = if are_whole && kind.is_none() && !label.has_too_many {
+            " (--task classify takes its values as classes)"
+        } else {
+            ""
+        };
+        return numbers.map(|(task, description)| (task, description + advice));
     }
     if label.has_too_many || 2 * classes.len() as u64 > rows.max(4) {
         bail!(

@@ -3,6 +3,7 @@
 mod excerpt;
 mod folder;
 mod label;
+mod log;
 mod name;
 mod roles;
 mod table;
@@ -11,9 +12,10 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
+use super::csv::holds_logs;
 use super::keys::CSV;
 use super::listed;
-use crate::config::{Properties, Property};
+use crate::config::{Properties, Property, as_value};
 
 pub use folder::picture_classes;
 
@@ -33,21 +35,68 @@ pub const READING_KEYS: &[&Property] = &[
     &CSV.ignore.property,
 ];
 
+/// What a model is to learn from a table or a log.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
+#[non_exhaustive]
+pub enum Kind {
+    /// The label's values are classes, however many they are
+    Classify,
+    /// The label is a quantity, however few values it has
+    Regress,
+    /// How unlike the normal samples each one is
+    Anomaly,
+    /// The label's later rows, from the earlier rows
+    Forecast,
+}
+
+/// What the user has said of a table.
+pub struct Request<'a> {
+    pub labels: &'a [String],
+    pub kind: Option<Kind>,
+    pub window: Option<usize>,
+    /// Only with `Kind::Forecast`.
+    pub horizon: Option<usize>,
+}
+
+impl Request<'_> {
+    /// Whether the table needs no column of answers beside its inputs.
+    fn has_no_answers(&self) -> bool {
+        matches!(self.kind, Some(Kind::Anomaly | Kind::Forecast))
+    }
+}
+
+/// A key of `[train_set]`, its value, and the reason for it.
+type Key = (&'static str, String, &'static str);
+
 pub struct Guess {
     pub samples: u64,
     pub input: Input,
     pub task: Task,
-    /// The keys of `[train_set]` besides `path` and the split, each with its value and reason.
-    pub keys: Vec<(&'static str, String, &'static str)>,
+    /// The keys of `[train_set]` besides its paths and the split.
+    pub keys: Vec<Key>,
+    /// The class folder that holds recordings of backgrounds.
+    pub backgrounds: Option<String>,
     /// What was found, as sentences.
     pub notes: Vec<String>,
 }
 
 #[derive(Clone, Copy)]
 pub enum Input {
-    Features(usize),
+    /// A row's values, and the ramps of a `bins` layer that suit them.
+    Features {
+        width: usize,
+        ramps: usize,
+    },
+    Series {
+        width: usize,
+        steps: usize,
+    },
     Image([usize; 3]),
-    Sound { length: usize, sample_rate: usize },
+    Sound {
+        length: usize,
+        sample_rate: usize,
+    },
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -57,28 +106,32 @@ pub enum Task {
     /// This many answers of yes or no.
     Flags(usize),
     Numbers(usize),
+    Anomaly,
+    /// It is steady if its level does not drift.
+    Forecast {
+        horizon: usize,
+        columns: usize,
+        is_steady: bool,
+    },
 }
 
 impl Guess {
-    /// `labels` name columns of a table; with `regression`, they are numbers even if few differ.
     /// `given` holds those of `READING_KEYS` that the user has set.
-    pub fn of(
-        path: &Path,
-        labels: &[String],
-        regression: bool,
-        given: &Properties,
-    ) -> Result<Self> {
+    pub fn of(path: &Path, request: &Request, given: &Properties) -> Result<Self> {
         let name = path.display();
         let found = path
             .metadata()
             .with_context(|| format!("cannot open {name}"))?;
-        if !found.is_dir() {
-            return table::guess(path, labels, regression, given);
+        if !found.is_dir() || holds_logs(path) {
+            return table::guess(path, request, given);
         }
+        let is_plain = request.labels.is_empty()
+            && request.window.is_none()
+            && matches!(request.kind, None | Some(Kind::Classify));
         ensure!(
-            labels.is_empty() && !regression && !READING_KEYS.iter().any(|key| given.is_set(key)),
+            is_plain && !READING_KEYS.iter().any(|key| given.is_set(key)),
             "{name} is a folder, whose classes are the folders in it; \
-             --label, --regression and the ways to read a table are for CSV files"
+             --label, --regression, --task, --window and the ways to read a table are for CSV files"
         );
         folder::guess(path)
     }

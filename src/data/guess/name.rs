@@ -98,6 +98,16 @@ impl Name {
         self.has_only(&["x n i count sample line frame step"])
     }
 
+    /// As `activity_id` and `Type` do.
+    pub fn names_classes(&self) -> bool {
+        self.has(&["label class category type kind code id digit letter activity gesture species state cluster group"])
+    }
+
+    /// As `age` and `visit_count` do.
+    pub fn names_a_quantity(&self) -> bool {
+        !self.names_classes() && self.has(&["count counts total amount age rings price cost years days hours minutes visits qty quantity"])
+    }
+
     pub fn is_a_person(&self) -> bool {
         self.is_a(PERSON_WORDS)
     }

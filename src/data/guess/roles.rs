@@ -45,6 +45,15 @@ pub fn is_bookkeeping(name: &str, series: &Series) -> bool {
         || name.is_a_recording() && series.comes_in_runs()
 }
 
+pub struct Found {
+    /// Of each column that was surveyed.
+    pub roles: Vec<Role>,
+    pub structure: Structure,
+    /// The columns that stay the same through a recording, and those of its time.
+    pub recordings: Vec<usize>,
+    pub clock: Vec<usize>,
+}
+
 pub struct Roles<'a> {
     pub sheet: &'a Sheet,
     pub excerpt: &'a Excerpt,
@@ -53,10 +62,10 @@ pub struct Roles<'a> {
 }
 
 impl Roles<'_> {
-    /// The role of each of the columns that were surveyed, and what follows for the split.
-    pub fn find(&self, surveys: &[&ColumnSurvey]) -> (Vec<Role>, Structure) {
+    /// A forecast needs no input but its label.
+    pub fn find(&self, surveys: &[&ColumnSurvey], is_forecast: bool) -> Found {
         let mut roles = Vec::from_iter(surveys.iter().map(|survey| self.role(survey)));
-        if !roles.contains(&Role::Input) {
+        if !roles.contains(&Role::Input) && !is_forecast {
             // A curve is predicted from its x, however regular that is.
             let is_number = |index: &usize| self.sheet.is_numeric(surveys[*index].column);
             let is_regular = |index: &usize| matches!(roles[*index], Role::RowNumber | Role::Time);
@@ -88,6 +97,20 @@ impl Roles<'_> {
                 .filter(|it| series(it).counts_runs() && !is_calendar(it));
             groups.extend(ids.chain(counters));
         }
+        let is_named =
+            |it: &&&ColumnSurvey| self.name(it).is_a_person() || self.name(it).is_a_recording();
+        let recordings = surveys
+            .iter()
+            .filter(|it| is_named(it) || groups.iter().any(|group| group.column == it.column));
+        let recordings = recordings
+            .filter(|it| it.missing == 0 && series(it).comes_in_runs())
+            .map(|it| it.column)
+            .collect();
+        let clock = if times.is_empty() {
+            Vec::new()
+        } else {
+            self.time_columns(&times, surveys)
+        };
         // The latest times of such a clock are the ends of all recordings.
         times.retain(|&column| !self.excerpt.series[column].starts_again());
         let structure = match groups.into_iter().find(|survey| self.can_split_by(survey)) {
@@ -96,7 +119,12 @@ impl Roles<'_> {
             None if is_ordered => Structure::Ordered,
             None => Structure::Independent,
         };
-        (roles, structure)
+        Found {
+            roles,
+            structure,
+            recordings,
+            clock,
+        }
     }
 
     fn name(&self, survey: &ColumnSurvey) -> Name {
@@ -144,10 +172,12 @@ impl Roles<'_> {
 
     /// Whether some groups can be held out, with every class left to train on.
     fn can_split_by(&self, group: &ColumnSurvey) -> bool {
-        let (label, series) = (self.labels[0], &self.excerpt.series);
-        let is_the_label = series[label].distinct == series[group.column].distinct
-            && series[label].distinct == self.excerpt.distinct_pairs(group.column, label)
-            && series[label].distinct >= group.counts.len();
+        let series = &self.excerpt.series;
+        let is_the_label = self.labels.first().is_some_and(|&label| {
+            series[label].distinct == series[group.column].distinct
+                && series[label].distinct == self.excerpt.distinct_pairs(group.column, label)
+                && series[label].distinct >= group.counts.len()
+        });
         group.missing == 0 && group.counts.len() >= LEAST_GROUPS && !is_the_label
     }
 

@@ -11,6 +11,7 @@ use super::{Listing, Media, WIDENING, picture};
 use crate::data::ports::{Ports, describe, write_class};
 use crate::data::source::Source;
 use crate::data::storage::{Spool, Storage};
+use crate::data::stretch::{Scale, Stretch};
 
 pub struct Decoded {
     media: Media,
@@ -65,7 +66,12 @@ impl Decoded {
     }
 
     /// A sample for each stretch of each clip that has the model's length.
-    pub fn of_windows(listing: Listing, sample_rate: u32, ports: &Ports) -> Result<Self> {
+    pub fn of_windows(
+        listing: Listing,
+        sample_rate: u32,
+        ports: &Ports,
+        overlap: bool,
+    ) -> Result<Self> {
         let media = Media::Clips { sample_rate };
         let size = input_shape(media, ports)?.iter().product();
         let (mut values, mut records) = (Spool::new(), Spool::new());
@@ -74,10 +80,15 @@ impl Decoded {
             let failure = || format!("cannot read {}", path.display());
             let mut clip = Clip::open(&path, sample_rate).with_context(failure)?;
             let (length, mut window) = (size as u64, vec![0.0; size]);
-            for from in (0..clip.len()).step_by(size) {
+            let (hop, last_end) = (
+                if overlap { length.div_ceil(4) } else { length },
+                clip.len().max(length),
+            );
+            let mut from = 0;
+            while from < last_end {
                 // The last one ends with the clip, since a few samples among silence tell nothing.
-                let end = (from + length).min(clip.len().max(length));
-                let new = (end - from) as usize;
+                let end = (from + hop).clamp(length, last_end);
+                let new = (end - std::mem::replace(&mut from, end)) as usize;
                 window.drain(..new);
                 window.extend(clip.next_window(new).with_context(failure)?);
                 values.push(&window)?;
@@ -227,6 +238,22 @@ impl Source for Decoded {
             }
             _ => path.display().to_string(),
         })
+    }
+
+    fn stretch(&self, index: usize) -> Result<Option<Stretch>> {
+        let Media::Clips { sample_rate } = self.media else {
+            return Ok(None);
+        };
+        let [file, _, start, _]: Record = self.records.get(index)?;
+        let [start, end] =
+            [start, start + self.size as u64].map(|it| it as f64 / f64::from(sample_rate));
+        Ok(Some(Stretch {
+            file: self.listing.path(file as usize)?.display().to_string(),
+            recording: file,
+            start,
+            end,
+            scale: Scale::Seconds,
+        }))
     }
 
     fn identity(&self, index: usize) -> Result<Option<u64>> {

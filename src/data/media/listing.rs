@@ -13,7 +13,7 @@ use crate::data::listed;
 use crate::data::storage::{Spool, Storage};
 
 /// Deeper than this is a link that leads back into its own folder.
-const MOST_DEPTH: usize = 16;
+pub const MOST_DEPTH: usize = 16;
 const MOST_STRAYS_NAMED: usize = 8;
 
 const CLIPS: &[&str] = &["wav", "wave"];
@@ -34,7 +34,7 @@ pub fn is_media(path: &Path) -> bool {
     is_clip(path) || has_extension(path, PICTURES)
 }
 
-fn name_of(path: &Path) -> String {
+pub fn name_of(path: &Path) -> String {
     path.file_name()
         .unwrap_or_default()
         .to_string_lossy()
@@ -42,7 +42,7 @@ fn name_of(path: &Path) -> String {
 }
 
 /// What systems and archivers leave among users' files.
-fn is_hidden(path: &Path) -> bool {
+pub fn is_hidden(path: &Path) -> bool {
     let name = name_of(path);
     name.starts_with('.') || name == "__MACOSX"
 }
@@ -57,7 +57,7 @@ fn path_of(bytes: &[u8]) -> PathBuf {
 }
 
 /// The names are held back to back, since one folder may have 100,000.
-fn sorted_entries(folder: &Path) -> Result<impl Iterator<Item = PathBuf>> {
+pub fn sorted_entries(folder: &Path) -> Result<impl Iterator<Item = PathBuf>> {
     let failure = || format!("cannot list the folder {}", folder.display());
     let (mut names, mut spans) = (Vec::new(), Vec::new());
     for entry in fs::read_dir(folder).with_context(failure)? {

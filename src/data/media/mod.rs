@@ -24,20 +24,24 @@ use std::io::Read;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use unicode_normalization::UnicodeNormalization;
 
+use self::clip::Clip;
 use self::decoded::Decoded;
 use super::fitted::Fitted;
-use super::keys::{DIR, FILE};
+use super::keys::{DIR, FILE, TRAINING_SET};
 use super::ports::{Ports, describe};
+use super::storage::{Spool, Storage};
 use super::{listed, quoted};
 use crate::config::{Properties, Property};
 use crate::model::Model;
 
 pub use self::clip::clip_length;
-pub use self::listing::{Listing, is_media};
+pub use self::listing::{
+    Listing, MOST_DEPTH, has_extension, is_hidden, is_media, name_of, sorted_entries,
+};
 pub use self::picture::picture_shape;
 pub use self::unread::check_extension;
 
@@ -191,7 +195,10 @@ pub fn open_classes(
     };
     let names = || {
         let found = listing.classes();
-        let found = Vec::from_iter(found.iter().map(|(name, _)| name.as_str()));
+        let mut found = Vec::from_iter(found.iter().map(|(name, _)| name.as_str()));
+        if keys.is_set(TRAINING_SET.silence) && !found.iter().any(|name| is_silence(name)) {
+            found.push("silence");
+        }
         ports.order_classes(port, found, earlier)
     };
     let classes = &mut fitted.output_mut(&port.name).classes;
@@ -221,6 +228,34 @@ pub fn open_classes(
     Decoded::new(listing, media, ports, by_folder)
 }
 
+/// Whether a class of this name is that of no sound in particular.
+pub fn is_silence(class: &str) -> bool {
+    let class = class.to_lowercase();
+    let mut words = class.split(['_', '-', ' ']);
+    words.all(|word| ["", "silence", "noise", "background"].contains(&word))
+}
+
+/// The samples of a clip, or of all in a folder, back to back. There are at least `length`.
+pub fn read_backgrounds(path: &Path, rate: u32, length: usize) -> Result<Storage> {
+    let mut samples = Spool::new();
+    for path in Listing::of_paths(&[path.to_owned()])?.paths() {
+        let path = path?;
+        let failure = || format!("cannot read {}", path.display());
+        let mut clip = Clip::open(&path, rate).with_context(failure)?;
+        for start in (0..clip.len()).step_by(length) {
+            let count = (clip.len() - start).min(length as u64);
+            samples.push(&clip.next_window(count as usize).with_context(failure)?)?;
+        }
+    }
+    let samples = samples.finish()?;
+    ensure!(
+        samples.len() >= 4 * length as u64,
+        "{} has less sound than the model's input takes",
+        path.display()
+    );
+    Ok(samples)
+}
+
 /// The class of this name, else of one that differs only in Unicode form, else also in case.
 fn find_class(classes: &[String], name: &str) -> Option<usize> {
     let find = |same: &dyn Fn(&str) -> bool| classes.iter().position(|class| same(class));
@@ -233,7 +268,9 @@ fn find_class(classes: &[String], name: &str) -> Option<usize> {
 pub fn open_files(paths: &[PathBuf], ports: &Ports, fitted: &Fitted) -> Result<Decoded> {
     let listing = Listing::of_paths(paths)?;
     match Media::choose(&listing, None, ports, fitted)? {
-        Media::Clips { sample_rate } => Decoded::of_windows(listing, sample_rate, ports),
+        Media::Clips { sample_rate } => {
+            Decoded::of_windows(listing, sample_rate, ports, fitted.overlaps_windows)
+        }
         images => Decoded::new(listing, images, ports, Vec::new()),
     }
 }

@@ -14,7 +14,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use xxhash_rust::xxh3::xxh3_64;
 
 use self::cuts::Cuts;
@@ -32,7 +32,9 @@ use crate::config::{Properties, Property};
 pub use self::record::Holdout;
 
 /// With other values of these, the same sample has another rank.
-const RANK_KEYS: [&Property; 5] = [
+const RANK_KEYS: [&Property; 7] = [
+    &TRAINING_SET.folds.property,
+    &TRAINING_SET.fold.property,
     &CSV.group.property,
     &CSV.validation_groups.property,
     &CSV.time.property,
@@ -72,8 +74,34 @@ impl Source for Subset {
     }
 }
 
+/// The samples that a model of anomalies trains on.
+pub fn normal_part(whole: Arc<dyn Source>, ports: &Ports) -> Result<Arc<dyn Source>> {
+    let mut indices = Spool::new();
+    for_each_sample(&*whole, ports, |index, sample| {
+        match class_of(&sample[ports.input_size()..]) {
+            0 => indices.push(&[index]),
+            _ => Ok(()),
+        }
+    })?;
+    let normal = Subset {
+        whole,
+        indices: indices.finish()?,
+    };
+    ensure!(
+        normal.len() > 0,
+        "every training sample is an anomaly; `normal` names the value of `label` that is none"
+    );
+    if let known @ 1.. = normal.whole.len() - normal.len() {
+        tracing::info!("Known anomalies left out of training: {known}");
+    }
+    Ok(Arc::new(normal))
+}
+
 /// The key that asks for a split, if one does.
 pub fn split_key(keys: &Properties) -> Option<&'static Property> {
+    if keys.is_set(TRAINING_SET.fold) {
+        return Some(&TRAINING_SET.fold.property);
+    }
     if keys.get(TRAINING_SET.validation_split) > Some(0.0) {
         return Some(&TRAINING_SET.validation_split.property);
     }
@@ -174,17 +202,25 @@ impl Splitter<'_> {
         let earlier = earlier.filter(|_| !found.is_empty());
         let alike = earlier.filter(|it| it.keys == keys);
 
-        let (ranking, ranks, cuts) = match self
+        let (ranking, ranks, cuts, ends) = match self
             .grouped()
             .filter(|_| key == &CSV.validation_groups.property)
         {
-            Some(table) => (None, self.rank_named_groups(table)?, Cuts::from([(0, 1)])),
+            Some(table) => (
+                None,
+                self.rank_named_groups(table)?,
+                Cuts::from([(0, 1)]),
+                Cuts::new(),
+            ),
             None => {
                 let kept = alike.and_then(|record| record.ranking);
                 let ranking = kept.map_or_else(|| self.choose_ranking(&identities), Ok)?;
-                let (ranks, mut cuts) = self.rank(ranking, &identities)?;
-                alike.inspect(|record| record.raise(&mut cuts, &found));
-                (Some(ranking), ranks, cuts)
+                let (ranks, mut cuts, ends) = self.rank(ranking, &identities)?;
+                // A fold has trained samples above it too.
+                alike
+                    .filter(|_| ends.is_empty())
+                    .inspect(|record| record.raise(&mut cuts, &found));
+                (Some(ranking), ranks, cuts, ends)
             }
         };
         let order = ranking.map(|ranking| ranking.order);
@@ -201,7 +237,11 @@ impl Splitter<'_> {
         let tolerated = alike.map_or(0, |_| found.len() / 16);
         let (mut landmarks, mut leaked) = (Landmarks::default(), BTreeSet::<u64>::new());
         ranks.for_each(|index, class, rank| {
-            let held_out = rank >= cuts[&class];
+            let is_beyond = ends.get(&class).is_some_and(|&end| rank >= end);
+            if is_beyond && self.table.is_some_and(Table::is_forecast) {
+                return Ok(());
+            }
+            let held_out = rank >= cuts[&class] && !is_beyond;
             if !held_out {
                 let landmark = self.landmark(index, class, identities.number(index)?)?;
                 landmarks.add(landmark, order == Some(Order::Row));

@@ -100,9 +100,14 @@ impl Splitter<'_> {
             stratified: self.stratified,
         };
         let log = self.table.filter(|table| table.is_log());
-        let is_timed = log.is_some_and(Table::has_time);
-        let has_recordings = log.is_some_and(Table::has_recordings);
-        if self.grouped().is_some() || has_recordings && !is_timed {
+        let is_timed = log.is_some_and(Table::is_timed);
+        // A forecast is for later times, and a class for other recordings.
+        let by_recording = log.is_some_and(|log| {
+            log.has_recordings()
+                && !log.is_forecast()
+                && (!is_timed || self.stratified && log.has_windows())
+        });
+        if self.grouped().is_some() || by_recording {
             let (classes, one_class_each) = self.classes_of_groups(identities)?;
             let mut counts = BTreeMap::<_, usize>::new();
             for &class in classes.values() {
@@ -146,8 +151,9 @@ impl Splitter<'_> {
         Ok((classes, one_class_each))
     }
 
-    /// The samples' ranks, and the cuts that hold out the share that was asked for.
-    pub(super) fn rank(&self, ranking: Ranking, identities: &Ranks) -> Result<(Ranks, Cuts)> {
+    /// The samples' ranks, and the cuts from which on the share that was asked for is held out. A fold also
+    /// has cuts at which it ends.
+    pub(super) fn rank(&self, ranking: Ranking, identities: &Ranks) -> Result<(Ranks, Cuts, Cuts)> {
         let Ranking {
             order,
             seed,
@@ -189,9 +195,41 @@ impl Splitter<'_> {
                 groups.try_for_each(|(&group, &class)| push(stratum(class), hashed(&[seed, group])))
             })
         });
-        let share = self.keys.get(TRAINING_SET.validation_split).unwrap_or(0.0);
-        let cuts = cuts::find(of_groups.transpose()?.as_ref().unwrap_or(&ranks), share)?;
-        Ok((ranks, cuts))
+        let of_groups = of_groups.transpose()?;
+        let above = |share: f64| {
+            let mut cuts = cuts::find(of_groups.as_ref().unwrap_or(&ranks), share)?;
+            cuts.values_mut()
+                .filter(|_| share >= 1.0)
+                .for_each(|cut| *cut = 0);
+            anyhow::Ok(cuts)
+        };
+        let [share, beyond] = self.shares();
+        let (cuts, ends) = (
+            above(share)?,
+            if beyond > 0.0 {
+                above(beyond)?
+            } else {
+                Cuts::new()
+            },
+        );
+        Ok((ranks, cuts, ends))
+    }
+
+    /// The shares of the ranks that lie above the start of what is held out, and above its end.
+    fn shares(&self) -> [f64; 2] {
+        let Some((fold, folds)) = self
+            .keys
+            .get(TRAINING_SET.fold)
+            .zip(self.keys.get(TRAINING_SET.folds))
+        else {
+            return [
+                self.keys.get(TRAINING_SET.validation_split).unwrap_or(0.0),
+                0.0,
+            ];
+        };
+        // A forecast's first fold needs a past to train on.
+        let parts = folds + usize::from(self.table.is_some_and(Table::is_forecast));
+        [folds - fold + 1, folds - fold].map(|above| above as f64 / parts as f64)
     }
 
     pub(super) fn grouped(&self) -> Option<&Table> {

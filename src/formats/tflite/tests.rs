@@ -300,6 +300,7 @@ fn int8_of(float: &Model) -> Model {
         calibration: &calibration,
         headroom: None,
         ends: false,
+        wide_layers: &[],
     };
     quantized(float, Mode::Int8(int8))
 }

@@ -66,7 +66,7 @@ fn loads(folder: &Path, model: &[u8], cell: &[u8]) -> bool {
             let _ = (
                 model.lower(Mode::Train { batch: 2 }, 2),
                 model.lower_streaming(1),
-                model.to_ini(folder),
+                model.to_ini(folder, true),
             );
             true
         }

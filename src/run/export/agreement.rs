@@ -23,6 +23,8 @@ pub enum Rule {
     Flags {
         width: usize,
     },
+    /// Whether a score is below this, or not.
+    Threshold(f32),
     /// The middle and the spread of each column, or of all values together.
     Values(Vec<[f32; 2]>),
 }
@@ -35,7 +37,11 @@ impl Rule {
             Some(&Task::MultiLabel { width }) => return Self::Flags { width },
             Some(Task::Binary) => return Self::Flags { width: 1 },
             Some(Task::Regression { .. }) => size <= MOST_COLUMNS,
-            None | Some(Task::Tokens) => false,
+            Some(&Task::Anomaly {
+                threshold: Some(threshold),
+                ..
+            }) => return Self::Threshold(threshold),
+            None | Some(Task::Tokens | Task::Anomaly { .. }) => false,
         };
         let columns = if by_column { size } else { 1 };
         let usual = |column: usize| {
@@ -99,6 +105,15 @@ impl<'a> Tally<'a> {
                     let (is_yes, is_tie) = (expected >= 0.5, (2.0 * expected - 1.0).abs() <= TIE);
                     let group = 2 * (index % width) + usize::from(is_yes);
                     count(group, is_tie || is_yes == (actual >= 0.5));
+                }
+            }
+            &Rule::Threshold(threshold) => {
+                for (_, (&actual, &expected)) in pairs {
+                    let (is_above, is_tie) = (
+                        expected >= threshold,
+                        (expected - threshold).abs() <= SHARE_OF_SPREAD * threshold,
+                    );
+                    count(is_above.into(), is_tie || is_above == (actual >= threshold));
                 }
             }
             Rule::Values(columns) => {

@@ -110,10 +110,13 @@ impl Judge<'_> {
         let (subject, model) = (self.subject, self.subject.model);
         // A decoder's perplexity comes of its losses, and the file gives logits.
         let is_decoder = model.tokens.is_some_and(|it| it.is_decoder);
-        let targets = match self.samples.set.as_ref().filter(|_| !is_decoder) {
+        let mut targets = match self.samples.set.as_ref().filter(|_| !is_decoder) {
             Some((_, set)) => targets(model, &subject.fitted.without_scaling(), set)?,
             None => Vec::new(),
         };
+        targets
+            .iter_mut()
+            .for_each(|target| target.in_full(subject.fitted));
         let flops = model.layers.iter().map(|layer| layer.flops);
         let affordable = FLOPS_PER_GROUP / flops.fold(1, u64::saturating_add);
         let samples = affordable.clamp(2, SAMPLES_PER_GROUP) as usize;

@@ -2,13 +2,14 @@
 
 use std::path::{Path, PathBuf, absolute};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::compare::{Comparison, Judge};
 use super::describe::Subject;
+use super::finishing::Finishing;
 use super::layer_names::written_name;
 use super::options::{Quantization, TfliteOptions};
-use super::quantizer::quantize;
+use super::quantizer::{quantize, try_int8};
 use super::report::Report;
 use super::runner::{Machine, Written};
 use super::samples::Samples;
@@ -17,9 +18,11 @@ use crate::diagnostic::write_atomically;
 use crate::engine::{self, Demand};
 use crate::formats::tflite::{self, micro};
 use crate::ir::{Op, Unary};
+use crate::layers::Mode;
 use crate::learner::Learner;
 use crate::model::Model;
 use crate::run::destination::check_destination;
+use crate::run::measure::OutputScores;
 use crate::run::tflite_file::calls_at_once;
 use crate::run::wording::Worded;
 
@@ -40,41 +43,38 @@ pub struct Conversion<'a> {
     pub limits: engine::Options,
 }
 
+/// What a model needs of a microcontroller as int8, and how it does there.
+pub struct OnBoard {
+    pub flash_bytes: u64,
+    pub ram_bytes: u64,
+    pub changed_answers: f64,
+    pub scores: Vec<OutputScores>,
+}
+
+/// The float file, and how it compares with the model.
+struct Checked<'a> {
+    float: tflite::Model,
+    written: Written,
+    comparison: Comparison,
+    judge: Judge<'a>,
+    machine: Machine<'a>,
+}
+
 impl Conversion<'_> {
     /// `load` gives the learner its weights, once the model is known to fit.
-    pub fn write(
-        self,
-        path: &Path,
-        learner: &mut Learner,
+    fn convert<'a>(
+        &self,
+        subject: &'a Subject,
+        learner: &'a mut Learner,
         load: impl FnOnce(&mut Learner) -> Result<()>,
-    ) -> Result<Worded> {
-        let Self {
-            model,
-            fitted,
-            samples,
-            options,
-            limits,
-        } = self;
-        ensure!(
-            !options.int8_io || options.quantize == Some(Quantization::Int8),
-            "--int8-io needs --quantize int8"
-        );
-        ensure!(
-            (0.0..=100.0).contains(&options.tolerance),
-            "--tolerance is a percentage, from 0 to 100"
-        );
-
-        let subject = Subject::new(model, fitted, options)?;
-        let ids = subject.fitted.id_lists();
-        ensure!(
-            options.ids.is_none() || ids.is_some(),
-            "--ids: the model was trained on no column of ids"
-        );
+        samples: Samples<'a>,
+    ) -> Result<Checked<'a>> {
+        let Self { model, options, .. } = *self;
         let batch = options.batch.map_or(1, usize::from);
         let graph = subject.lower(batch)?;
         let calls = calls_at_once(&graph, batch, usize::MAX);
-        let mut machine = Machine::new(learner, limits.threads, batch, calls);
-        let inference = machine.compile_model(&subject)?;
+        let mut machine = Machine::new(learner, self.limits.threads, batch, calls);
+        let inference = machine.compile_model(subject, Mode::Export)?;
         load(machine.learner)?;
         let store = machine.learner.store()?;
         let weights = |index: usize| store.weights[index].to_floats().into();
@@ -88,17 +88,14 @@ impl Conversion<'_> {
         }
         float.metadata = subject.metadata()?;
 
-        let judge = Judge {
-            subject: &subject,
-            samples: Samples::for_checking(model, fitted, samples),
+        let mut judge = Judge {
+            subject,
+            samples,
             inference,
         };
-        let mut written = Written::new(float.clone())?;
-        let (samples, most) = (
-            &judge.samples,
-            (FLOAT_CHECK_VALUES / model.outputs[0].size()).clamp(2, FLOAT_CHECK_SAMPLES),
-        );
-        let mut comparison = judge.compare(&mut machine, &written.file, samples, most, None)?;
+        let written = Written::new(float.clone())?;
+        let most = (FLOAT_CHECK_VALUES / model.outputs[0].size()).clamp(2, FLOAT_CHECK_SAMPLES);
+        let comparison = judge.compare(&mut machine, &written.file, &judge.samples, most, None)?;
         let rounds = graph
             .nodes
             .iter()
@@ -112,20 +109,124 @@ impl Conversion<'_> {
                 FLOAT_TOLERANCE
             },
         )?;
-
-        let (float_bytes, mut findings) = (written.bytes.len(), None);
-        if let Some(mode) = options.quantize {
-            let quantized = quantize(mode, &float, &judge, options, &mut machine)?;
-            (written, comparison, findings) = (quantized.0, quantized.1, Some(quantized.2));
+        if model.settings.is_quantize_aware() && options.quantize == Some(Quantization::Int8) {
+            judge.inference = machine.compile_model(subject, Mode::Infer)?;
         }
+        Ok(Checked {
+            float,
+            written,
+            comparison,
+            judge,
+            machine,
+        })
+    }
 
-        let Written { bytes, file } = written;
+    /// With a header, and the more that float or int8 ends need of each.
+    pub fn on_board(
+        self,
+        learner: &mut Learner,
+        load: impl FnOnce(&mut Learner) -> Result<()>,
+    ) -> Result<OnBoard> {
+        let subject = Subject::new(self.model, self.fitted, self.options)?;
+        let samples = Samples::for_checking(self.model, self.fitted, self.samples);
+        let Checked {
+            float,
+            judge,
+            mut machine,
+            ..
+        } = self.convert(&subject, learner, load, samples)?;
+        let (files, comparison) = try_int8(&float, &judge, self.options, &mut machine)?;
+        let (finishing, mut most) = (
+            Finishing::new(&subject, &float, self.options, true)?,
+            [0; 2],
+        );
+        for written in files {
+            let mut finishing = finishing.clone();
+            let Written { bytes, file } = finishing.apply(written, None)?;
+            let needs = micro::Needs::of(&file);
+            let footprint = needs
+                .footprint(bytes.len(), &finishing.beside)
+                .with_context(|| needs.warning().unwrap_or_default())?;
+            most = [0, 1].map(|it| most[it].max(footprint[it] as u64));
+        }
+        let ([flash_bytes, ram_bytes], (_, changed_answers)) = (most, comparison.most_changed());
+        Ok(OnBoard {
+            flash_bytes,
+            ram_bytes,
+            changed_answers,
+            scores: comparison.scores.into_iter().map(|[_, own]| own).collect(),
+        })
+    }
+
+    pub fn write(
+        self,
+        path: &Path,
+        learner: &mut Learner,
+        load: impl FnOnce(&mut Learner) -> Result<()>,
+    ) -> Result<Worded> {
+        let Self {
+            model,
+            fitted,
+            options,
+            ..
+        } = self;
+        ensure!(
+            !options.int8_io || options.quantize == Some(Quantization::Int8),
+            "--int8-io needs --quantize int8"
+        );
+        ensure!(
+            (0.0..=100.0).contains(&options.tolerance),
+            "--tolerance is a percentage, from 0 to 100"
+        );
+        let subject = Subject::new(model, fitted, options)?;
+        let ids = subject.fitted.id_lists();
+        ensure!(
+            options.ids.is_none() || ids.is_some(),
+            "--ids: the model was trained on no column of ids"
+        );
+        let samples = Samples::for_checking(model, fitted, self.samples);
+        let Checked {
+            float,
+            mut written,
+            mut comparison,
+            judge,
+            mut machine,
+        } = self.convert(&subject, learner, load, samples)?;
+        // A misspelt name is reported before the slow work.
+        let mut finishing = Finishing::new(&subject, &float, options, options.header.is_some())?;
+        let (float_bytes, mut findings, mut threshold) = (written.bytes.len(), None, None);
+        if let Some(mode) = options.quantize {
+            let it = quantize(mode, &float, &judge, options, &mut machine)?;
+            (written, comparison, findings, threshold) =
+                (it.written, it.comparison, Some(it.findings), it.threshold);
+        }
+        let (Written { bytes, file }, beside) =
+            (finishing.apply(written, threshold)?, finishing.beside);
+        if let Some((findings, (layer, _))) = findings
+            .as_mut()
+            .zip(model.front_end().filter(|_| beside.front_end.is_some()))
+        {
+            findings.float_layers.retain(|(other, _)| other != layer);
+        }
         // The whole file is built in memory, so no plan can lower this.
-        Demand::default().check_limit(&limits)?;
+        Demand::default().check_limit(&self.limits)?;
+
         write_atomically(path, |out| Ok(out.write_all(&bytes)?))?;
+        let mut example = None;
         if let Some(header) = &options.header {
             let stem = header.file_stem().unwrap_or_default().to_string_lossy();
-            write_atomically(header, |out| micro::write_header(out, &file, &bytes, &stem))?;
+            write_atomically(header, |out| {
+                micro::write_header(out, &file, &bytes, &beside, &stem)
+            })?;
+            let is_file = header.symlink_metadata().is_ok_and(|it| it.is_file());
+            let place = header.with_file_name(format!("{stem}_example.cc"));
+            if let Some(text) = micro::example(&file, header)
+                .filter(|_| is_file && place.symlink_metadata().is_err())
+            {
+                write_atomically(example.insert(place), |out| {
+                    Ok(out.write_all(text.as_bytes())?)
+                })?;
+            }
         }
         match (&options.ids, &ids) {
             (Some(path), Some(ids)) => {
@@ -136,15 +237,18 @@ impl Conversion<'_> {
             ),
             _ => {}
         }
+        let split = judge.samples.set.as_ref().map(|&(split, _)| split);
         let report = Report {
             path,
             options,
             file: &file,
             bytes: bytes.len(),
             float_bytes,
-            split: judge.samples.set.as_ref().map(|&(split, _)| split),
+            split,
             comparison,
             findings,
+            beside,
+            example,
         };
         report.worded()
     }

@@ -27,7 +27,7 @@ impl<'a> Subject<'a> {
             (step.graph, step.inputs, step.outputs, step.states)
         } else {
             let (inputs, outputs) = (model.inputs.clone(), model.outputs.clone());
-            (model.lower(Mode::Infer, 2)?, inputs, outputs, Vec::new())
+            (model.lower(Mode::Export, 2)?, inputs, outputs, Vec::new())
         };
         let turned = options.layout == Layout::Nhwc;
         // Around a TFLite backbone that is fed H:W:C, the model file's order is already the app's.
@@ -75,7 +75,7 @@ impl<'a> Subject<'a> {
     pub fn lower(&self, rows: usize) -> Result<Graph> {
         match self.streaming {
             true => Ok(self.model.lower_streaming(rows)?.graph),
-            false => self.model.lower(Mode::Infer, rows),
+            false => self.model.lower(Mode::Export, rows),
         }
     }
 
@@ -88,6 +88,7 @@ impl<'a> Subject<'a> {
         let reading = Reading {
             fitted: self.fitted.without_scaling().without_ids(),
             ids_checksum: self.fitted.ids_checksum(),
+            front_end: None,
             inputs: inputs.iter().map(|x| (x.shape, x.channels_last)).collect(),
             outputs: outputs.iter().map(form).collect(),
         };
@@ -177,7 +178,7 @@ fn port(port: &model::Port, channels_last: bool, affine: Option<tflite::Affine>)
     })
 }
 
-fn output_metadata(form: &OutputForm) -> PortMetadata {
+pub fn output_metadata(form: &OutputForm) -> PortMetadata {
     let (description, labels) = match &form.meaning {
         Meaning::OneClassOf(classes) if classes.len() > form.size => {
             let (negative, positive) = (&classes[0], &classes[1]);
@@ -186,6 +187,13 @@ fn output_metadata(form: &OutputForm) -> PortMetadata {
         }
         Meaning::OneClassOf(classes) => ("A score for each class.".to_owned(), classes.clone()),
         Meaning::Named(names) => ("A value for each label column.".to_owned(), names.clone()),
+        Meaning::Score { threshold } => {
+            let bound = threshold.map(|it| format!(" From {it} on, it is an anomaly."));
+            (
+                format!("How unusual the sample is.{}", bound.unwrap_or_default()),
+                Vec::new(),
+            )
+        }
         Meaning::Plain => (format!("{} values.", form.size), Vec::new()),
     };
     PortMetadata {

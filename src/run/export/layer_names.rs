@@ -9,6 +9,7 @@ use crate::formats::tflite;
 /// A layer with an `activation` or `flatten` key is several layers by now, but one to the user.
 pub fn written_name(layer: &str) -> &str {
     layer
+        .trim_end_matches(tflite::quantize::TRAINED_RANGE)
         .trim_end_matches("/activation_realized")
         .trim_end_matches("/flatten_realized")
 }

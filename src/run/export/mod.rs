@@ -4,6 +4,7 @@ mod agreement;
 mod compare;
 mod convert;
 mod describe;
+mod finishing;
 mod layer_names;
 mod options;
 mod pretrained;
@@ -26,7 +27,7 @@ use crate::engine::Cpu;
 use crate::learner::Learner;
 use crate::weights::{self, Format};
 
-pub use convert::{Conversion, check_side_files};
+pub use convert::{Conversion, OnBoard, check_side_files};
 pub use options::{GgufType, Layout, Quantization, TfliteOptions};
 
 /// What to write.
@@ -76,7 +77,7 @@ pub fn export(job: &Job, form: &Export, output: Option<&Path>) -> Result<Worded>
         Export::Ini => {
             let text = trained
                 .model
-                .to_ini(absolute(path)?.parent().context("-o names no file")?);
+                .to_ini(absolute(path)?.parent().context("-o names no file")?, true);
             write_atomically(path, |file| Ok(file.write_all(text.as_bytes())?))?;
         }
         Export::Bin | Export::Adapter => {

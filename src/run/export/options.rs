@@ -31,6 +31,8 @@ pub struct TfliteOptions {
     pub header: Option<PathBuf>,
     /// Where to write the id of each value of the `ids` columns.
     pub ids: Option<PathBuf>,
+    /// A class and a probability, for a further output that is 1 from there on.
+    pub threshold: Option<(String, f32)>,
 }
 
 impl Default for TfliteOptions {
@@ -47,6 +49,7 @@ impl Default for TfliteOptions {
             streaming: false,
             header: None,
             ids: None,
+            threshold: None,
         }
     }
 }

@@ -29,34 +29,49 @@ pub struct Findings {
     pub clips_spikes: bool,
 }
 
+/// The quantized file, and how it does.
+pub struct Quantized {
+    pub written: Written,
+    pub comparison: Comparison,
+    pub findings: Findings,
+    /// The least score of an anomaly in this file.
+    pub threshold: Option<f32>,
+}
+
+/// For a search: the int8 file with float ends and with int8 ones, and how the first does. Nothing is refused.
+pub fn try_int8(
+    float: &tflite::Model,
+    judge: &Judge,
+    options: &TfliteOptions,
+    machine: &mut Machine,
+) -> Result<([Written; 2], Comparison)> {
+    let mut quantizer = Quantizer::new(Quantization::Int8, float, judge, options, machine)?;
+    let (_, written, comparison) = quantizer.attempt(&[], machine)?;
+    quantizer.has_int8_ends = true;
+    Ok((
+        [
+            written,
+            Written::new(quantizer.recipe(&[], machine)?.whole()?)?,
+        ],
+        comparison,
+    ))
+}
+
 pub fn quantize(
     mode: Quantization,
     float: &tflite::Model,
     judge: &Judge,
     options: &TfliteOptions,
     machine: &mut Machine,
-) -> Result<(Written, Comparison, Findings)> {
+) -> Result<Quantized> {
     let kept = Vec::from_iter(options.keep_float.iter().map(String::as_str));
-    // A misspelt name is reported before the slow work.
-    matcher(&kept, float).map(drop)?;
-    let mut quantizer = Quantizer {
-        mode,
-        float,
-        judge,
-        options,
-        calibrated: None,
-        reference: judge.reference(machine)?,
-    };
-    if mode == Quantization::Int8 {
-        let samples = judge.samples.for_calibration()?;
-        quantizer.calibrated = Some((quantizer.calibrate(float, &samples, machine)?, samples));
-    }
+    let quantizer = Quantizer::new(mode, float, judge, options, machine)?;
     let (recipe, written, comparison) = quantizer.attempt(&kept, machine)?;
     let losses = judge.layer_losses(machine, &quantizer.reference, &recipe)?;
     if let Some((output, share)) = quantizer.excess(&comparison) {
         bail!(
             "quantizing changes {:.1}% of the answers of `{}`, so nothing was written\n\
-             help: {}\nhelp: --tolerance PERCENT accepts more than {}%",
+             help: {}\nhelp: --tolerance PERCENT accepts more than {}%, and `quantize_aware = true` in [Model] trains for int8",
             100.0 * share,
             judge.subject.model.outputs[output].name,
             quantizer.advice(kept, &losses, machine)?,
@@ -73,7 +88,27 @@ pub fn quantize(
         float_layers: float_layers.collect(),
         clips_spikes: matches!(recipe.mode, Mode::Int8(int8) if int8.headroom.is_some()),
     };
-    Ok((written, comparison, findings))
+    let found = |it: &Comparison| it.scores.first().and_then(|[_, own]| own.found_threshold);
+    let threshold = match judge.samples.set {
+        Some((Split::Valid, _)) => found(&comparison),
+        _ if found(&comparison).is_none() => None,
+        _ => match judge.samples.for_thresholds()? {
+            Some(valid) => found(&judge.compare(
+                machine,
+                &written.file,
+                &valid,
+                usize::MAX,
+                Some(&quantizer.reference),
+            )?),
+            None => None,
+        },
+    };
+    Ok(Quantized {
+        written,
+        comparison,
+        findings,
+        threshold,
+    })
 }
 
 struct Quantizer<'a> {
@@ -83,9 +118,35 @@ struct Quantizer<'a> {
     options: &'a TfliteOptions,
     calibrated: Option<(Calibration, Samples<'a>)>,
     reference: Reference,
+    has_int8_ends: bool,
+    wide_layers: Vec<String>,
 }
 
-impl Quantizer<'_> {
+impl<'q> Quantizer<'q> {
+    fn new(
+        mode: Quantization,
+        float: &'q tflite::Model,
+        judge: &'q Judge<'q>,
+        options: &'q TfliteOptions,
+        machine: &mut Machine,
+    ) -> Result<Self> {
+        let mut quantizer = Self {
+            mode,
+            float,
+            judge,
+            options,
+            calibrated: None,
+            reference: judge.reference(machine)?,
+            has_int8_ends: options.int8_io,
+            wide_layers: judge.subject.model.layers_of_wide_values(),
+        };
+        if mode == Quantization::Int8 {
+            let samples = judge.samples.for_calibration()?;
+            quantizer.calibrated = Some((quantizer.calibrate(float, &samples, machine)?, samples));
+        }
+        Ok(quantizer)
+    }
+
     fn calibrate(
         &self,
         file: &tflite::Model,
@@ -139,11 +200,12 @@ impl Quantizer<'_> {
             recipe(Mode::Int8(Int8 {
                 calibration,
                 headroom,
-                ends: self.options.int8_io,
+                ends: self.has_int8_ends,
+                wide_layers: &self.wide_layers,
             }))
         };
         let mut best = int8(None)?;
-        if !calibration.has_spikes() {
+        if !calibration.has_spikes() || self.judge.subject.model.settings.is_quantize_aware() {
             return Ok(best);
         }
         let changed = |recipe: &Recipe, machine: &mut Machine| -> Result<f64> {

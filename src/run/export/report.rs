@@ -1,7 +1,7 @@
 //! What `export --tflite` reports.
 
 use std::fmt::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use serde_json::{Map, Value, json};
@@ -12,7 +12,7 @@ use super::options::TfliteOptions;
 use super::quantizer::Findings;
 use crate::data::Split;
 use crate::formats::tflite;
-use crate::formats::tflite::micro::Needs;
+use crate::formats::tflite::micro::{Beside, Needs};
 use crate::run::measure::OutputScores;
 use crate::run::tflite_file::{describe_inputs, describe_outputs, ends_table};
 use crate::run::wording::{Table, Worded, format_figure};
@@ -30,6 +30,9 @@ pub struct Report<'a> {
     pub split: Option<Split>,
     pub comparison: Comparison,
     pub findings: Option<Findings>,
+    pub beside: Beside,
+    /// The example program, if one was written.
+    pub example: Option<PathBuf>,
 }
 
 impl Report<'_> {
@@ -55,7 +58,11 @@ impl Report<'_> {
             let mut pairs = self.comparison.scores.iter();
             pairs.find_map(|[before, after]| Some((name, score(before)?, score(after)?)))
         };
-        let pairs = [pair("accuracy", |it| it.accuracy), pair("mae", |it| it.mae)];
+        let pairs = [
+            pair("accuracy", |it| it.accuracy),
+            pair("auc", |it| it.auc),
+            pair("mae", |it| it.mae),
+        ];
         pairs.into_iter().flatten().collect()
     }
 
@@ -93,6 +100,18 @@ impl Report<'_> {
             let layers = layers.map(|(layer, reason)| json!({"layer": layer, "reason": reason}));
             set("float_layers", layers.collect());
         }
+        if let Some([flash, ram]) = needs.footprint(self.bytes, &self.beside) {
+            set("flash_bytes", flash.into());
+            set("ram_bytes", ram.into());
+        }
+        self.beside.threshold.map(|it| set("threshold", it.into()));
+        self.beside
+            .front_end
+            .as_ref()
+            .map(|it| set("front_end", json!(it)));
+        self.example
+            .as_ref()
+            .map(|it| set("example", it.to_string_lossy().into()));
         let mut report = keys.into();
         needs.add_to(&mut report);
         report
@@ -125,6 +144,9 @@ impl Report<'_> {
         if let Some(findings) = &self.findings {
             self.write_quantization(&mut text, findings)?;
         }
+        if let Some(threshold) = self.beside.threshold {
+            writeln!(text, "\nA score from {threshold} on is an anomaly")?;
+        }
         if let Some(header) = &self.options.header {
             let arena = needs.arena_in_words().map(|words| format!("; {words}"));
             writeln!(
@@ -133,6 +155,18 @@ impl Report<'_> {
                 header.display(),
                 arena.unwrap_or_default()
             )?;
+            if let Some([flash, ram]) = needs
+                .footprint(self.bytes, &self.beside)
+                .filter(|_| self.beside.front_end.is_some())
+            {
+                writeln!(
+                    text,
+                    "It also has the front end, which turns samples into the model's input. The two take {flash} bytes of flash and {ram} of RAM"
+                )?;
+            }
+            if let Some(example) = &self.example {
+                writeln!(text, "Wrote {}, which uses it", example.display())?;
+            }
         }
         Ok(text)
     }

@@ -38,8 +38,8 @@ impl<'a> Machine<'a> {
         }
     }
 
-    pub fn compile_model(&self, subject: &Subject) -> Result<Inference> {
-        let graph = subject.model.lower(Mode::Infer, self.rows)?;
+    pub fn compile_model(&self, subject: &Subject, mode: Mode) -> Result<Inference> {
+        let graph = subject.model.lower(mode, self.rows)?;
         let inference = Inference::compile(
             &*self.learner.engine,
             &graph,

@@ -64,6 +64,19 @@ impl<'a> Samples<'a> {
         })
     }
 
+    /// The validation set, if the model has one and this is another.
+    pub fn for_thresholds(&self) -> Result<Option<Self>> {
+        let is_test = matches!(self.set, Some((Split::Test, _)));
+        let set = is_test
+            .then(|| Set::open(self.model, Split::Valid, self.fitted))
+            .transpose()?
+            .flatten();
+        Ok(set.map(|set| Self {
+            set: Some((Split::Valid, set)),
+            ..*self
+        }))
+    }
+
     /// The set that `eval` takes. An export does not depend on it, so it may be missing.
     pub fn for_checking(model: &'a Model, fitted: &'a Fitted, given: Option<&Set>) -> Self {
         let opened = match given {

@@ -40,11 +40,3 @@ impl Ini {
         };
     }
 }
-
-pub fn as_value(text: &str) -> String {
-    match text {
-        _ if text.contains('"') => format!("'{text}'"),
-        _ if text.contains(['#', ';', '|', '\'', ' ']) => format!("\"{text}\""),
-        _ => text.to_owned(),
-    }
-}

@@ -1,9 +1,12 @@
 //! `init`: a commented model file that fits the user's data.
 
+mod convolutions;
+mod dense;
 mod ini;
 mod pretrained;
 mod scratch;
 
+use std::num::NonZeroUsize;
 use std::path::{self, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -13,18 +16,17 @@ use tracing::subscriber::{NoSubscriber, with_default};
 use super::destination::check_destination;
 use super::job::{Job, ModelFile};
 use super::wording::Worded;
-use crate::config::{Entry, Properties, Property, Section};
-use crate::data::{Guess, READING_KEYS, Sets, parse_section};
+use crate::config::{Entry, Properties, Property, Section, as_value};
+use crate::data::{Guess, Kind, READING_KEYS, Request, Sets, parse_section};
 use crate::diagnostic::{Diagnostics, Span, write_atomically};
 use crate::model::Model;
 use crate::weights::{self, LoadOptions};
-use ini::as_value;
 
 /// What a new model file is made from.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct InitOptions {
-    /// A CSV file, or a folder with a folder per class. With `from`, also JSON Lines or plain text.
+    /// A CSV file, a folder of logs, or a folder with a folder per class. With `from`, also JSON Lines or plain text.
     pub data: PathBuf,
     /// The model to start from: a Hugging Face folder, or a name in the user's cache.
     pub from: Option<String>,
@@ -36,6 +38,12 @@ pub struct InitOptions {
     pub label: Vec<String>,
     /// Take a label of a few whole numbers as a quantity, not as classes.
     pub regression: bool,
+    /// By default, the label tells.
+    pub task: Option<Kind>,
+    /// For a forecast, the rows to predict.
+    pub horizon: Option<NonZeroUsize>,
+    /// The rows of a log in each sample; 1 takes them one by one.
+    pub window: Option<NonZeroUsize>,
     /// Of a table's text; by default UTF-8.
     pub encoding: Option<String>,
     /// Further values that stand for a missing cell.
@@ -107,7 +115,21 @@ fn from_scratch(
         args.text.is_none() && args.family.is_none(),
         "--text and --family need a pretrained model; name one with --from"
     );
-    let mut guess = Guess::of(&args.data, &args.label, args.regression, given)?;
+    ensure!(
+        !args.regression || matches!(args.task, None | Some(Kind::Regress)),
+        "--regression is --task regress; give one of them"
+    );
+    ensure!(
+        args.horizon.is_some() == (args.task == Some(Kind::Forecast)),
+        "--task forecast and --horizon N, the number of rows to predict, go together"
+    );
+    let request = Request {
+        labels: &args.label,
+        kind: args.task.or(args.regression.then_some(Kind::Regress)),
+        window: args.window.map(usize::from),
+        horizon: args.horizon.map(usize::from),
+    };
+    let mut guess = Guess::of(&args.data, &request, given)?;
     for key in READING_KEYS.iter().map(|key| key.name) {
         let is_new = guess.keys.iter().all(|(other, ..)| *other != key);
         if let Some(entry) = written.get(key).filter(|_| is_new) {

@@ -4,9 +4,10 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-use super::ini::{Ini, as_value};
+use super::ini::Ini;
 use super::{InitOptions, data_path, load_draft};
 use crate::config::Section;
+use crate::config::as_value;
 use crate::data::{
     TextKind, VALIDATION_SHARE, describe_classes, parse_section, picture_classes, survey_texts,
 };
@@ -39,8 +40,8 @@ pub fn model_file(
     (job, beside): (&Job, &Path),
 ) -> Result<(String, Vec<String>)> {
     ensure!(
-        !args.regression,
-        "--from makes a classifier or a language model, so it takes no --regression"
+        !args.regression && args.task.is_none() && args.horizon.or(args.window).is_none(),
+        "--from makes a classifier or a language model, so it takes no --regression, --task, --horizon or --window"
     );
     let folder = Folder::find(name, Path::new(""))?;
     let source = if Path::new(name).is_dir() {

@@ -1,45 +1,71 @@
-//! A small model that learns a table, pictures or sound from scratch.
+//! A small model that learns a table, a log, pictures or sound from scratch.
 
+use super::convolutions::{image_layers, sensor_layers, sound_layers};
+use super::dense::{anomaly_layers, ensemble_layers, forecast_layers};
 use super::ini::Ini;
+use crate::config::as_value;
 use crate::data::{Guess, Input, Task, VALIDATION_SHARE};
 
-const BATCH_SIZE: u64 = 32;
-/// Enough for a small model to settle, in seconds on a table and a minute or so on images.
-const USUAL_STEPS: u64 = 1500;
+/// How a kind of model is trained.
+struct Regime {
+    batch: u64,
+    /// About so many in all, within these numbers of epochs.
+    steps: u64,
+    epochs: [u64; 2],
+    rate: f64,
+    decay: Option<f64>,
+}
+
+impl Regime {
+    fn of(guess: &Guess) -> Self {
+        let usual = Self {
+            batch: 32,
+            steps: 1500,
+            epochs: [5, 100],
+            rate: 0.003,
+            decay: None,
+        };
+        let batch = (guess.samples / 40).next_power_of_two().clamp(32, 256);
+        match (guess.input, guess.task) {
+            (_, Task::Anomaly) => Self {
+                batch,
+                steps: 3000,
+                ..usual
+            },
+            (_, Task::Forecast { .. }) => Self {
+                batch: batch.min(64),
+                steps: 6000,
+                rate: 0.002,
+                decay: Some(0.1),
+                ..usual
+            },
+            (Input::Features { .. }, _) => Self {
+                batch,
+                steps: 2500,
+                epochs: [5, 100],
+                rate: 0.004,
+                decay: Some(0.1),
+            },
+            (Input::Series { .. }, _) => Self {
+                steps: 4000,
+                decay: Some(0.05),
+                ..usual
+            },
+            (Input::Sound { .. }, _) => Self {
+                steps: 4000,
+                epochs: [5, 150],
+                decay: Some(0.05),
+                ..usual
+            },
+            (Input::Image(_), _) => usual,
+        }
+    }
+}
 
 pub fn model_file(guess: &Guess, data_path: &str) -> String {
-    let steps_per_epoch =
-        ((guess.samples as f64 * (1.0 - VALIDATION_SHARE)) as u64 / BATCH_SIZE).max(1);
-    let epochs = (USUAL_STEPS / steps_per_epoch).clamp(5, 100);
     let mut ini = Ini::with_findings(&guess.notes);
     ini.comment("`trainer layers` lists the layer types and their keys.");
-
-    ini.section("Model");
-    let (loss, reason) = match guess.task {
-        Task::Numbers(_) => (
-            "mse",
-            "mean squared error; `mae` and `huber` mind outliers less",
-        ),
-        _ => (
-            "cross",
-            "cross-entropy; with rare classes, add `class_weights = balanced`",
-        ),
-    };
-    ini.explained("loss", loss, reason);
-    ini.explained("epochs", epochs, "the best epoch's weights are kept");
-    ini.key("batch_size", BATCH_SIZE);
-    ini.section("Optimizer");
-    ini.key("type", "adam");
-    ini.section("LearningRateScheduler");
-    ini.key("type", "linear");
-    ini.key("max_learning_rate", 0.003);
-    ini.key("min_learning_rate", 0.0001);
-    ini.explained(
-        "decay_steps",
-        epochs * steps_per_epoch,
-        "about the steps of all epochs",
-    );
-
+    training_sections(&mut ini, guess);
     ini.section("train_set");
     for (index, (key, value, reason)) in guess.keys.iter().enumerate() {
         ini.explained(key, value, reason);
@@ -47,114 +73,111 @@ pub fn model_file(guess: &Guess, data_path: &str) -> String {
             ini.key("path", data_path);
         }
     }
+    if let Some(folder) = &guess.backgrounds {
+        let path = format!("{}/{folder}", data_path.trim_matches(['"', '\'']));
+        ini.explained("noise_path", as_value(&path), "gives half of the noise");
+    }
     ini.explained(
         "validation_split",
         VALIDATION_SHARE,
         "held out, to measure the model on",
     );
 
+    let count = match (guess.input, guess.task) {
+        (
+            Input::Series { width, steps },
+            Task::Forecast {
+                horizon,
+                columns,
+                is_steady,
+            },
+        ) => {
+            forecast_layers(&mut ini, [steps, width], [horizon, columns], is_steady);
+            return ini.0;
+        }
+        (input, Task::Anomaly | Task::Forecast { .. }) => {
+            anomaly_layers(&mut ini, input);
+            return ini.0;
+        }
+        (_, Task::Classes(count) | Task::Flags(count) | Task::Numbers(count)) => count,
+    };
     match guess.input {
-        Input::Features(count) => table_layers(&mut ini, count),
+        Input::Features { width, ramps } => ensemble_layers(&mut ini, width, ramps),
+        Input::Series { width, steps } => sensor_layers(&mut ini, width, steps),
         Input::Image(shape) => image_layers(&mut ini, shape),
         Input::Sound {
             length,
             sample_rate,
         } => sound_layers(&mut ini, length, sample_rate),
     }
-    ini.layer("output", "fully_connected");
-    let (Task::Classes(count) | Task::Flags(count) | Task::Numbers(count)) = guess.task;
+    let is_ensemble = matches!(guess.input, Input::Features { .. });
+    ini.layer(
+        if is_ensemble { "answers" } else { "output" },
+        "fully_connected",
+    );
     match guess.task {
         Task::Classes(_) => ini.explained("unit", count, "one per class"),
         _ => ini.explained("unit", count, "one per label column"),
     }
+    if is_ensemble {
+        ini.layer("output", "ensemble_mean");
+    }
     match guess.task {
         Task::Classes(_) => ini.key("activation", "softmax"),
         Task::Flags(_) => ini.key("activation", "sigmoid"),
-        Task::Numbers(_) => {}
+        _ => {}
     }
     ini.0
 }
 
-fn table_layers(ini: &mut Ini, features: usize) {
-    ini.layer("features", "input");
-    ini.explained(
-        "input_shape",
-        format!("1:1:{features}"),
-        "one per column of numbers, and one per value of a text column",
+fn training_sections(ini: &mut Ini, guess: &Guess) {
+    let Regime {
+        batch,
+        steps,
+        epochs: [fewest, most],
+        rate,
+        decay,
+    } = Regime::of(guess);
+    let steps_per_epoch = ((guess.samples as f64 * (1.0 - VALIDATION_SHARE)) as u64 / batch).max(1);
+    let epochs = (steps / steps_per_epoch).clamp(fewest, most);
+    ini.section("Model");
+    match guess.task {
+        Task::Anomaly => {}
+        Task::Numbers(_) | Task::Forecast { .. } => ini.explained(
+            "loss",
+            "mse",
+            "mean squared error; `mae` and `huber` mind outliers less",
+        ),
+        Task::Classes(_) | Task::Flags(_) => ini.explained(
+            "loss",
+            "cross",
+            "cross-entropy; with rare classes, add `class_weights = balanced`",
+        ),
+    }
+    ini.explained("epochs", epochs, "the best epoch's weights are kept");
+    ini.key("batch_size", batch);
+    if let (Input::Features { .. }, Task::Classes(_) | Task::Flags(_)) = (guess.input, guess.task) {
+        ini.explained(
+            "best_metric",
+            "loss",
+            "the best epoch is that with the truest probabilities",
+        );
+    }
+
+    ini.section("Optimizer");
+    ini.key("type", if decay.is_some() { "adamw" } else { "adam" });
+    decay.inspect(|decay| ini.key("weight_decay", decay));
+
+    ini.section("LearningRateScheduler");
+    ini.key("type", "linear");
+    ini.key("max_learning_rate", rate);
+    ini.key(
+        "min_learning_rate",
+        if decay.is_some() { 0.00001 } else { 0.0001 },
     );
-    for (name, units) in [("hidden1", 64), ("hidden2", 32)] {
-        ini.layer(name, "fully_connected");
-        ini.key("unit", units);
-        ini.key("activation", "relu");
-    }
-}
-
-fn image_layers(ini: &mut Ini, [channels, mut height, mut width]: [usize; 3]) {
-    ini.layer("image", "input");
     ini.explained(
-        "input_shape",
-        format!("{channels}:{height}:{width}"),
-        "channels:height:width; images are resized to it",
+        "decay_steps",
+        epochs * steps_per_epoch,
+        "about the steps of all epochs",
     );
-    for (block, filters) in (1..).zip([16, 32, 64, 64]) {
-        convolution_block(ini, block, "conv2d", filters, 3, 1);
-        if height.min(width) < 6 {
-            break;
-        }
-        ini.layer(&format!("pool{block}"), "pooling2d");
-        ini.key("pooling", "max");
-        ini.key("pool_size", 2);
-        ini.key("stride", 2);
-        (height, width) = (height / 2, width / 2);
-    }
-    flatten_and_drop(ini);
-}
-
-fn sound_layers(ini: &mut Ini, length: usize, sample_rate: usize) {
-    ini.layer("sound", "input");
-    ini.explained(
-        "input_shape",
-        format!("1:1:{length}"),
-        "samples; clips are cut or padded to it",
-    );
-    ini.layer("spectrogram", "log_mel");
-    ini.key("sample_rate", sample_rate);
-    ini.explained("window", sample_rate / 200 * 5, "25 ms");
-    ini.explained("hop", sample_rate / 200 * 2, "10 ms");
-    ini.key("bands", if sample_rate < 16_000 { 24 } else { 40 });
-    ini.key("bands_as_channels", true);
-    ini.layer("levels", "batch_normalization");
-    ini.key("momentum", 0.9);
-    for (block, filters) in (1..).zip([32, 48, 64]) {
-        convolution_block(ini, block, "conv1d", filters, 7, 2);
-    }
-    ini.layer("pool", "pooling2d");
-    ini.explained("pooling", "global_max", "wherever in the clip the sound is");
-    flatten_and_drop(ini);
-}
-
-fn convolution_block(
-    ini: &mut Ini,
-    block: usize,
-    kind: &str,
-    filters: usize,
-    kernel: usize,
-    stride: usize,
-) {
-    ini.layer(&format!("conv{block}"), kind);
-    ini.key("filters", filters);
-    ini.key("kernel_size", kernel);
-    if stride > 1 {
-        ini.key("stride", stride);
-    }
-    ini.key("padding", "same");
-    ini.layer(&format!("norm{block}"), "batch_normalization");
-    ini.key("momentum", 0.9);
-    ini.key("activation", "relu");
-}
-
-fn flatten_and_drop(ini: &mut Ini) {
-    ini.layer("flat", "flatten");
-    ini.layer("drop", "dropout");
-    ini.explained("dropout_rate", 0.3, "against learning the samples by heart");
 }

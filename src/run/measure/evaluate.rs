@@ -26,15 +26,10 @@ pub struct Evaluation {
 impl Evaluation {
     /// The metrics that apply, each from the first output that has it.
     pub fn metrics(&self) -> impl Iterator<Item = (Metric, f64)> {
-        let first = |score: fn(&OutputScores) -> Option<f64>| self.outputs.iter().find_map(score);
         Metric::ALL.into_iter().filter_map(move |metric| {
             let value = match metric {
                 Metric::Loss => Some(self.loss),
-                Metric::Accuracy => first(|scores| scores.accuracy),
-                Metric::F1 => first(|scores| scores.f1),
-                Metric::Perplexity => first(|scores| scores.perplexity),
-                Metric::Mae => first(|scores| scores.mae),
-                Metric::Rmse => first(|scores| scores.rmse),
+                _ => self.outputs.iter().find_map(|scores| metric.of(scores)),
             };
             Some((metric, value?))
         })
@@ -191,6 +186,10 @@ pub fn targets(model: &Model, fitted: &Fitted, set: &Set) -> Result<Vec<Target>>
         let task = match loss {
             Loss::ConstantDerivative => continue,
             Loss::NextToken => Task::Tokens,
+            Loss::Anomaly => Task::Anomaly {
+                false_alarm_rate: model.false_alarm_rate(&port.name).unwrap_or_default(),
+                threshold: None,
+            },
             Loss::CrossSoftmax | Loss::Kld | Loss::Centroid => Task::Classes { width },
             _ if size == 1 && classes.is_some() => Task::Binary,
             // NNTrainer's users often put `mse` or a sigmoid on one-hot labels.
@@ -202,12 +201,27 @@ pub fn targets(model: &Model, fitted: &Fitted, set: &Set) -> Result<Vec<Target>>
                 Task::Regression { units }
             }
         };
-        let (output, names) = (port.name.clone(), names.to_vec());
+        let names = match task {
+            Task::Anomaly { .. } => ["normal", "anomaly"].map(str::to_owned).into(),
+            _ => names.to_vec(),
+        };
+        // Many classes are ranked only for a final figure.
+        let ranked = match (&task, loss) {
+            (Task::Anomaly { .. }, _)
+            | (
+                Task::Binary | Task::Classes { width: 2 },
+                Loss::CrossSoftmax | Loss::CrossSigmoid,
+            ) => Some(1..2),
+            (_, Loss::CrossSoftmax | Loss::CrossSigmoid) => Some(0..0),
+            _ => None,
+        };
+        let output = port.name.clone();
         targets.push(Target {
             label,
             output,
             task,
             names,
+            ranked,
         });
     }
     Ok(targets)

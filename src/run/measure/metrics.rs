@@ -1,20 +1,26 @@
 //! Compares a model's outputs with the labels, in the terms that fit each task.
 
 use std::fmt;
+use std::ops::Range;
 
 use anyhow::Result;
 use serde::Serialize;
 
+use super::ranking::Ranking;
+use crate::data::Fitted;
 use crate::ranks::Ranks;
 
 /// Past this, a confusion matrix is too large to read and is left out.
 const MOST_CONFUSION_CLASSES: usize = 100;
+/// The steps of the rankings of one output, and the fewest of each.
+const RANKING_STEPS: [usize; 2] = [1 << 14, 1 << 11];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Metric {
     Loss,
     Accuracy,
     F1,
+    Auc,
     Mae,
     Rmse,
     Perplexity,
@@ -27,19 +33,42 @@ impl fmt::Display for Metric {
 }
 
 impl Metric {
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 7] = [
         Self::Loss,
         Self::Accuracy,
         Self::F1,
+        Self::Auc,
         Self::Mae,
         Self::Rmse,
         Self::Perplexity,
     ];
     /// In the order of `ALL`.
-    pub const NAMES: &[&str] = &["loss", "accuracy", "f1", "mae", "rmse", "perplexity"];
+    pub const NAMES: &[&str] = &["loss", "accuracy", "f1", "auc", "mae", "rmse", "perplexity"];
 
     pub fn name(self) -> &'static str {
         Self::NAMES[self as usize]
+    }
+
+    /// The loss is of the whole model.
+    pub fn of(self, scores: &OutputScores) -> Option<f64> {
+        match self {
+            Self::Loss => None,
+            Self::Accuracy => scores.accuracy,
+            Self::F1 => scores.f1,
+            Self::Auc => scores.auc,
+            Self::Mae => scores.mae,
+            Self::Rmse => scores.rmse,
+            Self::Perplexity => scores.perplexity,
+        }
+    }
+
+    /// Lower is better.
+    pub fn cost(self, value: f64) -> f64 {
+        if matches!(self, Self::Accuracy | Self::F1 | Self::Auc) {
+            -value
+        } else {
+            value
+        }
     }
 
     pub fn applies_to(self, targets: &[Target]) -> bool {
@@ -47,7 +76,15 @@ impl Metric {
         let is_text = |target: &Target| matches!(target.task, Task::Tokens);
         match self {
             Self::Loss => true,
-            Self::Accuracy | Self::F1 => !targets.iter().all(|it| is_regression(it) || is_text(it)),
+            Self::Accuracy | Self::F1 => targets.iter().any(|it| {
+                matches!(
+                    it.task,
+                    Task::Classes { .. } | Task::Binary | Task::MultiLabel { .. }
+                )
+            }),
+            Self::Auc => targets
+                .iter()
+                .any(|it| it.ranked.as_ref().is_some_and(|it| !it.is_empty())),
             Self::Perplexity => targets.iter().any(is_text),
             Self::Mae | Self::Rmse => targets.iter().any(is_regression),
         }
@@ -67,6 +104,11 @@ pub enum Task {
     Regression { units: Vec<f32> },
     /// The output is each token's loss, and the second half of a label says which count.
     Tokens,
+    /// A score that is high for a label of 1. Without a threshold, only its order is judged.
+    Anomaly {
+        false_alarm_rate: f64,
+        threshold: Option<f32>,
+    },
 }
 
 /// An output to be measured.
@@ -78,9 +120,25 @@ pub struct Target {
     pub task: Task,
     /// Of the classes or columns, where the data gave them any.
     pub names: Vec<String>,
+    /// The classes that are ranked against the rest. `None` if the output holds no probabilities.
+    pub ranked: Option<Range<usize>>,
 }
 
 impl Target {
+    /// For a final figure: it ranks every class, and takes the threshold that training has set.
+    pub fn in_full(&mut self, fitted: &Fitted) {
+        match (&mut self.task, &mut self.ranked) {
+            (Task::Anomaly { threshold, .. }, _) => *threshold = fitted.threshold(&self.output),
+            (Task::Binary, Some(ranked)) => *ranked = 0..2,
+            (&mut (Task::Classes { width } | Task::MultiLabel { width }), Some(ranked))
+                if width <= MOST_CONFUSION_CLASSES =>
+            {
+                *ranked = 0..width
+            }
+            _ => {}
+        }
+    }
+
     fn name(&self, index: usize) -> String {
         let name = self.names.get(index).cloned();
         name.unwrap_or_else(|| index.to_string())
@@ -95,6 +153,21 @@ pub struct OutputScores {
     /// The mean over the classes that occur in the labels or the predictions.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub f1: Option<f64>,
+    /// The mean over the ranked classes that occur.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub auc: Option<f64>,
+    /// The least score of an anomaly, and the share of the normal samples that reach it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub threshold: Option<f32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub false_alarm_rate: Option<f64>,
+    /// The threshold that would give these samples the model's false-alarm rate.
+    #[serde(skip)]
+    pub found_threshold: Option<f32>,
+    #[serde(skip)]
+    pub rankings: Vec<Ranking>,
+    #[serde(skip)]
+    pub rows: u64,
     /// Of multi-label rows, the share that are right in every label.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub exact_match: Option<f64>,
@@ -156,6 +229,7 @@ pub struct Scorer<'a> {
     classes: Vec<ClassCounts>,
     confusion: Vec<Vec<u64>>,
     errors: Vec<ErrorSums>,
+    rankings: Vec<Ranking>,
 }
 
 impl<'a> Scorer<'a> {
@@ -163,11 +237,21 @@ impl<'a> Scorer<'a> {
         let (classes, confused, columns) = match &target.task {
             &Task::Classes { width } if width <= MOST_CONFUSION_CLASSES => (width, width, 0),
             &Task::Classes { width } | &Task::MultiLabel { width } => (width, 0, 0),
-            Task::Binary => (2, 2, 0),
+            Task::Binary
+            | Task::Anomaly {
+                threshold: Some(_), ..
+            } => (2, 2, 0),
+            Task::Anomaly { .. } => (0, 0, 0),
             Task::Tokens => (0, 0, 1),
             Task::Regression { units } => (0, 0, units.len()),
         };
+        let ranked = target.ranked.clone().unwrap_or_default();
+        let steps = (RANKING_STEPS[0] / ranked.len().div_ceil(2).max(1)).max(RANKING_STEPS[1]);
+        let is_probability = !matches!(target.task, Task::Anomaly { .. });
         Self {
+            rankings: ranked
+                .map(|class| Ranking::new(class, steps, is_probability))
+                .collect(),
             target,
             rows: 0,
             right_rows: 0,
@@ -187,13 +271,13 @@ impl<'a> Scorer<'a> {
                     .zip(labels)
                     .filter(|(_, class)| **class >= 0.0)
                 {
-                    self.add_choice(largest(output), class as usize);
+                    self.add_row(output, class as usize);
                 }
             }
             &Task::Classes { width } => {
                 for (output, label) in rows(width) {
                     if label.iter().any(|&value| value != 0.0) {
-                        self.add_choice(largest(output), largest(label));
+                        self.add_row(output, largest(label));
                     }
                 }
             }
@@ -210,7 +294,15 @@ impl<'a> Scorer<'a> {
             }
             Task::Binary => {
                 for (&output, &label) in outputs.iter().zip(labels) {
-                    self.add_choice(is_yes(output).into(), is_yes(label).into());
+                    self.add_row(&[1.0 - output, output], is_yes(label).into());
+                }
+            }
+            &Task::Anomaly { threshold, .. } => {
+                for (&score, &label) in outputs.iter().zip(labels) {
+                    self.rankings[0].add(score, is_yes(label));
+                    if let Some(threshold) = threshold {
+                        self.add_choice((score >= threshold).into(), is_yes(label).into());
+                    }
                 }
             }
             &Task::MultiLabel { width } => {
@@ -220,6 +312,13 @@ impl<'a> Scorer<'a> {
                 rows(units.len()).for_each(|(output, label)| self.add_errors(output, label, units));
             }
         }
+    }
+
+    fn add_row(&mut self, output: &[f32], labelled: usize) {
+        self.rankings
+            .iter_mut()
+            .for_each(|it| it.add(output[it.class], it.class == labelled));
+        self.add_choice(largest(output), labelled);
     }
 
     fn add_choice(&mut self, predicted: usize, labelled: usize) {
@@ -235,6 +334,9 @@ impl<'a> Scorer<'a> {
     }
 
     fn add_decisions(&mut self, output: &[f32], label: &[f32]) {
+        self.rankings
+            .iter_mut()
+            .for_each(|it| it.add(output[it.class], is_yes(label[it.class])));
         let mut all_right = true;
         for ((counts, &output), &label) in self.classes.iter_mut().zip(output).zip(label) {
             let (predicted, labelled) = (is_yes(output), is_yes(label));
@@ -258,6 +360,9 @@ impl<'a> Scorer<'a> {
 
     /// Adds what the other ranks have counted.
     pub fn add_others(&mut self, ranks: Ranks) -> Result<()> {
+        if ranks.is_alone() {
+            return Ok(());
+        }
         let of_classes = self
             .classes
             .iter_mut()
@@ -265,7 +370,15 @@ impl<'a> Scorer<'a> {
         let counts = [&mut self.rows, &mut self.right_rows]
             .into_iter()
             .chain(of_classes);
-        let counts = Vec::from_iter(counts.chain(self.confusion.iter_mut().flatten()));
+        let ranked = self
+            .rankings
+            .iter_mut()
+            .flat_map(|it| it.counts.as_flattened_mut());
+        let counts = Vec::from_iter(
+            counts
+                .chain(self.confusion.iter_mut().flatten())
+                .chain(ranked),
+        );
         let errors = Vec::from_iter(
             self.errors
                 .iter_mut()
@@ -290,6 +403,8 @@ impl<'a> Scorer<'a> {
         let mut scores = OutputScores {
             output: self.target.output.clone(),
             f1: self.mean_f1(),
+            auc: mean(self.rankings.iter().filter_map(Ranking::auc)),
+            rows: self.rows,
             classes: self.class_scores(),
             has_rare_class: self.has_rare_class(),
             ..OutputScores::default()
@@ -297,6 +412,18 @@ impl<'a> Scorer<'a> {
         let right_rows = share(self.right_rows, self.rows);
         match self.target.task {
             Task::Classes { .. } | Task::Binary => scores.accuracy = right_rows,
+            Task::Anomaly {
+                false_alarm_rate,
+                threshold,
+            } => {
+                (scores.accuracy, scores.threshold) = (right_rows, threshold);
+                scores.f1 = scores.auc.and(scores.f1);
+                scores.false_alarm_rate = scores
+                    .classes
+                    .first()
+                    .and_then(|normal| Some(1.0 - normal.recall?));
+                scores.found_threshold = self.rankings[0].threshold_for(false_alarm_rate);
+            }
             Task::Tokens => scores.perplexity = Some(self.mean_errors(&self.errors).0.exp()),
             Task::MultiLabel { width } => {
                 let wrong = |class: &ClassCounts| class.labelled + class.predicted - 2 * class.both;
@@ -311,7 +438,7 @@ impl<'a> Scorer<'a> {
                 scores.columns = self.column_scores();
             }
         }
-        scores.confusion = self.confusion;
+        (scores.confusion, scores.rankings) = (self.confusion, self.rankings);
         scores
     }
 
@@ -328,8 +455,7 @@ impl<'a> Scorer<'a> {
 
     fn mean_f1(&self) -> Option<f64> {
         let f1 = |class: &ClassCounts| share(2 * class.both, class.labelled + class.predicted);
-        let scores: Vec<f64> = self.classes.iter().filter_map(f1).collect();
-        (!scores.is_empty()).then(|| scores.iter().sum::<f64>() / scores.len() as f64)
+        mean(self.classes.iter().filter_map(f1))
     }
 
     fn class_scores(&self) -> Vec<ClassScores> {
@@ -364,6 +490,11 @@ impl<'a> Scorer<'a> {
     }
 }
 
+fn mean(values: impl Iterator<Item = f64>) -> Option<f64> {
+    let values = Vec::from_iter(values);
+    (!values.is_empty()).then(|| values.iter().sum::<f64>() / values.len() as f64)
+}
+
 fn share(part: u64, whole: u64) -> Option<f64> {
     (whole > 0).then(|| part as f64 / whole as f64)
 }
@@ -394,6 +525,7 @@ mod tests {
             output: "out".into(),
             task,
             names: vec!["a".into(), "b".into()],
+            ranked: None,
         };
         let mut scorer = Scorer::new(&target);
         scorer.add(1, outputs, labels);

@@ -6,6 +6,7 @@ mod lowering;
 mod memory;
 mod metrics;
 mod pass;
+mod ranking;
 
 pub use evaluate::{Evaluation, Evaluator, require_loss, targets};
 pub use feed::Feed;
@@ -13,3 +14,4 @@ pub use lowering::{Front, Lowering};
 pub use memory::{engine_options, note_precision, with_precision};
 pub use metrics::{Metric, OutputScores, Scorer, Target, Task, largest};
 pub use pass::Pass;
+pub use ranking::{Cut, Ranking};

@@ -2,6 +2,7 @@
 
 mod predictions;
 mod tflite;
+mod timeline;
 
 use std::path::PathBuf;
 
@@ -19,6 +20,8 @@ use crate::engine::{Compiler, Options, within_memory};
 use crate::layers::Mode;
 use crate::learner::Learner;
 use crate::model::Model;
+use predictions::Sample;
+use timeline::Timeline;
 
 /// What to predict from, and where the answers go.
 #[derive(Clone, Debug, Default)]
@@ -34,6 +37,8 @@ pub struct PredictOptions {
     pub encoding: Option<String>,
     /// A `.dat` or `.csv` file. Without it, each answer is an `Event::Prediction`.
     pub output: Option<PathBuf>,
+    /// Join the neighbouring windows of a log or a clip that have one answer.
+    pub timeline: bool,
 }
 
 /// The report is of the file that was written, if one was.
@@ -46,7 +51,7 @@ pub fn predict(job: &Job, wishes: &PredictOptions, listener: Listener) -> Result
             .map_or(Ok(()), |path| check_destination(path, "-o", &sources))
     };
     let mut learner;
-    let encoding = wishes.encoding.as_deref();
+
     let (pass, set, forms, fitted) = if is_tflite(&job.model) {
         ensure!(
             job.weights.is_none() && job.out.is_none(),
@@ -58,13 +63,7 @@ pub fn predict(job: &Job, wishes: &PredictOptions, listener: Listener) -> Result
         );
         check_output(std::slice::from_ref(&job.model))?;
         learner = job.options.learner(None)?;
-        let (pass, set, reading) = tflite::compile(
-            &*learner.engine,
-            job,
-            &wishes.inputs,
-            wishes.ids.as_deref(),
-            encoding,
-        )?;
+        let (pass, set, reading) = tflite::compile(&*learner.engine, job, wishes)?;
         (pass, set, reading.outputs, reading.fitted)
     } else {
         ensure!(
@@ -77,7 +76,8 @@ pub fn predict(job: &Job, wishes: &PredictOptions, listener: Listener) -> Result
         learner = job.options.learner(Some(&model))?;
         let mut fitted = std::mem::take(&mut chosen.metadata.fitted);
         fitted.assume_sound(&model);
-        fitted.read_tables_in(encoding)?;
+        fitted.read_tables_in(wishes.encoding.as_deref())?;
+        fitted.overlaps_windows = wishes.timeline;
         let set = Set::for_model(&model, &wishes.inputs, &wishes.texts, &fitted);
         let set = set.map_err(|error| chosen.first_cause(&model, error))?;
         let options = engine_options(&model, &fitted, job.options.for_engine()?)?;
@@ -91,9 +91,14 @@ pub fn predict(job: &Job, wishes: &PredictOptions, listener: Listener) -> Result
         (pass, set, forms, fitted)
     };
     let outputs = Vec::from_iter(forms.iter().map(|form| (&*form.name, form.size)));
+    let mut timeline = wishes
+        .timeline
+        .then(|| Timeline::new(&forms[0]))
+        .transpose()?;
     predictions::deliver(
         &forms,
         wishes.output.as_deref(),
+        wishes.timeline,
         listener,
         |listener, emit| {
             predict_each(
@@ -103,8 +108,18 @@ pub fn predict(job: &Job, wishes: &PredictOptions, listener: Listener) -> Result
                 &outputs,
                 &fitted,
                 listener,
-                |index, values| emit(&set.name(index)?, values),
-            )
+                |index, values| {
+                    let sample = Sample {
+                        name: set.name(index)?,
+                        stretch: set.stretch(index)?,
+                    };
+                    match &mut timeline {
+                        Some(timeline) => timeline.add(&sample, values, emit),
+                        None => emit(&sample, values),
+                    }
+                },
+            )?;
+            timeline.map_or(Ok(()), |mut timeline| timeline.finish(emit))
         },
     )
 }

@@ -9,6 +9,7 @@ use anyhow::{Result, bail};
 use serde_json::{Map, Value, json};
 use tracing::{info, warn};
 
+use crate::data::Stretch;
 use crate::diagnostic::write_atomically;
 use crate::run::events::{Event, Listener};
 use crate::run::measure::largest;
@@ -18,13 +19,20 @@ use crate::run::wording::{Report, Worded};
 const CLASSES_PRINTED: usize = 3;
 const VALUES_PRINTED: usize = 32;
 
-/// Takes a sample's name and its values for each output.
-pub type Emit<'a> = &'a mut dyn FnMut(&str, &[&[f32]]) -> Result<()>;
+pub struct Sample {
+    pub name: String,
+    pub stretch: Option<Stretch>,
+}
 
-/// Calls `predict`, and sends what it emits to `file`, or else to the listener.
+/// Takes a sample and its values for each output.
+pub type Emit<'a> = &'a mut dyn FnMut(&Sample, &[&[f32]]) -> Result<()>;
+
+/// Calls `predict`, and sends what it emits to `file`, or else to the listener. A timeline says where each
+/// sample starts and ends.
 pub fn deliver(
     forms: &[OutputForm],
     file: Option<&Path>,
+    is_timeline: bool,
     listener: Listener,
     predict: impl FnOnce(Listener, Emit) -> Result<()>,
 ) -> Result<Option<Worded>> {
@@ -33,7 +41,10 @@ pub fn deliver(
         predict(listener, &mut |sample, outputs| {
             let mut values = outputs.iter().copied().flatten();
             if !has_warned && let Some(value) = values.find(|value| !value.is_finite()) {
-                warn!("the model gives {value} for {sample}, and perhaps for later samples");
+                warn!(
+                    "the model gives {value} for {}, and perhaps for later samples",
+                    sample.name
+                );
                 has_warned = true;
             }
             emit(sample, outputs)
@@ -46,6 +57,7 @@ pub fn deliver(
                 forms,
                 sample,
                 outputs,
+                is_timeline,
             }))
         };
         return predict(&mut |_| Ok(()), emit).map(|()| None);
@@ -62,11 +74,19 @@ pub fn deliver(
     let mut samples = 0;
     write_atomically(path, |file| {
         if extension == "csv" {
-            write_csv(file, csv_header(forms))?;
+            write_csv(file, csv_header(forms, is_timeline))?;
         }
         predict(listener, &mut |sample, outputs| {
             samples += 1;
-            write_sample(file, forms, sample, outputs)
+            write_sample(
+                file,
+                &Prediction {
+                    forms,
+                    sample,
+                    outputs,
+                    is_timeline,
+                },
+            )
         })
     })?;
     info!("Wrote {samples} predictions to {}", path.display());
@@ -79,19 +99,30 @@ pub fn deliver(
 
 struct Prediction<'a> {
     forms: &'a [OutputForm],
-    sample: &'a str,
+    sample: &'a Sample,
+    is_timeline: bool,
     outputs: &'a [&'a [f32]],
 }
 
 impl fmt::Display for Prediction<'_> {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(&as_text(self.forms, self.sample, self.outputs))
+        formatter.write_str(&as_text(self.forms, &self.sample.name, self.outputs))
     }
 }
 
 impl Report for Prediction<'_> {
     fn to_json(&self) -> String {
-        as_json(self.forms, self.sample, self.outputs).to_string()
+        let mut line = as_json(self.forms, &self.sample.name, self.outputs);
+        // A single row has only its name.
+        if let Some(stretch) = self
+            .sample
+            .stretch
+            .as_ref()
+            .filter(|it| self.is_timeline || it.start != it.end)
+        {
+            [line["start"], line["end"]] = stretch.ends();
+        }
+        line.to_string()
     }
 }
 
@@ -100,6 +131,12 @@ fn class_probabilities<'a>(classes: &[String], values: &'a [f32]) -> Cow<'a, [f3
         [second] if classes.len() == 2 => vec![1.0 - second, second].into(),
         _ => values.into(),
     }
+}
+
+fn verdict(meaning: &Meaning, score: &[f32]) -> Option<&'static str> {
+    meaning
+        .answer(score)
+        .map(|answer| ["normal", "anomaly"][answer])
 }
 
 fn as_text(forms: &[OutputForm], sample: &str, outputs: &[&[f32]]) -> String {
@@ -132,6 +169,10 @@ fn output_as_text(meaning: &Meaning, values: &[f32]) -> String {
                 .map(|(name, value)| format!("{name} = {value}"))
                 .collect()
         }
+        Meaning::Score { .. } => vec![match verdict(meaning, values) {
+            Some(verdict) => format!("{verdict} (score {:.4})", values[0]),
+            None => format!("score {:.4}", values[0]),
+        }],
         Meaning::Plain => {
             let shown = values.iter().take(VALUES_PRINTED).map(f32::to_string);
             let rest = format!("... ({} values; -o or --json gives all)", values.len());
@@ -176,21 +217,27 @@ fn output_as_json(meaning: &Meaning, values: &[f32]) -> Map<String, Value> {
         Meaning::Named(names) => {
             keys.insert("columns".into(), by_name(names, values));
         }
+        Meaning::Score { threshold } => {
+            keys.extend(verdict(meaning, values).map(|it| ("class".to_owned(), it.into())));
+            keys.insert("score".into(), values[0].into());
+            keys.extend(threshold.map(|it| ("threshold".to_owned(), it.into())));
+        }
         Meaning::Plain => {}
     }
     keys.insert("values".into(), values.into());
     keys
 }
 
-fn write_floats(file: &mut dyn Write, _: &[OutputForm], _: &str, outputs: &[&[f32]]) -> Result<()> {
-    for values in outputs {
+fn write_floats(file: &mut dyn Write, prediction: &Prediction) -> Result<()> {
+    for values in prediction.outputs {
         file.write_all(bytemuck::cast_slice(values))?;
     }
     Ok(())
 }
 
-fn csv_header(forms: &[OutputForm]) -> Vec<String> {
-    let mut header = vec!["input".to_owned()];
+fn csv_header(forms: &[OutputForm], is_timeline: bool) -> Vec<String> {
+    let mut header = Vec::from_iter(["input", "start", "end"].map(str::to_owned));
+    header.truncate(if is_timeline { 3 } else { 1 });
     for form in forms {
         let prefix = if forms.len() == 1 {
             String::new()
@@ -203,6 +250,9 @@ fn csv_header(forms: &[OutputForm]) -> Vec<String> {
                 header.push(format!("{prefix}class"));
                 header.extend(classes.iter().map(prefixed));
             }
+            Meaning::Score { .. } => {
+                header.extend([format!("{prefix}class"), format!("{prefix}score")])
+            }
             Meaning::Named(names) => header.extend(names.iter().map(prefixed)),
             Meaning::Plain => header.extend((0..form.size).map(|i| format!("{}_{i}", form.name))),
         }
@@ -212,17 +262,30 @@ fn csv_header(forms: &[OutputForm]) -> Vec<String> {
 
 fn write_csv_row(
     file: &mut dyn Write,
-    forms: &[OutputForm],
-    sample: &str,
-    outputs: &[&[f32]],
+    &Prediction {
+        forms,
+        sample,
+        outputs,
+        is_timeline,
+    }: &Prediction,
 ) -> Result<()> {
-    let mut row = vec![sample.to_owned()];
+    let mut row = match sample.stretch.as_ref().filter(|_| is_timeline) {
+        Some(stretch) => [&[stretch.file.clone()], &stretch.ends_as_text()[..]].concat(),
+        None => vec![sample.name.clone()],
+    };
     for (form, values) in forms.iter().zip(outputs) {
         if let Meaning::OneClassOf(classes) = &form.meaning {
             let probabilities = class_probabilities(classes, values);
             row.push(classes[largest(&probabilities)].clone());
             row.extend(probabilities.iter().map(f32::to_string));
         } else {
+            if let Meaning::Score { .. } = form.meaning {
+                row.push(
+                    verdict(&form.meaning, values)
+                        .unwrap_or_default()
+                        .to_owned(),
+                );
+            }
             row.extend(values.iter().map(f32::to_string));
         }
     }

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use tracing::warn;
 
+use super::PredictOptions;
 use crate::data::{Fitted, Set};
 use crate::engine::{Compiler, Inference, held_bytes};
 use crate::formats::tflite::{self, Endpoint, Model, Port};
@@ -16,14 +17,13 @@ use crate::run::measure::Pass;
 use crate::run::reading::{Meaning, OutputForm, Reading};
 use crate::run::tflite_file::{calls_at_once, has_extension, open_tflite};
 
-/// The file's program, the samples in these `inputs`, and how both are read.
+/// The file's program, the samples to predict from, and how both are read.
 pub fn compile(
     engine: &dyn Compiler,
     job: &Job,
-    inputs: &[PathBuf],
-    ids: Option<&Path>,
-    encoding: Option<&str>,
+    wishes: &PredictOptions,
 ) -> Result<(Pass, Set, Reading)> {
+    let (inputs, ids) = (&wishes.inputs, wishes.ids.as_deref());
     let ((file, graph), path) = (open_tflite(job)?, &job.model);
     let batch = batch_size(&graph);
     let mut reading =
@@ -49,7 +49,12 @@ pub fn compile(
             affine: None,
         });
     }
-    reading.fitted.read_tables_in(encoding)?;
+    let front_end = reading.front_end.take().filter(|_| arrays == 0);
+    if let Some(mel) = &front_end {
+        ports[0].shape = [1, 1, mel.samples];
+    }
+    reading.fitted.overlaps_windows = wishes.timeline;
+    reading.fitted.read_tables_in(wishes.encoding.as_deref())?;
     reading.fitted.check_media(inputs, &ports[0])?;
     if arrays == 0 || ids.is_some() {
         restore_ids(&mut reading, path, ids)?;
@@ -78,7 +83,10 @@ pub fn compile(
         |builder, slot, shape| {
             let [channels, height, width] = ports[slot].shape;
             let x = builder.input(slot, &[calls * batch, channels, height, width])?;
-            let x = ports[slot].write_to_file(builder, x)?;
+            let x = match &front_end {
+                Some(mel) if slot == 0 => mel.apply(builder, x)?,
+                _ => ports[slot].write_to_file(builder, x)?,
+            };
             let mut x = builder.reshape(x, shape)?;
             for (kind, values) in [Binary::Sub, Binary::Div]
                 .into_iter()
@@ -159,6 +167,7 @@ fn reading(file: &Model, graph: &Graph, batch: usize) -> Result<Reading> {
     let shown = Reading {
         fitted: Fitted::default(),
         ids_checksum: None,
+        front_end: None,
         inputs: inputs.collect(),
         outputs: file
             .outputs
@@ -184,11 +193,16 @@ fn reading(file: &Model, graph: &Graph, batch: usize) -> Result<Reading> {
             {
                 None
             }
+            Meaning::Score { .. } if form.size != 1 => None,
             _ => Some(form.size),
         });
         inputs.chain([None]).chain(outputs).collect()
     };
-    ensure!(sizes(&stated) == sizes(&shown), DAMAGED);
+    ensure!(
+        sizes(&stated) == sizes(&shown)
+            && stated.front_end.as_ref().is_none_or(|mel| mel.is_sound()),
+        DAMAGED
+    );
     Ok(stated)
 }
 

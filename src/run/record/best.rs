@@ -9,11 +9,9 @@ impl Metric {
     /// Lower is better, and the loss breaks ties.
     fn rank(self, record: &EpochRecord) -> Option<(f64, f64)> {
         let loss = record.valid(Self::Loss)?;
-        let rank = match (self, record.valid(self)) {
-            (_, None) => f64::MAX,
-            (Self::Accuracy | Self::F1, Some(value)) => -value,
-            (Self::Loss | Self::Mae | Self::Rmse | Self::Perplexity, Some(value)) => value,
-        };
+        let rank = record
+            .valid(self)
+            .map_or(f64::MAX, |value| self.cost(value));
         Some((rank, loss))
     }
 }

@@ -99,7 +99,7 @@ pub fn concerns_files(it: &Remembered) -> bool {
 /// Whether the key decides which weights there are, or what they compute.
 pub fn shapes_the_network(section: &str, key: &str) -> bool {
     match section {
-        "model" => ["input_layers", SHARE_BY_NAME].contains(&key),
+        "model" => ["input_layers", SHARE_BY_NAME, "quantize_aware"].contains(&key),
         _ if OTHER_THAN_LAYERS.contains(&section) => false,
         _ => !key.ends_with("_initializer") && !TRAINING_LAYER_KEYS.contains(&key),
     }
@@ -142,6 +142,31 @@ impl Recipe {
                 keys.insert(SHARE_BY_NAME.to_owned(), "true".to_owned());
             }
         }
+    }
+
+    /// Each setting by `section.key`, and the data and the files that it was trained on.
+    pub fn facts(&self) -> BTreeMap<String, String> {
+        let keys = self.sections.iter().flat_map(|(section, keys)| {
+            keys.iter()
+                .map(move |(key, value)| (format!("{section}.{key}"), value))
+        });
+        let data = self
+            .data
+            .iter()
+            .map(|(set, print)| (format!("{set} data"), print));
+        let backbones = self
+            .backbones
+            .iter()
+            .map(|(layer, digest)| (format!("{layer} file"), digest));
+        let base = self
+            .base
+            .iter()
+            .map(|digest| ("starting weights".to_owned(), digest));
+        keys.chain(data)
+            .chain(backbones)
+            .chain(base)
+            .map(|(name, value)| (name, value.clone()))
+            .collect()
     }
 
     /// Each as a text that only the same one gives.

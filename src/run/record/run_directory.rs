@@ -102,6 +102,23 @@ impl RunDirectory {
         Ok(self)
     }
 
+    /// Visits the epochs in `metrics.jsonl`, without a line that a kill cut short.
+    pub fn for_each_epoch(&self, mut visit: impl FnMut(EpochRecord) -> Result<()>) -> Result<()> {
+        let path = self.metrics();
+        if !path.exists() {
+            return Ok(());
+        }
+        let failure = || format!("cannot read {}", path.display());
+        for line in BufReader::new(File::open(&path).with_context(failure)?).split(b'\n') {
+            if let Ok(MetricsLine::Epoch(record)) =
+                serde_json::from_slice(&line.with_context(failure)?)
+            {
+                visit(record)?;
+            }
+        }
+        Ok(())
+    }
+
     /// Creates the folder if need be, and claims it until the result is dropped or the process dies.
     pub fn lock(self) -> Result<LockedRun> {
         let folder = self.path.display();
@@ -205,23 +222,6 @@ impl LockedRun {
             Ok(file.sync_data()?)
         };
         append().with_context(|| format!("cannot write {}", path.display()))
-    }
-
-    /// Visits the epochs in `metrics.jsonl`, without a line that a kill cut short.
-    fn for_each_epoch(&self, mut visit: impl FnMut(EpochRecord) -> Result<()>) -> Result<()> {
-        let path = self.metrics();
-        if !path.exists() {
-            return Ok(());
-        }
-        let failure = || format!("cannot read {}", path.display());
-        for line in BufReader::new(File::open(&path).with_context(failure)?).split(b'\n') {
-            if let Ok(MetricsLine::Epoch(record)) =
-                serde_json::from_slice(&line.with_context(failure)?)
-            {
-                visit(record)?;
-            }
-        }
-        Ok(())
     }
 
     pub fn history(&self) -> Result<History> {

@@ -9,6 +9,7 @@ use serde_json::Map;
 
 use super::outcome::Ending;
 use super::programs::Programs;
+use super::quantiles::{fit_bins, is_of_bins};
 use super::settings::Settings;
 use super::start::State;
 use super::steps::{Steps, Taken};
@@ -35,7 +36,20 @@ pub struct Run<'a> {
 
 impl Run<'_> {
     pub fn train(&mut self, listener: Listener) -> Result<Ending> {
-        self.state.learner.allocate_state(&self.programs.optimizer);
+        let State {
+            learner, metadata, ..
+        } = self.state;
+        if metadata.untrained
+            && learner.steps == 0
+            && learner.store()?.weights.iter().any(is_of_bins)
+        {
+            fit_bins(
+                learner.store_mut()?,
+                &self.programs.feed.set,
+                self.model.inputs[0].size(),
+            )?;
+        }
+        learner.allocate_state(&self.programs.optimizer);
         loop {
             let (epochs, resume) = (self.state.metadata.epoch, &self.state.resume);
             let waited = resume.best.map(|best| epochs - best.epoch);
@@ -224,6 +238,17 @@ impl Run<'_> {
             );
             record.validation = evaluation.figures("valid_");
             has_rare_class = evaluation.has_rare_class();
+            for scores in &evaluation.outputs {
+                if let Some(threshold) = scores.found_threshold {
+                    self.state
+                        .metadata
+                        .fitted
+                        .set_threshold(&scores.output, threshold);
+                    record
+                        .validation
+                        .insert("threshold".to_owned(), threshold.into());
+                }
+            }
         }
         let State {
             resume, metadata, ..

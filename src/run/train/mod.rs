@@ -4,6 +4,7 @@ mod epochs;
 mod outcome;
 mod profile;
 mod programs;
+mod quantiles;
 #[cfg(feature = "reports")]
 mod report;
 mod settings;

@@ -2,6 +2,7 @@
 
 mod adapters;
 mod batch;
+mod decision;
 mod emit;
 mod fuse;
 mod interface;

@@ -1,35 +1,47 @@
 //! A model as a header for C11 and C++11.
 
 use std::io::Write;
+use std::path::Path;
 
 use anyhow::Result;
 
 use super::Needs;
 use super::arena::ALIGNMENT;
+use super::c_text::{filled, float_literal, identifier, items, string_literal};
+use super::mel::Mel;
 use crate::formats::tflite::format::{Model, Preparation, Type};
 
-/// A C identifier made of a file's stem.
-fn identifier(stem: &str) -> String {
-    let safe = |c: char| if c.is_ascii_alphanumeric() { c } else { '_' };
-    let name: String = stem.chars().map(safe).collect();
-    match name.starts_with(|c: char| c.is_ascii_alphabetic()) {
-        true => name,
-        false => format!("model_{name}"),
-    }
+/// What a header holds that is not in the file.
+#[derive(Clone, Default)]
+pub struct Beside {
+    pub front_end: Option<Mel>,
+    /// The least score of an anomaly.
+    pub threshold: Option<f32>,
 }
 
-/// A C string literal. Octal escapes have a fixed length, and `?` could begin a trigraph.
-fn string_literal(text: &str) -> String {
-    let escaped = text.bytes().map(|byte| match byte {
-        b' '..=b'~' if !b"\"\\?".contains(&byte) => char::from(byte).to_string(),
-        _ => format!("\\{byte:03o}"),
-    });
-    format!("\"{}\"", escaped.collect::<String>())
+/// A program in C++ that uses this header, if Micro runs the model, it has one input, and C can name the file.
+pub fn example(model: &Model, header: &Path) -> Option<String> {
+    let (file, stem) = (header.file_name()?.to_str()?, header.file_stem()?.to_str()?);
+    let is_plain = !file.contains(|it: char| it.is_control() || "\"'\\?*".contains(it));
+    let can_run = model.inputs.len() == 1 && Needs::of(model).arena_bytes.is_some();
+    (is_plain && can_run).then(|| {
+        filled(
+            include_str!("example.cc.in"),
+            &identifier(stem),
+            &[("header", file.to_owned())],
+        )
+    })
 }
 
 /// `file` is `model` as bytes, and `stem` gives the names.
-pub fn write_header(out: &mut dyn Write, model: &Model, file: &[u8], stem: &str) -> Result<()> {
-    let name = identifier(stem).to_lowercase();
+pub fn write_header(
+    out: &mut dyn Write,
+    model: &Model,
+    file: &[u8],
+    beside: &Beside,
+    stem: &str,
+) -> Result<()> {
+    let name = identifier(stem);
     let prefix = name.to_uppercase();
     let names = Vec::from_iter(model.op_kinds().into_iter().map(|kind| kind.name()));
     writeln!(
@@ -40,8 +52,24 @@ pub fn write_header(out: &mut dyn Write, model: &Model, file: &[u8], stem: &str)
         names.join(" "),
     )?;
     write_needs(out, model, &prefix)?;
-    for input in 0..model.inputs.len() {
-        write_preparation(out, model, input, &name)?;
+    match beside.front_end.as_ref().and_then(|mel| {
+        Some((
+            mel,
+            model.tensors[model.inputs[0].tensor]
+                .quantization
+                .as_ref()?,
+        ))
+    }) {
+        Some((mel, grid)) => mel.write_c(out, &name, grid)?,
+        None => (0..model.inputs.len())
+            .try_for_each(|input| write_preparation(out, model, input, &name))?,
+    }
+    if let Some(threshold) = beside.threshold {
+        writeln!(
+            out,
+            "/* The least score of an anomaly. */\n#define {prefix}_THRESHOLD {}\n",
+            float_literal(threshold)
+        )?;
     }
 
     if let Some(output) = model.metadata.outputs.iter().find(|x| !x.labels.is_empty()) {
@@ -113,11 +141,7 @@ fn write_preparation(out: &mut dyn Write, model: &Model, input: usize, name: &st
         .get(&input)
         .unwrap_or(&unchanged);
     let literals = |values: &[f32], divisor: f32| {
-        let literal = |value: &f32| format!("{:e}f", value / divisor);
-        let lines = values
-            .chunks(6)
-            .map(|line| Vec::from_iter(line.iter().map(literal)));
-        Vec::from_iter(lines.map(|line| line.join(", "))).join(",\n    ")
+        items(values.iter().map(|value| float_literal(value / divisor)))
     };
     let (centres, steps) = (literals(centres, 1.0), literals(factors, grid.scales[0]));
     let (count, size, zero) = (factors.len(), tensor.size(), grid.zero_points[0]);

@@ -1,16 +1,20 @@
 //! What TFLite Micro needs to run a model: its ops, an arena, and the model as a C array.
 
 mod arena;
+mod c_text;
+mod front_end;
 mod header;
 mod kernels;
+mod mel;
 mod scratch;
 
 use serde_json::{Value, json};
 
 use super::format::Model;
 
-pub use header::write_header;
+pub use header::{Beside, example, write_header};
 pub(super) use kernels::{MOST_JOINED, MOST_REDUCED_AXES};
+pub use mel::Mel;
 
 /// Whether Micro runs a model, and in how much memory.
 pub struct Needs {
@@ -35,6 +39,13 @@ impl Needs {
             obstacles,
             older_obstacles,
         }
+    }
+
+    /// The flash of a file of so many bytes and the RAM of its arena, each with any front end's. Micro's own code
+    /// and ESP-NN's scratch are not counted.
+    pub fn footprint(&self, bytes: usize, beside: &Beside) -> Option<[usize; 2]> {
+        let [flash, ram] = beside.front_end.as_ref().map_or([0; 2], Mel::footprint);
+        Some([bytes + flash, self.arena_bytes_without_esp_nn? + ram])
     }
 
     /// Adds its keys to a JSON report.

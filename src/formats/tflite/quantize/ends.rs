@@ -36,8 +36,14 @@ pub fn arrange(
             lossy.push(input);
         }
     }
+    let of_wide_layers = |model: &Model| {
+        Vec::from_iter(
+            (0..model.operators.len())
+                .filter(|&index| int8.wide_layers.contains(&model.operators[index].layer)),
+        )
+    };
     if int8.ends {
-        let plan = Plan::for_int8(model, ranges, &[], true, kept);
+        let plan = Plan::for_int8(model, ranges, &of_wide_layers(model), true, kept);
         for &input in &lossy {
             let front = Front::of(model, input);
             let mut steps = front.steps.iter();
@@ -51,7 +57,10 @@ pub fn arrange(
         .iter()
         .flat_map(|&input| Front::of(model, input).steps);
     let unscaled = fronts.chain(lossy_output_scalings(model, ranges)?);
-    let unscaled: Vec<_> = unscaled.map(|output| producer(model, output)).collect();
+    let unscaled: Vec<_> = unscaled
+        .map(|output| producer(model, output))
+        .chain(of_wide_layers(model))
+        .collect();
     Ok(Plan::for_int8(model, ranges, &unscaled, int8.ends, kept))
 }
 

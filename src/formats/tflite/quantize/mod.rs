@@ -4,6 +4,7 @@ mod calibration;
 mod ends;
 mod int8;
 mod plan;
+mod trained;
 mod values;
 mod weights;
 
@@ -15,6 +16,7 @@ use plan::Plan;
 use values::Range;
 
 pub use calibration::Calibration;
+pub use trained::TRAINED_RANGE;
 
 #[derive(Clone, Copy)]
 pub enum Mode<'a> {
@@ -30,6 +32,8 @@ pub struct Int8<'a> {
     pub headroom: Option<f32>,
     /// Whether the file's inputs and outputs are int8 too.
     pub ends: bool,
+    /// The layers whose values fit no int8 scale.
+    pub wide_layers: &'a [String],
 }
 
 /// A float model, and how it is to be quantized.
@@ -57,6 +61,7 @@ impl<'a> Recipe<'a> {
             Mode::Dynamic => Plan::for_weights(&float, true, kept),
             Mode::Int8(int8) => {
                 ranges = int8.calibration.ranges(int8.headroom);
+                trained::take_ranges(&mut float, &mut ranges)?;
                 ends::arrange(&mut float, &mut ranges, int8, kept)?
             }
         };

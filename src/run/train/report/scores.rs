@@ -43,7 +43,7 @@ pub fn write_scores(html: &mut String, scores: &OutputScores) -> fmt::Result {
         if scores.classes.len() > MOST_CLASS_ROWS {
             writeln!(
                 html,
-                "<p>The first {MOST_CLASS_ROWS}; <code>trainer eval</code> lists all.</p>"
+                "<p>The first {MOST_CLASS_ROWS}; <code>trainer eval --json</code> lists all.</p>"
             )?;
         }
         writeln!(html, "</div>")?;
