@@ -9,6 +9,8 @@ use crate::weights::{Initializer, Role, WeightSpec};
 
 /// The layer's weights, each with a value for every ramp.
 const WEIGHTS: [&str; 5] = ["columns", "slopes", "offsets", "lows", "highs"];
+/// A ramp that half of the samples have climbed then varies as much as a standardized value.
+const HEIGHT: f32 = 2.0;
 
 keys! { pub BINS:
     /// The ramps in all. Columns get even shares, but fewer than they have different values.
@@ -66,21 +68,18 @@ pub fn ramps(columns: &[Vec<f32>], count: usize) -> [Vec<f32>; WEIGHTS.len()] {
     }
     let mut weights = WEIGHTS.map(|_| Vec::with_capacity(count));
     for (column, (values, share)) in columns.iter().zip(shares).enumerate() {
-        // All ramps of a column together vary about as much as a standardized value.
-        let height =
-            2.0 / (share as f32).powf(std::env::var("XP").map_or(0.5, |it| it.parse().unwrap()));
         for pair in edges(&runs[column], share).windows(2) {
-            let (start, slope) = (pair[0], height / (pair[1] - pair[0]).max(1e-6));
+            let (start, slope) = (pair[0], HEIGHT / (pair[1] - pair[0]).max(1e-6));
             let risen = values
                 .iter()
-                .map(|it| ((it - start) * slope).clamp(0.0, height));
+                .map(|it| ((it - start) * slope).clamp(0.0, HEIGHT));
             let mean = risen.sum::<f32>() / values.len() as f32;
             let ramp = [
                 column as f32,
                 slope,
                 -start * slope - mean,
                 -mean,
-                height - mean,
+                HEIGHT - mean,
             ];
             weights
                 .iter_mut()

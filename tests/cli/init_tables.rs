@@ -3,6 +3,7 @@
 use crate::{Project, random_floats, repository};
 
 const ROWS: usize = 900;
+const ROW_BY_ROW: [&str; 2] = ["--window", "1"];
 
 /// A name, and the cell of each row.
 type Column<T> = (&'static str, fn(usize) -> T);
@@ -85,18 +86,18 @@ fn a_time_column_of_any_usual_name_or_spelling_splits_the_log() {
 #[test]
 fn a_log_without_times_is_split_by_recording_or_in_order() {
     let level = |row: usize| (row % 2).to_string();
-    assert_eq!(keys(&table(30, "c", level), &[]), "ordered = true");
+    assert_eq!(keys(&table(30, "c", level), &ROW_BY_ROW), "ordered = true");
     let takes = |row| format!("{},p{}", row / 30, row / 150);
     assert_eq!(
-        keys(&table(30, "take,wearer", takes), &[]),
+        keys(&table(30, "take,wearer", takes), &ROW_BY_ROW),
         "ignore = take; group = wearer"
     );
     assert_eq!(
-        keys(&table(1, "sessionId", |row| (row / 30).to_string()), &[]),
+        keys(&table(1, "sessionId", |row| (row / 30).to_string()), &ROW_BY_ROW),
         "group = sessionId"
     );
     assert_eq!(
-        keys(&table(30, "bout", |row| (row / 30).to_string()), &[]),
+        keys(&table(30, "bout", |row| (row / 30).to_string()), &ROW_BY_ROW),
         "group = bout"
     );
     let log = table(30, "c", |row| (row / 450).to_string());
@@ -104,16 +105,17 @@ fn a_log_without_times_is_split_by_recording_or_in_order() {
     let rows = Vec::from_iter(rows.lines());
     let in_turns = (0..ROWS).map(|row| format!("{}\n", rows[row % 3 * ROWS / 3 + row / 3]));
     assert_eq!(
-        keys(&format!("{header}\n{}", String::from_iter(in_turns)), &[]),
+        keys(&format!("{header}\n{}", String::from_iter(in_turns)), &ROW_BY_ROW),
         "ordered = true"
     );
     let stamped = table(1, "c", level).replace('\n', "\n08:15:00.250 -> ");
-    assert_eq!(keys(&stamped, &[]), "ordered = true");
+    assert_eq!(keys(&stamped, &ROW_BY_ROW), "ordered = true");
     let vowels = std::fs::read(repository("datasets/japanese_vowels_test.csv.gz")).unwrap();
     let project = Project::new();
     project.write("t.csv.gz", vowels);
     project.ok(&["init", "t.csv.gz", "--label", "speaker"]);
-    assert!(project.read_text("model.ini").contains("group = utterance"));
+    let ini = project.read_text("model.ini");
+assert!(ini.contains("group = utterance") && ini.contains("recording = utterance") && !ini.contains("window ="), "{ini}");
 }
 
 #[test]
@@ -209,4 +211,80 @@ fn ways_to_read_a_table_are_passed_on_to_the_model_file() {
     let again = project.json(&["predict", "model.ini", "new.log", "--encoding", "utf-8"]);
     assert_eq!(again[0]["values"], inherited[0]["values"]);
     assert!(again[0]["values"].is_array(), "{}", again[0]);
+}
+
+#[test]
+fn a_whole_number_quantity_is_not_classes() {
+    let values = random_floats(3, 2 * ROWS);
+    let is_regression = |name: &str, label: &dyn Fn(f32, f32) -> f32, options: &[&str]| {
+        let (project, row) = (Project::new(), |it: &[f32]| {
+            format!("{},{},{}\n", it[0], it[1], label(it[0], it[1]).floor())
+        });
+        project.write(
+            "t.csv",
+            format!(
+                "a,b,{name}\n{}",
+                String::from_iter(values.chunks(2).map(row))
+            ),
+        );
+        project.ok(&[&["init", "t.csv"], options].concat());
+        project.read_text("model.ini").contains("loss = mse")
+    };
+    let (even, peaked) = (
+        |a: f32, _| 12.5 + 12.5 * a,
+        |a: f32, b: f32| 12.5 + 6.0 * (a + b),
+    );
+    let scattered = |a: f32, _| even(a, 0.0).floor() * 11.0 % 25.0;
+    assert!(is_regression("y", &even, &[]) && is_regression("y", &peaked, &[]));
+    assert!(is_regression("visit_count", &|a, _| 3.0 + 3.0 * a, &[]));
+    assert!(!is_regression("y", &scattered, &[]) && !is_regression("activity_id", &even, &[]));
+    assert!(!is_regression("y", &peaked, &["--task", "classify"]));
+}
+
+#[test]
+fn dates_become_features_in_any_spelling() {
+    let project = Project::new();
+    // The 1st of January 2024 was a Monday.
+    let row = |row: usize| {
+        let (month, day) = (scattered(row) % 3, scattered(row) / 3 % 28);
+        let is_weekend = ([0, 31, 60][month] + day) % 7 >= 5;
+        format!(
+            "{}/{}/2024,{},{}\n",
+            month + 1,
+            day + 1,
+            row % 7,
+            ["open", "shut"][usize::from(is_weekend)]
+        )
+    };
+    project.write(
+        "t.csv",
+        format!(
+            "ordered,size,shop\n{}",
+            String::from_iter((0..ROWS).map(row))
+        ),
+    );
+    assert!(
+        project
+            .ok(&["init", "t.csv"])
+            .stdout
+            .contains("Dates: `ordered`")
+    );
+    project.ok(&["train", "--set", "model.epochs=20"]);
+    project.ok(&["export", "--tflite", "--quantize", "int8"]);
+    project.write(
+        "new.csv",
+        "size,ordered\n1,3/2/2024\n1,2024-03-05\n1,10 March 2024\n",
+    );
+    for model in ["model.ini", "model.tflite"] {
+        let lines = project.json(&["predict", model, "new.csv"]);
+        assert_eq!(
+            Vec::from_iter(lines.iter().map(|it| &it["class"])),
+            ["shut", "open", "shut"]
+        );
+    }
+    project.write("new.csv", "size,ordered\n1,soon\n");
+    project.fails(
+        &["predict", "model.ini", "new.csv"],
+        &["line 2", "`soon` is not a date"],
+    );
 }

@@ -1,5 +1,6 @@
 //! Tests that drive the real executable, and the helpers that they share.
 
+mod anomalies;
 mod app;
 mod cells;
 mod command_line;
@@ -8,6 +9,7 @@ mod embeddings;
 mod export;
 mod finetune;
 mod folders;
+mod forecasts;
 mod gpu;
 mod gradients;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
@@ -15,8 +17,10 @@ mod header;
 mod init;
 mod init_tables;
 mod inspect;
+mod judging;
 mod language;
 mod library;
+mod logs;
 mod media;
 mod memory;
 mod metrics;
@@ -30,6 +34,7 @@ mod quantize;
 #[cfg(unix)]
 mod ranks;
 mod resume;
+mod rounding;
 mod samples;
 mod statistics;
 mod texts;

@@ -137,7 +137,7 @@ fn ranks_may_split_their_shares_differently() {
     for launcher in &launchers() {
         let project = Project::with_model(WIDE);
         project.ok(&words("train --out alone"));
-        let limit = "--memory-limit 40MB";
+        let limit = "--memory-limit 52MB";
         let [limited, free] = [[limit, ""], ["", limit]].map(|[first, second]| {
             let train = "-n 1 @ train -v --out split";
             let printed = ok(

@@ -148,10 +148,11 @@ impl Draw<'_> {
         }
     }
 
-    /// Turns all sensors alike, about each axis in turn.
-    fn tilt(&mut self, values: &mut [f32]) {
+    /// Turns all sensors alike, about each axis in turn. Most samples turn only a little, since some classes
+/// differ in nothing but an angle.
+fn tilt(&mut self, values: &mut [f32]) { let most = self.of.tilt * self.random.f32();
         for axis in 0..3 {
-            let (sine, cosine) = (self.of.tilt * (2.0 * self.random.f32() - 1.0)).sin_cos();
+            let (sine, cosine) = (most * (2.0 * self.random.f32() - 1.0)).sin_cos();
             for first in &self.of.sensors {
                 let [along, across] = [axis, (axis + 1) % 3].map(|it| &self.of.columns[first + it]);
                 for (&a, &b) in along.iter().zip(across) {

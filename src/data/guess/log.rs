@@ -20,7 +20,7 @@ const USUAL_SECONDS: f64 = 4.0;
 const ENOUGH_WINDOWS: usize = 40_000;
 /// Rows from which it is told whether a table is a signal.
 const FIRST_ROWS: usize = 20_000;
-const LAGS: [usize; 4] = [1, 2, 3, 7];
+const LAGS: [usize; 3] = [2, 3, 7];
 
 /// The columns that bear on it.
 pub struct Log<'a> {
@@ -145,9 +145,7 @@ impl Log<'_> {
             course.runs.add_row(is_new || is_new_label);
             if row < FIRST_ROWS {
                 motion.add(
-                    self.measured.iter().map(|&it| sheet.amount(it)).collect(),
-                    is_new,
-                );
+                    self.measured.iter().map(|&it| sheet.amount(it)).collect(), is_new || is_new_label);
             } else if row == FIRST_ROWS {
                 course.is_signal = motion.is_signal();
                 if !is_wanted
@@ -164,48 +162,33 @@ impl Log<'_> {
     }
 }
 
-/// How far each column moves over a few rows. Between unrelated rows, that is the same at any distance.
+/// Whether columns are nearer to the row before than to earlier ones, or farther. Between unrelated rows, it is
+/// each as often.
 struct Motion {
-    latest: VecDeque<Vec<Option<f64>>>,
-    distances: Vec<[f64; LAGS.len()]>,
-    rows: usize,
+latest: VecDeque<Vec<Option<f64>>>,
+/// For each column and lag, how often it was farther, and how often nearer.
+counts: Vec<[[f64; 2]; LAGS.len()]>,
 }
 
 impl Motion {
-    fn new(columns: usize) -> Self {
-        Self {
-            latest: VecDeque::new(),
-            distances: vec![[0.0; LAGS.len()]; columns],
-            rows: 0,
-        }
-    }
+fn new(columns: usize) -> Self { Self { latest: VecDeque::new(), counts: vec![Default::default(); columns] } }
 
-    fn add(&mut self, row: Vec<Option<f64>>, is_first: bool) {
-        self.latest
-            .truncate(if is_first { 0 } else { LAGS[LAGS.len() - 1] });
-        self.latest.push_front(row);
-        if self.latest.len() <= LAGS[LAGS.len() - 1] {
-            return;
-        }
-        self.rows += 1;
-        for (column, distances) in self.distances.iter_mut().enumerate() {
-            for (sum, lag) in distances.iter_mut().zip(LAGS) {
-                // The root keeps a few outliers from deciding.
-                let pair = self.latest[0][column].zip(self.latest[lag][column]);
-                *sum += pair.map_or(0.0, |(now, then)| (now - then).abs().sqrt());
-            }
-        }
-    }
+fn add(&mut self, row: Vec<Option<f64>>, is_first: bool) {
+self.latest.truncate(if is_first { 0 } else { LAGS[LAGS.len() - 1] });
+self.latest.push_front(row);
+for (column, counts) in self.counts.iter_mut().enumerate() {
+let distance = |lag: usize| Some((self.latest[0][column]? - self.latest.get(lag)?[column]?).abs());
+for (counts, lag) in counts.iter_mut().zip(LAGS) {
+if let Some((near, far)) = distance(1).zip(distance(lag)).filter(|(near, far)| near != far) { counts[usize::from(near < far)] += 1.0; }
+}
+}
+}
 
-    fn is_signal(&self) -> bool {
-        let by_chance = 1.1 + 4.0 / (self.rows as f64).sqrt();
-        let differ = |sums: &&[f64; LAGS.len()]| {
-            sums.iter()
-                .any(|most| sums.iter().any(|least| *most > by_chance * least))
-        };
-        let moving = self.distances.iter().filter(differ).count();
-        moving > 0 && 4 * moving >= self.distances.len()
-    }
+fn is_signal(&self) -> bool {
+let is_uneven = |&[farther, nearer]: &[f64; 2]| (nearer / (farther + nearer) - 0.5).abs() > 0.12 + 2.0 / (farther + nearer).sqrt();
+let moving = self.counts.iter().filter(|it| it.iter().any(is_uneven)).count();
+moving > 0 && 4 * moving >= self.counts.len()
+}
 }
 
 impl Course {

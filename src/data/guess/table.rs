@@ -277,9 +277,13 @@ impl<'a> Draft<'a> {
         if window == Some(1) && horizon.is_none() {
             return Ok(None);
         }
-        let (
-            columns,
-            Found {
+        // A category that changes from row to row is of things that were counted, not of a signal.
+let lists_things = others.iter().zip(&self.found.roles).any(|(it, role)| {
+let series = &self.excerpt.series[it.column];
+*role == Role::Input && !series.is_numeric && !series.comes_in_runs() && series.filled > 0
+});
+if lists_things && window.or(horizon).is_none() { return Ok(None); }
+let (columns, Found {
                 recordings, clock, ..
             },
         ) = (measured.len(), &self.found);
@@ -525,9 +529,9 @@ impl<'a> Draft<'a> {
 
     /// For the numbers and dates: more where there are more rows to place them by.
     fn ramps(&self, inputs: &Inputs) -> usize {
-        const MOST: usize = 768;
+        const MOST: usize = 640;
         let columns = inputs.numbers.len() + DATE_PARTS.len() * inputs.dates.len();
-        let each = ((self.rows as f64).cbrt() as usize)
+        let each = ((1.6 * (self.rows as f64).cbrt()) as usize)
             .min(MOST / columns.max(1))
             .clamp(2, 48);
         let of_number = |it: &&ColumnSurvey| {

@@ -8,6 +8,7 @@ mod damaged;
 mod loading;
 #[cfg(feature = "pictures")]
 mod media;
+mod signals;
 mod splits;
 mod table_forms;
 mod tables;

@@ -150,3 +150,23 @@ fn a_layer_that_mixes_time_steps_cannot_be_streamed() {
     let error = model.lower_streaming(1).err().unwrap().to_string();
     assert!(error.contains("[mean] needs the whole sequence"), "{error}");
 }
+
+#[test]
+fn a_spectrum_has_a_wave_at_its_frequency_whatever_its_phase() {
+    for phase in [0.0, 1.0] {
+        let wave = Vec::from_iter(
+            (0..32).map(|time| 7.0 + (std::f32::consts::TAU * time as f32 / 4.0 + phase).sin()),
+        );
+        let found = infer("[x];type=spectrum;input_shape=1:1:32;frame=16", &[&wave]);
+        // A Hann window gives the bin a quarter of the frame's length, and each neighbour half of that.
+        let (peak, silence) = ((16.0_f32 / 3.0 / 2.0).ln() / 2.0, 1e-4_f32.ln() / 2.0);
+        let beside = peak - 2_f32.ln();
+        assert_near(
+            &found,
+            &[
+                silence, silence, beside, peak, beside, silence, silence, silence, 7.0,
+            ],
+            1e-3,
+        );
+    }
+}

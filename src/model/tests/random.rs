@@ -145,3 +145,23 @@ fn translation_is_uniform_within_its_reach_and_mirrors_at_the_borders() {
     }
     assert_eq!(outputs(&model, Mode::Infer, &[&images])[0], images);
 }
+
+#[test]
+fn spectrogram_masks_hide_whole_frames_and_bands_only_in_training() {
+    let model = model("[Model];[x];type=spectrogram_masks;input_shape=1:20:8;frames=6;bands=2");
+    let ones = vec![1.0; 50 * 160];
+    assert_eq!(outputs(&model, Mode::Infer, &[&ones])[0], ones);
+    let masked = outputs(&model, Mode::Train { batch: 50 }, &[&ones]).remove(0);
+    for sample in masked.chunks(160) {
+        let frames = sample.chunks(8).filter(|frame| *frame == [0.0; 8]).count();
+        let bands = (0..8)
+            .filter(|&band| sample.iter().skip(band).step_by(8).all(|&it| it == 0.0))
+            .count();
+        assert!(
+            frames <= 6
+                && bands <= 2
+                && sample.iter().sum::<f32>() == ((20 - frames) * (8 - bands)) as f32
+        );
+    }
+    assert!((0.15..0.35).contains(&share(&masked, |it| it == 0.0)));
+}

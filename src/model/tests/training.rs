@@ -205,3 +205,11 @@ fn the_models_type_quantizes_only_the_weights_that_can_take_it() {
         ]
     );
 }
+
+#[test]
+fn each_member_of_an_ensemble_has_its_own_loss() {
+    let text = "[Model];loss=mse;[x];type=input;input_shape=1:2:1;[mean];type=ensemble_mean";
+    // Their mean is right, and each is wrong by 2.
+    assert_near(&[loss(text, 1, &[1.0, 5.0], &[3.0])], &[4.0], 1e-6);
+    assert_eq!(outputs(&model(text), Mode::Infer, &[&[1.0, 5.0]])[0], [3.0]);
+}

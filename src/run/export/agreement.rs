@@ -10,6 +10,8 @@ const TIE: f32 = 0.02;
 /// own distance from the middle.
 const SHARE_OF_SPREAD: f32 = 0.2;
 const SHARE_OF_VALUE: f32 = 0.05;
+/// Within this factor of its threshold, a score may end on either side: a quantized file gets its own threshold.
+const NEAR_THRESHOLD: f32 = 1.5;
 /// Each share counts so many more answers as unchanged, so that one among a few decides nothing.
 const BENEFIT_OF_DOUBT: u64 = 20;
 /// A regression of up to so many values is judged column by column, as their units may differ.
@@ -111,7 +113,7 @@ impl<'a> Tally<'a> {
                 for (_, (&actual, &expected)) in pairs {
                     let (is_above, is_tie) = (
                         expected >= threshold,
-                        (expected - threshold).abs() <= SHARE_OF_SPREAD * threshold,
+                        (1.0 / NEAR_THRESHOLD..=NEAR_THRESHOLD).contains(&(expected / threshold)),
                     );
                     count(is_above.into(), is_tie || is_above == (actual >= threshold));
                 }

@@ -69,6 +69,7 @@ pub fn sound_layers(ini: &mut Ini, length: usize, sample_rate: usize) {
     flatten_and_drop(ini);
 }
 
+/// A wider network does worse on people whom it has not seen.
 pub fn sensor_layers(ini: &mut Ini, width: usize, steps: usize) {
     ini.layer("sensors", "input");
     ini.explained(
@@ -76,7 +77,7 @@ pub fn sensor_layers(ini: &mut Ini, width: usize, steps: usize) {
         format!("{width}:1:{steps}"),
         "columns:1:rows",
     );
-    for (block, filters) in (1..).zip([32, 64, 64]) {
+    for (block, filters) in (1..).zip([16, 24, 32]) {
         convolution_block(ini, block, "conv1d", filters, 7, 2);
     }
     ini.layer("pool", "pooling2d");

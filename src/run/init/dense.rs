@@ -25,11 +25,16 @@ pub fn ensemble_layers(ini: &mut Ini, width: usize, ramps: usize) {
     ini.explained("unit", ramps, "pieces between the columns' quantiles");
     ini.layer("members", "ensemble");
     ini.explained("members", 8, "networks that share their dense layers");
-    ini.key("spread", 1.5);
+    ini.key("spread", 3);
+    ini.explained(
+        "learning_rate_factor",
+        5,
+        "so that each soon finds the columns that matter",
+    );
     for block in 1..=2 {
         dense(ini, &format!("hidden{block}"), 128);
         ini.layer(&format!("drop{block}"), "dropout");
-        ini.key("dropout_rate", 0.1);
+        ini.key("dropout_rate", 0.2);
     }
     ini.layer("heads", "ensemble");
 }
@@ -66,7 +71,7 @@ pub fn anomaly_layers(ini: &mut Ini, input: Input) {
         (width / 3).clamp(1, 4),
         "too few values to pass on everything",
     );
-    ini.key("activation", "tanh");
+    
     dense(ini, "decode", 32);
     ini.layer("rebuilt", "fully_connected");
     ini.key("unit", width);

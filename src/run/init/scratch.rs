@@ -43,8 +43,8 @@ impl Regime {
                 batch,
                 steps: 2500,
                 epochs: [5, 100],
-                rate: 0.004,
-                decay: Some(0.1),
+                rate: 0.008,
+                decay: Some(0.15),
             },
             (Input::Series { .. }, _) => Self {
                 steps: 4000,
@@ -164,6 +164,14 @@ fn training_sections(ini: &mut Ini, guess: &Guess) {
         );
     }
 
+    if let (Input::Series { .. }, Task::Classes(_)) = (guess.input, guess.task) {
+        ini.explained(
+            "label_smoothing",
+            0.1,
+            "against being too sure of the few who were recorded",
+        );
+    }
+
     ini.section("Optimizer");
     ini.key("type", if decay.is_some() { "adamw" } else { "adam" });
     decay.inspect(|decay| ini.key("weight_decay", decay));
@@ -180,4 +188,7 @@ fn training_sections(ini: &mut Ini, guess: &Guess) {
         epochs * steps_per_epoch,
         "about the steps of all epochs",
     );
+    if matches!(guess.input, Input::Features { .. }) {
+        ini.key("warmup_steps", epochs * steps_per_epoch / 16);
+    }
 }
