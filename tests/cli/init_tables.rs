@@ -93,11 +93,17 @@ fn a_log_without_times_is_split_by_recording_or_in_order() {
         "ignore = take; group = wearer"
     );
     assert_eq!(
-        keys(&table(1, "sessionId", |row| (row / 30).to_string()), &ROW_BY_ROW),
+        keys(
+            &table(1, "sessionId", |row| (row / 30).to_string()),
+            &ROW_BY_ROW
+        ),
         "group = sessionId"
     );
     assert_eq!(
-        keys(&table(30, "bout", |row| (row / 30).to_string()), &ROW_BY_ROW),
+        keys(
+            &table(30, "bout", |row| (row / 30).to_string()),
+            &ROW_BY_ROW
+        ),
         "group = bout"
     );
     let log = table(30, "c", |row| (row / 450).to_string());
@@ -105,7 +111,10 @@ fn a_log_without_times_is_split_by_recording_or_in_order() {
     let rows = Vec::from_iter(rows.lines());
     let in_turns = (0..ROWS).map(|row| format!("{}\n", rows[row % 3 * ROWS / 3 + row / 3]));
     assert_eq!(
-        keys(&format!("{header}\n{}", String::from_iter(in_turns)), &ROW_BY_ROW),
+        keys(
+            &format!("{header}\n{}", String::from_iter(in_turns)),
+            &ROW_BY_ROW
+        ),
         "ordered = true"
     );
     let stamped = table(1, "c", level).replace('\n', "\n08:15:00.250 -> ");
@@ -115,7 +124,12 @@ fn a_log_without_times_is_split_by_recording_or_in_order() {
     project.write("t.csv.gz", vowels);
     project.ok(&["init", "t.csv.gz", "--label", "speaker"]);
     let ini = project.read_text("model.ini");
-assert!(ini.contains("group = utterance") && ini.contains("recording = utterance") && !ini.contains("window ="), "{ini}");
+    assert!(
+        ini.contains("group = utterance")
+            && ini.contains("recording = utterance")
+            && !ini.contains("window ="),
+        "{ini}"
+    );
 }
 
 #[test]

@@ -149,8 +149,9 @@ impl Draw<'_> {
     }
 
     /// Turns all sensors alike, about each axis in turn. Most samples turn only a little, since some classes
-/// differ in nothing but an angle.
-fn tilt(&mut self, values: &mut [f32]) { let most = self.of.tilt * self.random.f32();
+    /// differ in nothing but an angle.
+    fn tilt(&mut self, values: &mut [f32]) {
+        let most = self.of.tilt * self.random.f32();
         for axis in 0..3 {
             let (sine, cosine) = (most * (2.0 * self.random.f32() - 1.0)).sin_cos();
             for first in &self.of.sensors {

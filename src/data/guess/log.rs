@@ -145,7 +145,9 @@ impl Log<'_> {
             course.runs.add_row(is_new || is_new_label);
             if row < FIRST_ROWS {
                 motion.add(
-                    self.measured.iter().map(|&it| sheet.amount(it)).collect(), is_new || is_new_label);
+                    self.measured.iter().map(|&it| sheet.amount(it)).collect(),
+                    is_new || is_new_label,
+                );
             } else if row == FIRST_ROWS {
                 course.is_signal = motion.is_signal();
                 if !is_wanted
@@ -165,30 +167,48 @@ impl Log<'_> {
 /// Whether columns are nearer to the row before than to earlier ones, or farther. Between unrelated rows, it is
 /// each as often.
 struct Motion {
-latest: VecDeque<Vec<Option<f64>>>,
-/// For each column and lag, how often it was farther, and how often nearer.
-counts: Vec<[[f64; 2]; LAGS.len()]>,
+    latest: VecDeque<Vec<Option<f64>>>,
+    /// For each column and lag, how often it was farther, and how often nearer.
+    counts: Vec<[[f64; 2]; LAGS.len()]>,
 }
 
 impl Motion {
-fn new(columns: usize) -> Self { Self { latest: VecDeque::new(), counts: vec![Default::default(); columns] } }
+    fn new(columns: usize) -> Self {
+        Self {
+            latest: VecDeque::new(),
+            counts: vec![Default::default(); columns],
+        }
+    }
 
-fn add(&mut self, row: Vec<Option<f64>>, is_first: bool) {
-self.latest.truncate(if is_first { 0 } else { LAGS[LAGS.len() - 1] });
-self.latest.push_front(row);
-for (column, counts) in self.counts.iter_mut().enumerate() {
-let distance = |lag: usize| Some((self.latest[0][column]? - self.latest.get(lag)?[column]?).abs());
-for (counts, lag) in counts.iter_mut().zip(LAGS) {
-if let Some((near, far)) = distance(1).zip(distance(lag)).filter(|(near, far)| near != far) { counts[usize::from(near < far)] += 1.0; }
-}
-}
-}
+    fn add(&mut self, row: Vec<Option<f64>>, is_first: bool) {
+        self.latest
+            .truncate(if is_first { 0 } else { LAGS[LAGS.len() - 1] });
+        self.latest.push_front(row);
+        for (column, counts) in self.counts.iter_mut().enumerate() {
+            let distance =
+                |lag: usize| Some((self.latest[0][column]? - self.latest.get(lag)?[column]?).abs());
+            for (counts, lag) in counts.iter_mut().zip(LAGS) {
+                if let Some((near, far)) = distance(1)
+                    .zip(distance(lag))
+                    .filter(|(near, far)| near != far)
+                {
+                    counts[usize::from(near < far)] += 1.0;
+                }
+            }
+        }
+    }
 
-fn is_signal(&self) -> bool {
-let is_uneven = |&[farther, nearer]: &[f64; 2]| (nearer / (farther + nearer) - 0.5).abs() > 0.12 + 2.0 / (farther + nearer).sqrt();
-let moving = self.counts.iter().filter(|it| it.iter().any(is_uneven)).count();
-moving > 0 && 4 * moving >= self.counts.len()
-}
+    fn is_signal(&self) -> bool {
+        let is_uneven = |&[farther, nearer]: &[f64; 2]| {
+            (nearer / (farther + nearer) - 0.5).abs() > 0.12 + 2.0 / (farther + nearer).sqrt()
+        };
+        let moving = self
+            .counts
+            .iter()
+            .filter(|it| it.iter().any(is_uneven))
+            .count();
+        moving > 0 && 4 * moving >= self.counts.len()
+    }
 }
 
 impl Course {

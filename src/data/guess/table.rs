@@ -278,12 +278,19 @@ impl<'a> Draft<'a> {
             return Ok(None);
         }
         // A category that changes from row to row is of things that were counted, not of a signal.
-let lists_things = others.iter().zip(&self.found.roles).any(|(it, role)| {
-let series = &self.excerpt.series[it.column];
-*role == Role::Input && !series.is_numeric && !series.comes_in_runs() && series.filled > 0
-});
-if lists_things && window.or(horizon).is_none() { return Ok(None); }
-let (columns, Found {
+        let lists_things = others.iter().zip(&self.found.roles).any(|(it, role)| {
+            let series = &self.excerpt.series[it.column];
+            *role == Role::Input
+                && !series.is_numeric
+                && !series.comes_in_runs()
+                && series.filled > 0
+        });
+        if lists_things && window.or(horizon).is_none() {
+            return Ok(None);
+        }
+        let (
+            columns,
+            Found {
                 recordings, clock, ..
             },
         ) = (measured.len(), &self.found);
@@ -523,7 +530,13 @@ let (columns, Found {
                 "-2, 2",
                 "decibels: people move with more or less force",
             );
-            self.key("tilt", 15, "degrees: a sensor is never worn quite alike");
+            // Gestures often differ in nothing but their direction.
+            let tilt = if cutting.is_event { 20 } else { 60 };
+            self.key(
+                "tilt",
+                tilt,
+                "degrees at most: a sensor is never worn quite alike",
+            );
         }
     }
 

@@ -69,7 +69,6 @@ pub fn sound_layers(ini: &mut Ini, length: usize, sample_rate: usize) {
     flatten_and_drop(ini);
 }
 
-/// A wider network does worse on people whom it has not seen.
 pub fn sensor_layers(ini: &mut Ini, width: usize, steps: usize) {
     ini.layer("sensors", "input");
     ini.explained(
@@ -77,7 +76,11 @@ pub fn sensor_layers(ini: &mut Ini, width: usize, steps: usize) {
         format!("{width}:1:{steps}"),
         "columns:1:rows",
     );
-    for (block, filters) in (1..).zip([16, 24, 32]) {
+    let stride = if steps < 128 { 2 } else { 4 };
+    convolution_block(ini, 1, "conv1d", 32, 2 * stride + 1, stride);
+    for (block, filters) in (2..).zip([48, 64]) {
+        ini.layer(&format!("drop{block}"), "dropout");
+        ini.key("dropout_rate", 0.1);
         convolution_block(ini, block, "conv1d", filters, 7, 2);
     }
     ini.layer("pool", "pooling2d");

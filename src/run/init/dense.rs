@@ -71,7 +71,7 @@ pub fn anomaly_layers(ini: &mut Ini, input: Input) {
         (width / 3).clamp(1, 4),
         "too few values to pass on everything",
     );
-    
+
     dense(ini, "decode", 32);
     ini.layer("rebuilt", "fully_connected");
     ini.key("unit", width);

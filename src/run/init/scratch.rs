@@ -47,7 +47,7 @@ impl Regime {
                 decay: Some(0.15),
             },
             (Input::Series { .. }, _) => Self {
-                steps: 4000,
+                steps: 8000,
                 decay: Some(0.05),
                 ..usual
             },
