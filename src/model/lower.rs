@@ -123,11 +123,10 @@ impl<'a> Lowering<'a> {
             },
             values: HashMap::new(),
             net: &model.net,
-            rounded: model
-                .settings
-                .is_quantize_aware()
-                .then(|| rounded_layers(&model.net))
-                .unwrap_or_default(),
+            rounded: match model.settings.is_quantize_aware() {
+                true => rounded_layers(&model.net),
+                false => HashSet::new(),
+            },
             options: model.settings.for_layers(&model.backbones),
             mode,
             rows,

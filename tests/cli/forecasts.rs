@@ -104,3 +104,49 @@ fn nothing_of_the_held_out_future_reaches_the_weights() {
         &["newest row"],
     );
 }
+
+#[test]
+fn months_are_one_series_however_they_are_spelt_and_only_in_their_order() {
+    let spellings: [fn(usize, usize) -> String; 5] = [
+        |year, month| format!("{month:02}/01/{year}"),
+        |year, month| format!("01.{month:02}.{year}"),
+        |year, month| format!("{year}-{month:02}"),
+        |year, month| format!("{year}{month:02}01"),
+        |year, month| format!("{year}{month:02}"),
+    ];
+    for spell in spellings {
+        let project = Project::new();
+        let row = |it: usize| format!("{},{}\n", spell(1950 + it / 12, it % 12 + 1), load(2 * it));
+        project.write(
+            "t.csv",
+            format!("date,load\n{}", String::from_iter((0..144).map(row))),
+        );
+        let found = project
+            .ok(&words("init t.csv --task forecast --horizon 3"))
+            .stdout;
+        assert!(found.contains("a log of 1 recording,"), "{found}");
+        project.write(
+            "t.csv",
+            format!("date,load\n{}", String::from_iter((0..144).rev().map(row))),
+        );
+        project.fails(
+            &words("init t.csv --task forecast --horizon 3 --force"),
+            &["from the newest row to the oldest"],
+        );
+    }
+}
+
+#[test]
+fn one_missing_row_ends_a_series_and_no_earlier_forecast_passes_for_the_last() {
+    let (project, whole) = (Project::new(), series(|_, load| load));
+    project.write("t.csv", &whole);
+    project.ok(&words("init t.csv --task forecast --horizon 2"));
+    project.ok(&words("train --max-steps 2"));
+    let mut lines = Vec::from_iter(whole.lines());
+    lines.remove(lines.len() - 4);
+    project.write("gap.csv", lines.join("\n") + "\n");
+    project.fails(
+        &words("predict model.ini gap.csv"),
+        &["the last series in gap.csv has 3 rows"],
+    );
+}

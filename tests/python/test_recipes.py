@@ -45,7 +45,9 @@ def sensors(folder):
 
 def anomalies(folder):
     write_table(folder / "pump.csv", "x,y,z", swings(0.11, 1100))
-    rows = [(*row, "ok") for row in swings(0.11, 300)] + [(*row, "worn") for row in swings(0.3, 200)]
+    rows = [(*row, "ok") for row in swings(0.11, 300)] + [
+        (*row, "worn") for row in swings(0.3, 200)
+    ]
     write_table(folder / "faults.csv", "x,y,z,state", rows)
 
 
@@ -79,14 +81,28 @@ RECIPES = {
 
 
 def compile_example(folder):
-    for name in ("micro/micro_interpreter", "micro/micro_mutable_op_resolver", "schema/schema_generated"):
+    for name in (
+        "micro/micro_interpreter",
+        "micro/micro_mutable_op_resolver",
+        "schema/schema_generated",
+    ):
         stand_in = folder / f"tensorflow/lite/{name}.h"
         stand_in.parent.mkdir(parents=True, exist_ok=True)
         stand_in.write_text('#include "micro.h"\n')
     methods = re.findall(r"\.(Add\w+)\(\)", (folder / "model.h").read_text())
     ops = "-DOPS=" + "".join(f"TfLiteStatus {method}();" for method in methods)
     includes = f"-I{os.path.dirname(__file__)}/../c"
-    command = ["g++", "-std=c++17", "-c", "-Wall", "-Wextra", "-Werror", includes, ops, "model_example.cc"]
+    command = [
+        "g++",
+        "-std=c++17",
+        "-c",
+        "-Wall",
+        "-Wextra",
+        "-Werror",
+        includes,
+        ops,
+        "model_example.cc",
+    ]
     subprocess.run(command, cwd=folder, check=True)
 
 
@@ -117,7 +133,11 @@ def test_the_front_end_in_c_gives_our_features(window, hop, trainer, repository,
     (tmp_path / "use.c").write_text(
         '#include "model.h"\nconst void *use[] = {model_front_end_reset, model_front_end_push, model_tflite};'
     )
-    subprocess.run(["arm-linux-gnueabihf-gcc", "-Os", "-ffreestanding", "-fno-stack-protector", "-c", "use.c"], cwd=tmp_path, check=True)
+    subprocess.run(
+        ["arm-linux-gnueabihf-gcc", "-Os", "-ffreestanding", "-fno-stack-protector", "-c", "use.c"],
+        cwd=tmp_path,
+        check=True,
+    )
     needed = subprocess.check_output(["nm", "-uj", "use.o"], cwd=tmp_path, text=True).split()
     assert all(name.startswith(("__aeabi", "_GLOBAL", "memset")) for name in needed), needed
     sizes = subprocess.check_output(["size", "use.o"], cwd=tmp_path, text=True).splitlines()[1]
@@ -135,7 +155,9 @@ def test_the_front_end_in_c_gives_our_features(window, hop, trainer, repository,
         bands = np.frombuffer(written[: 4 * len(ours)], np.float32)
         np.testing.assert_allclose(bands, ours, atol=2e-3)
         (given,) = report["inputs"]
-        features = given["scale"] * (np.frombuffer(written[4 * len(ours) :], np.int8) - float(given["zero_point"]))
+        features = given["scale"] * (
+            np.frombuffer(written[4 * len(ours) :], np.int8) - float(given["zero_point"])
+        )
         assert np.median(np.abs(features - ours)) < given["scale"] / 2
 
         arena = report["arena_bytes_without_esp_nn"]

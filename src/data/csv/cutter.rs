@@ -108,7 +108,7 @@ pub struct Cutter {
     pub len: usize,
     pub rows: u64,
     /// The rows of the current recording.
-    run: u64,
+    pub run: u64,
     pub longest: u64,
     pub too_short: u64,
     pub too_long: u64,

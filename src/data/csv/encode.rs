@@ -150,6 +150,7 @@ pub fn encode(
         rows.push(&trailer.packed())?;
         cutter.add_row()?;
     }
+    let last_rows = cutter.run;
     cutter.end_recording()?;
 
     let (name, steps) = (sheet.path().display(), cutter.steps);
@@ -168,6 +169,11 @@ pub fn encode(
         cutter.len > 0,
         "no recording in {name} has the {steps} rows of a window; the longest has {}{cause}",
         cutter.longest
+    );
+    // The last answer would pass for the forecast from the file's end.
+    ensure!(
+        schema.horizon.is_none() || !schema.labels.is_empty() || last_rows >= steps,
+        "the last series in {name} has {last_rows} rows, and a forecast needs {steps}; a gap in time or a missing cell ends a series, so fill those in, or delete the rows after them"
     );
     for (count, what) in [
         (dropped, "rows dropped for a missing cell".to_owned()),

@@ -373,7 +373,13 @@ impl Fitter<'_> {
         let (columns, keys) = (select(self.sheet, self.keys, CSV.time)?, self.keys);
         let max_gap = match keys.get(CSV.max_gap) {
             None if keys.is_set(CSV.window) && !columns.is_empty() => {
-                Pace::of(self.sheet, &columns)?.map(|it| it.max_gap)
+                Pace::of(self.sheet, &columns)?.map(|it| {
+                    if keys.is_set(CSV.horizon) {
+                        it.max_gap_in_forecast
+                    } else {
+                        it.max_gap
+                    }
+                })
             }
             given => given,
         };

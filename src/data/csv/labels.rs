@@ -149,10 +149,14 @@ pub fn anomaly_label(
     }])
 }
 
-/// A value that usually stands for normal, else the commonest.
+/// A value that usually stands for normal, else the commonest that does not stand for a fault.
 pub fn normal_value<'a>(column: &str, survey: &'a ColumnSurvey) -> &'a str {
     const WORDS: [&str; 7] = [
         "normal", "ok", "good", "healthy", "nominal", "benign", "pass",
+    ];
+    const FAULTS: [&str; 10] = [
+        "fault", "fail", "anomal", "abnormal", "broken", "defect", "error", "outlier", "attack",
+        "bad",
     ];
     let column = column.to_lowercase();
     let marks_normal = column
@@ -173,13 +177,14 @@ pub fn normal_value<'a>(column: &str, survey: &'a ColumnSurvey) -> &'a str {
         .values
         .iter()
         .zip(&survey.counts)
+        .filter(|(value, _)| !FAULTS.iter().any(|it| value.to_lowercase().starts_with(it)))
         .max_by_key(|(_, count)| **count);
     survey
         .values
         .iter()
         .find(is_usual)
         .or(commonest.map(|it| it.0))
-        .unwrap_or_default()
+        .unwrap_or(WORDS[0])
 }
 
 /// One label column, and the output that it is for.

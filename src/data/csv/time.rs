@@ -1,5 +1,7 @@
 //! Dates and clock times as seconds, which put the rows of a log in order.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 
 use super::cell::is_number;
@@ -92,13 +94,24 @@ fn seconds_of(clock: &str, after: &str) -> Option<f64> {
 fn days_of(date: &str) -> Option<[Option<i64>; 2]> {
     const WEEKDAYS: [&str; 7] = ["mon", "tue", "wed", "thu", "fri", "sat", "sun"];
     let (mut numbers, mut month) = (Vec::new(), None);
-    let parts = date.split([' ', '-', '/', '.', ',', '_']);
+    // As pandas writes a quarter.
+    let spaced = date
+        .starts_with(|it: char| it.is_ascii_digit())
+        .then(|| date.replace('Q', " Q"));
+    let parts = spaced
+        .as_deref()
+        .unwrap_or(date)
+        .split([' ', '-', '/', '.', ',', '_']);
     for part in parts.filter(|part| !part.is_empty()).map(str::to_lowercase) {
         let is_named = |name: &&str| part.len() >= 3 && name.starts_with(&part);
         if let Ok(number) = part.parse::<u16>() {
             numbers.push((i64::from(number), part.len()));
         } else if let Some(index) = MONTHS.iter().position(is_named) {
             month = Some(index as i64 + 1);
+        } else if let Some(quarter @ 1..=4) =
+            part.strip_prefix('q').and_then(|it| it.parse::<i64>().ok())
+        {
+            month = Some(3 * quarter - 2);
         } else if !WEEKDAYS.iter().any(|day| part.starts_with(day)) {
             return None;
         }
@@ -112,6 +125,13 @@ fn days_of(date: &str) -> Option<[Option<i64>; 2]> {
             days_since_1970(year, second, first),
             days_since_1970(year, first, second),
         ],
+        // A month stands for its first day. With a point, it would be a number.
+        (&[(year, 4)], Some(month)) => [days_since_1970(year, month, 1); 2],
+        (&[(year, 4), (month, 1 | 2)] | &[(month, 1 | 2), (year, 4)], None)
+            if date.contains(['-', '/']) =>
+        {
+            [days_since_1970(year, month, 1); 2]
+        }
         _ => return None,
     })
 }
@@ -126,11 +146,39 @@ fn days_since_1970(year: i64, month: i64, day: i64) -> Option<i64> {
     ((1..=12).contains(&month) && (1..=31).contains(&day)).then_some(days)
 }
 
+/// `YYYYMMDD` or `YYYYMM`.
+fn compact_date(cell: &str) -> Option<i64> {
+    let number: i64 = cell.parse().ok()?;
+    let number = if cell.len() == 6 {
+        100 * number + 1
+    } else {
+        number
+    };
+    days_since_1970(number / 10_000, number / 100 % 100, number % 100)
+        .filter(|_| (1800..2200).contains(&(number / 10_000)))
+}
+
+/// A counter may pass through such numbers, but does not keep to them.
+fn holds_compact_dates(sheet: &Sheet, column: usize) -> Result<bool> {
+    let mut sheet = sheet.reopen()?;
+    while sheet.advance()? {
+        if sheet
+            .value(column)
+            .is_some_and(|cell| compact_date(cell).is_none())
+        {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
 /// Reads the time of each row of a sheet in turn.
 pub struct Clock {
     /// A date and a time of day may have a column each.
     columns: Vec<usize>,
     month_first: bool,
+    /// Whether the first column has dates such as 20240131.
+    is_compact: bool,
     /// The midnights that a clock with no date has passed, in seconds.
     passed: f64,
     latest: f64,
@@ -143,6 +191,7 @@ impl Clock {
         Ok(Self {
             columns: columns.to_vec(),
             month_first: !columns.is_empty() && puts_month_first(sheet, columns[0])? == Some(true),
+            is_compact: !columns.is_empty() && holds_compact_dates(sheet, columns[0])?,
             passed: 0.0,
             latest: 0.0,
             scale: Scale::Numbers,
@@ -156,6 +205,13 @@ impl Clock {
             let Some(cell) = sheet.value(column) else {
                 return Ok(self.latest);
             };
+            if let Some(days) = (self.is_compact && column == self.columns[0])
+                .then(|| compact_date(cell))
+                .flatten()
+            {
+                (time, wraps, self.scale) = (days as f64 * DAY, false, Scale::Dates);
+                continue;
+            }
             if let Some(number) = sheet.amount(column) {
                 (time, wraps) = (time + number, false);
                 continue;
@@ -188,6 +244,8 @@ pub struct Pace {
     pub step: f64,
     /// A longer step is a gap.
     pub max_gap: f64,
+    /// The same for a forecast, in which every missing row shifts the season. Only a common step is none, as a weekend.
+    pub max_gap_in_forecast: f64,
     /// The shares of the steps that go back, and that are 0.
     pub backward: f64,
     pub still: f64,
@@ -209,10 +267,12 @@ impl Pace {
         let mut sizes = Vec::from_iter(steps().filter(|&step| step != 0.0).map(f64::abs));
         sizes.sort_by(f64::total_cmp);
         let share = |count: usize| count as f64 / steps().len() as f64;
+        // Rows that come in bursts, or only on weekdays, have long steps that are no gaps.
+        let max_gap = |step: f64| (5.0 * step).max(2.0 * sizes[sizes.len() * 9 / 10]);
         Ok(sizes.get(sizes.len() / 2).map(|&step| Self {
             step,
-            // Rows that come in bursts, or only on weekdays, have long steps that are no gaps.
-            max_gap: (5.0 * step).max(2.0 * sizes[sizes.len() * 9 / 10]),
+            max_gap: max_gap(step),
+            max_gap_in_forecast: max_gap(step).min(sizes[(sizes.len() - 1) * 49 / 50] + step / 2.0),
             backward: share(steps().filter(|&step| step < 0.0).count()),
             still: 1.0 - share(sizes.len()),
             scale: clock.scale,
@@ -220,9 +280,10 @@ impl Pace {
     }
 }
 
-/// As the first date that reads only one way has it, if one does.
+/// As the first date that reads only one way has it, if one does. Else months come first if they would all have
+/// one day, over several years.
 pub fn puts_month_first(sheet: &Sheet, column: usize) -> Result<Option<bool>> {
-    let mut sheet = sheet.reopen()?;
+    let (mut sheet, mut years, mut days) = (sheet.reopen()?, BTreeSet::new(), BTreeSet::new());
     while sheet.advance()? {
         let Some(cell) = sheet.value(column) else {
             continue;
@@ -231,11 +292,16 @@ pub fn puts_month_first(sheet: &Sheet, column: usize) -> Result<Option<bool>> {
             Some([None, Some(_)]) => return Ok(Some(true)),
             Some([Some(_), None]) => return Ok(Some(false)),
             Some([Some(first), Some(second)])
-                if first != second || cell.find(['/', '-', '.']) < Some(3) => {}
+                if first != second || cell.find(['/', '-', '.']) < Some(3) =>
+            {
+                let [year, _, day] = calendar::date_of(second);
+                years.insert(year);
+                days.insert(day);
+            }
             _ => break,
         }
     }
-    Ok(None)
+    Ok((days.len() == 1 && years.len() > 1).then_some(true))
 }
 
 #[cfg(test)]
@@ -256,12 +322,16 @@ mod tests {
         ] {
             assert_eq!(seconds(cell), Some(1_709_211_930.0), "{cell}");
         }
+        for cell in ["2024-04", "4/2024", "Apr 2024", "2024Q2", "Q2 2024"] {
+            assert_eq!(seconds(cell), seconds("2024-04-01"), "{cell}");
+        }
         assert_eq!(seconds("[00:01:02.5]"), Some(62.5));
         for cell in [
             "",
             "north",
             "12",
             "1.5",
+            "2024.5",
             "1.2.3",
             "a:b",
             "3:75",

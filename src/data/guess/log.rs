@@ -31,6 +31,7 @@ pub struct Log<'a> {
     pub recordings: &'a [usize],
     pub clock: &'a [usize],
     pub rows: usize,
+    pub is_forecast: bool,
 }
 
 /// How rows become samples.
@@ -77,7 +78,10 @@ pub struct Course {
 impl Log<'_> {
     /// Without `is_wanted`, it is `None` as soon as the rows show that they are unrelated or out of order.
     pub fn course(&self, is_wanted: bool) -> Result<Option<Course>> {
-        let pace = Pace::of(self.sheet, self.clock)?;
+        let mut pace = Pace::of(self.sheet, self.clock)?;
+        pace.iter_mut()
+            .filter(|_| self.is_forecast)
+            .for_each(|it| it.max_gap = it.max_gap_in_forecast);
         if let Some(pace) = pace.as_ref().filter(|it| it.backward > 0.2) {
             let order = if pace.backward > 0.5 && pace.backward + pace.still > 0.95 {
                 "runs from the newest row to the oldest"

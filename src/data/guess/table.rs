@@ -301,6 +301,7 @@ impl<'a> Draft<'a> {
             recordings,
             clock,
             rows: self.rows as usize,
+            is_forecast: horizon.is_some(),
         };
         let Some(course) = log.course(window.or(horizon).is_some())? else {
             return Ok(None);

@@ -70,7 +70,7 @@ fn a_tilt_turns_all_sensors_alike_and_nothing_else() {
         .open("type = csv / path = t.csv / label = y / window = 2 / tilt = 20")
         .unwrap();
     let mut most_turned = 1.0_f32;
-    for sample in epochs(&sets.train, 50) {
+    for sample in epochs(&sets.train, 500) {
         let row = Vec::from_iter(sample[0].iter().step_by(2).copied());
         assert!((row[..3].iter().map(|it| it * it).sum::<f32>() - 1.0).abs() < 1e-5);
         assert!(row[3] == 5.0 && (0..3).all(|axis| row[4 + axis] == 2.0 * row[axis]));

@@ -110,7 +110,7 @@ impl<'a> Tally<'a> {
                 }
             }
             &Rule::Threshold(threshold) => {
-                for (_, (&actual, &expected)) in pairs {
+                for (&actual, &expected) in actual.iter().zip(expected) {
                     let (is_above, is_tie) = (
                         expected >= threshold,
                         (1.0 / NEAR_THRESHOLD..=NEAR_THRESHOLD).contains(&(expected / threshold)),

@@ -270,7 +270,11 @@ fn write_csv_row(
     }: &Prediction,
 ) -> Result<()> {
     let mut row = match sample.stretch.as_ref().filter(|_| is_timeline) {
-        Some(stretch) => [&[stretch.file.clone()], &stretch.ends_as_text()[..]].concat(),
+        Some(stretch) => [
+            std::slice::from_ref(&stretch.file),
+            &stretch.ends_as_text()[..],
+        ]
+        .concat(),
         None => vec![sample.name.clone()],
     };
     for (form, values) in forms.iter().zip(outputs) {

@@ -38,6 +38,7 @@ pub use epochs::Run;
 pub use programs::{
     Programs, beside, memory_use, refuse_statistics_of_one_value, require_optimizer,
 };
+pub use quantiles::fit_bins;
 pub use settings::Settings;
 pub use start::State;
 

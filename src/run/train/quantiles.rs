@@ -16,6 +16,9 @@ pub fn is_of_bins(weight: &Weight) -> bool {
 
 /// `width` is that of the model's first input.
 pub fn fit_bins(store: &mut Store, set: &Set, width: usize) -> Result<()> {
+    if !store.weights.iter().any(is_of_bins) {
+        return Ok(());
+    }
     let columns = sorted_columns(set, width)?;
     let mut weights = store
         .weights

@@ -130,9 +130,16 @@ pub fn tune(job: &Job, wishes: &TuneOptions, listener: Listener) -> Result<Worde
         .filter(|it| it.fits)
         .min_by(|a, b| cost(a).total_cmp(&cost(b)))
     else {
+        let agree = trials.iter().all(|it| {
+            100.0 * it.changed_answers <= super::export::TfliteOptions::default().tolerance
+        });
+        let advice = if agree {
+            "raise the limits, or --trials"
+        } else {
+            "add --set model.quantize_aware=true"
+        };
         bail!(
-            "no trial fits the limits with an int8 export that agrees with its model, so nothing was written\n\
-             help: raise the limits, or add --set model.quantize_aware=true"
+            "no trial fits the limits with an int8 export that agrees with its model, so nothing was written\nhelp: {advice}"
         );
     };
     let tuned = job.file()?.load(&overrides(&best.settings)?)?;

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -15,7 +15,7 @@ use crate::run::export::{Conversion, OnBoard, Quantization, TfliteOptions};
 use crate::run::folds::train_quietly;
 use crate::run::job::Job;
 use crate::run::measure::Metric;
-use crate::run::train::TrainOptions;
+use crate::run::train::{TrainOptions, fit_bins};
 use crate::weights::{Initializer, Role};
 
 /// The least and the most that sizes are scaled by.
@@ -24,6 +24,8 @@ const SCALES: [f64; 2] = [1.0 / 64.0, 1.5];
 const SHARES: [f64; 6] = [1.0, 1.0, 0.7, 1.0, 1.0, 0.45];
 /// A trained file may be a little larger than an untrained one.
 const MARGIN: f64 = 1.01;
+/// To this factor, the largest scale that fits is found.
+const PRECISION: f64 = 1.03;
 /// So many trials are never stopped, since there is nothing to hold them against.
 const FIRST_TRIALS: usize = 3;
 
@@ -110,7 +112,7 @@ impl Search<'_> {
 
     /// The largest form of the proposal that fits the limits, or a share of that.
     fn sized(&self, proposal: &Proposal, index: usize, folder: &Path) -> Result<Settings> {
-        let [mut low, mut high] = [SCALES[0], if index == 0 { 1.0 } else { SCALES[1] }];
+        let mut high = if index == 0 { 1.0 } else { SCALES[1] };
         let share = SHARES[index % SHARES.len()];
         if self.limits == [None; 2] {
             return Ok(proposal.at(high * share));
@@ -119,38 +121,45 @@ impl Search<'_> {
         let sets = Sets::open(&load(&proposal.others)?)?;
         let needs = |scale: f64| {
             let mut model = load(&proposal.at(scale))?;
-            // Equal biases would be stored once.
-            for spec in model
-                .weights
-                .iter_mut()
-                .filter(|it| it.initializer == Initializer::Zeros && it.role != Role::Statistic)
-            {
+            // Equal biases and factors would be stored once.
+            for spec in model.weights.iter_mut().filter(|it| {
+                matches!(it.initializer, Initializer::Zeros | Initializer::Ones)
+                    && it.role != Role::Statistic
+            }) {
                 spec.initializer = Initializer::LecunUniform;
             }
             self.on_board(model, Some(&sets), &sets.fitted, |learner, model| {
-                learner.initialize(&model.weights)
+                learner.initialize(&model.weights)?;
+                fit_bins(learner.store_mut()?, &sets.train, model.inputs[0].size())
             })
         };
-        let fits = |scale| needs(scale).is_ok_and(|it| self.is_within(&it, MARGIN));
-        if !fits(high) {
-            for _ in 0..7 {
-                let middle = f64::sqrt(low * high);
-                *(if fits(middle) { &mut low } else { &mut high }) = middle;
-            }
-            high = low;
-        }
-        if high == SCALES[0]
-            && let least = needs(high)?
-            && !self.is_within(&least, MARGIN)
+        // A very narrow layer may need more RAM than a wider one, so the search comes from above.
+        let (mut low, mut least) = (high, [u64::MAX; 2]);
+        while let found = needs(low)?
+            && !self.is_within(&found, MARGIN)
         {
-            bail!(
+            least = [
+                least[0].min(found.flash_bytes),
+                least[1].min(found.ram_bytes),
+            ];
+            (low, high) = (low / 2.0, low);
+            ensure!(
+                low >= SCALES[0],
                 "even at its smallest the model needs {} bytes of flash and {} of RAM\n\
                  help: raise the limits, shorten the input, or take out a layer",
-                least.flash_bytes,
-                least.ram_bytes
+                least[0],
+                least[1]
             );
         }
-        Ok(proposal.at(high * share))
+        while high > PRECISION * low {
+            let middle = f64::sqrt(low * high);
+            *(if self.is_within(&needs(middle)?, MARGIN) {
+                &mut low
+            } else {
+                &mut high
+            }) = middle;
+        }
+        Ok(proposal.at(low * share))
     }
 
     /// It goes on from whatever `folder` holds.
