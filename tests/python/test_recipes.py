@@ -39,7 +39,7 @@ def chirp(start, end):
 def sensors(folder):
     for name, rate in [("walk", 0.04), ("run", 0.13)]:
         for take in range(5):
-            write_table(folder / f"moves/{name}/{take}.csv", "ax,ay,az", swings(rate, 64))
+            write_table(folder / f"moves/{name}/{take}.csv", "ax,ay,az", swings(rate, 400))
     write_table(folder / "day.csv", "ax,ay,az", [*swings(0.04, 300), *swings(0.13, 300)])
 
 

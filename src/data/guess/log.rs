@@ -295,7 +295,7 @@ impl Course {
     pub fn for_anomalies(&self, columns: usize) -> Option<Cutting> {
         let is_slow = self.rate().is_some_and(|rate| rate < 5.0) && columns > 2;
         let fits = |&steps: &usize| {
-            64 * steps <= self.rows && steps <= self.parts.at(25) && steps <= 4 * self.runs.at(25)
+            32 * steps <= self.rows && steps <= self.parts.at(25) && steps <= 4 * self.runs.at(25)
         };
         let steps = [256, 128, 64, 32, 16].into_iter().find(fits)?;
         (self.is_signal && !is_slow).then(|| self.given(steps))

@@ -44,7 +44,7 @@ pub fn anomaly_layers(ini: &mut Ini, input: Input) {
     let (given, width) = match input {
         Input::Series { width, steps } => {
             let frame = (4..=64)
-                .rfind(|&frame| steps % frame == 0 && 4 * frame <= steps.max(16))
+                .rfind(|&frame| steps % frame == 0 && 4 * frame <= steps.max(32))
                 .unwrap_or(steps);
             ini.layer("sensors", "input");
             ini.explained(

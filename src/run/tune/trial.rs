@@ -121,12 +121,15 @@ impl Search<'_> {
         let sets = Sets::open(&load(&proposal.others)?)?;
         let needs = |scale: f64| {
             let mut model = load(&proposal.at(scale))?;
-            // Equal biases and factors would be stored once.
-            for spec in model.weights.iter_mut().filter(|it| {
-                matches!(it.initializer, Initializer::Zeros | Initializer::Ones)
-                    && it.role != Role::Statistic
-            }) {
-                spec.initializer = Initializer::LecunUniform;
+            // Equal biases would be stored once, and factors of 1 not at all.
+            for spec in &mut model.weights {
+                let is_even = match &spec.initializer {
+                    Initializer::Values(values) => values.iter().all(|&it| it == 1.0),
+                    other => matches!(other, Initializer::Zeros | Initializer::Ones),
+                };
+                if is_even && spec.role != Role::Statistic {
+                    spec.initializer = Initializer::LecunUniform;
+                }
             }
             self.on_board(model, Some(&sets), &sets.fitted, |learner, model| {
                 learner.initialize(&model.weights)?;
