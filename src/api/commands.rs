@@ -9,8 +9,8 @@ pub use crate::data::{Kind as Task, Split};
 pub use crate::diagnostic::stdout_holds_a_file;
 pub use crate::ranks::Ranks;
 pub use crate::run::{
-    EvalOptions, Export, Format, GgufType, Goal, InitOptions, Job, PredictOptions, TrainOptions,
-    TuneOptions, stages,
+    EvalOptions, Export, Format, GgufType, Goal, InitOptions, Job, OnnxOptions, PredictOptions,
+    TrainOptions, TuneOptions, stages,
 };
 
 /// Looks at the data, and writes the job's model file to fit it.
@@ -44,9 +44,9 @@ pub fn tune(job: &Job, options: &TuneOptions, listener: Listener) -> Result<impl
     guarded(|| run::tune(job, options, &mut stopping(listener)))
 }
 
-/// Sets run directories side by side.
-pub fn compare(runs: &[PathBuf]) -> Result<impl Report + use<>> {
-    guarded(|| run::compare(runs))
+/// Sets run directories side by side, and draws their curves together on any `page` of HTML.
+pub fn compare(runs: &[PathBuf], page: Option<&Path>) -> Result<impl Report + use<>> {
+    guarded(|| run::compare(runs, page))
 }
 
 /// Measures the weights: by default on the test set, else on the validation set.

@@ -1,7 +1,7 @@
 //! What a model takes, gives and holds.
 
 use super::trainer::Trainer;
-use crate::formats::tflite;
+use crate::formats;
 
 /// One of a model's lists of tensors.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,7 +64,7 @@ impl Trainer {
             ..Tensor::default()
         };
         if list == List::Inputs {
-            let as_fed = tflite::Port {
+            let as_fed = formats::Port {
                 name: port.name.clone(),
                 shape: port.shape,
                 channels_last: false,

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail};
 use super::csv::holds_logs;
 use super::media::{Listing, is_media};
 use super::{Affine, Fitted};
-use crate::formats::tflite::Port;
+use crate::formats::Port;
 
 /// A shorter row is less than a quarter of a second at 16 kHz, and so no sound but features of it.
 const FEWEST_SOUND_SAMPLES: usize = 4000;
@@ -29,7 +29,7 @@ impl Fitted {
         if let Some(table) = &mut fitted.table {
             table.pad_for(&self.scaling);
         }
-        fitted.holdout = None;
+        (fitted.holdout, fitted.list) = (None, None);
         fitted.scaling.clear();
         fitted
             .outputs

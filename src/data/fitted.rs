@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::csv::Schema;
-use super::media::Media;
+use super::csv::{ListForm, Schema};
+use super::media::{Masks, Media};
 use super::scaling::Affine;
 use super::split::Holdout;
 use super::text::TextForm;
@@ -21,12 +21,16 @@ pub struct Fitted {
     pub(super) table: Option<Schema>,
     pub(super) media: Option<Media>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) list: Option<ListForm>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) masks: Option<Masks>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub text: Option<TextForm>,
     /// Whether an app gave the samples, as the values that a reader makes of files of any form.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(super) is_from_memory: bool,
-    /// Whether a class folder with files such as WebP is an error. A run that was stored without
-    /// this skipped them, and must find the same samples again.
+    /// Whether files such as WebP in a class folder are read, and such as HEIC are an error. A run that was
+    /// stored without this skipped both, and must find the same samples again.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(super) refuses_unread: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -75,6 +79,37 @@ impl Fitted {
 
     pub fn set_threshold(&mut self, name: &str, threshold: f32) {
         self.output_mut(name).threshold = Some(threshold);
+    }
+
+    pub fn masks(&self) -> Option<&Masks> {
+        self.masks.as_ref()
+    }
+
+    pub fn takes_pictures(&self) -> bool {
+        matches!(self.media, Some(Media::Images(_)))
+    }
+
+    pub fn takes_logs(&self) -> bool {
+        self.table.as_ref().is_some_and(Schema::is_series)
+    }
+
+    /// Of the clips that the model hears.
+    pub fn sample_rate(&self) -> Option<u32> {
+        match self.media? {
+            Media::Clips { sample_rate } => Some(sample_rate),
+            Media::Images(_) => None,
+        }
+    }
+
+    /// Whether any of a table's columns in this input holds measurements.
+    pub fn has_numbers_in(&self, input: usize) -> bool {
+        self.table
+            .as_ref()
+            .is_some_and(|it| it.has_numbers_in(input))
+    }
+
+    pub fn cells_of_row(&self, values: &[f32]) -> Option<Vec<(String, String)>> {
+        self.table.as_ref()?.cells_of_row(values)
     }
 
     /// For a forecast, where in a sample's inputs each value of its label was last seen.

@@ -37,6 +37,10 @@ keys! { pub TRAINING_SET:
     flip: Option<Word> = Choice(&["none", "horizontal", "vertical", "both"]);
     /// Move samples by up to this many rows, columns.
     shift: Vec<usize> = List(&Count);
+    /// Turn pictures by up to this many degrees.
+rotate: Option<f32> = AboveZero;
+    /// Change the brightness, contrast and saturation of pictures by up to this share.
+    jitter: Option<f32> = Fraction;
     /// Zoom into a part, at least this share of each side.
     crop: Option<f32> = AboveZero;
     /// Make sound, or each sensor, louder by between these two numbers of decibels.
@@ -122,6 +126,8 @@ keys! { pub CSV:
     decimal: Option<Word> = Choice(&["point", "comma"]);
     /// Whether a row names the columns; by default detected.
     header: Option<bool> = Bool;
+    /// The sheet of a workbook; by default the largest.
+    sheet: Option<Word> = Text;
 }
 
 keys! { pub DIR:
@@ -132,10 +138,27 @@ keys! { pub DIR:
     crop_share: Option<f64> = AboveZero;
     /// Where a crop starts that cannot be centred: down as in transformers, or even as in timm.
     crop_rounding: Option<Word> = Choice(&["down", "even"]);
-/// How an image is resized, exactly as Pillow does it.
+    /// How an image is resized, exactly as Pillow does it.
     interpolation: Option<Word> = Choice(&["bilinear", "bicubic"]);
     /// Clips are resampled to this many Hz.
     sample_rate: Option<usize> = Between(100, 384_000);
+    /// A table that lists the files with their labels. `path` may also name it, if the files lie beside it.
+    label_path: Option<FilePath> = DataPath;
+    /// That table's column of file names; by default detected.
+    file: Option<Word> = Text;
+    use CSV.label.property;
+    use CSV.group.property;
+    use CSV.missing_values.property;
+    use CSV.not_missing.property;
+    use CSV.encoding.property;
+    use CSV.delimiter.property;
+    use CSV.decimal.property;
+    use CSV.header.property;
+    use CSV.sheet.property;
+    /// A folder with a mask for each picture, under the same name.
+    mask_path: Option<FilePath> = DataPath;
+    /// The value in a mask of the pixels that count for nothing, such as 255 or 0xe0e0c0.
+    ignore_value: Option<Word> = Text;
 }
 
 keys! { pub TEXT:
@@ -146,6 +169,7 @@ keys! { pub TEXT:
     use CSV.encoding.property;
     use CSV.delimiter.property;
     use CSV.header.property;
+    use CSV.sheet.property;
 }
 
 keys! { pub RANDOM:
@@ -178,6 +202,7 @@ pub const FITTED_KEYS: &[&Property] = &[
     &DIR.crop_rounding.property,
     &DIR.interpolation.property,
     &DIR.sample_rate.property,
+    &DIR.ignore_value.property,
 ];
 
 /// Checks a data section against the keys that its `type` takes.
@@ -301,11 +326,23 @@ fn conflicts(keys: &Properties) -> Vec<Diagnostic> {
         keys.get(DIR.resize) != Some("crop"),
         "needs `resize = crop`",
     );
+    refuse(
+        TRAINING_SET.rotate,
+        keys.get(TRAINING_SET.rotate) > Some(180.0),
+        "is in degrees, so at most 180",
+    );
+    refuse(
+        DIR.mask_path,
+        keys.is_set(DIR.label_path),
+        "cannot go with `label_path`; keep one of them",
+    );
     let changes_values = [
         &EVERY_SET.standardize.property,
         TRAINING_SET.flip,
         TRAINING_SET.shift,
         TRAINING_SET.crop,
+        TRAINING_SET.rotate,
+        TRAINING_SET.jitter,
     ];
     for key in SCALING_KEYS.into_iter().chain(changes_values) {
         refuse(

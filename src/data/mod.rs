@@ -31,16 +31,16 @@ mod tests;
 mod text;
 mod watch;
 
+pub use arrays::array_shape;
 pub use csv::is_log_file;
 pub use fitted::Fitted;
 pub use guess::{
     Guess, Input, Kind, READING_KEYS, Request, Task, VALIDATION_SHARE, describe_classes,
-    picture_classes,
 };
 pub use keys::{EVERY_SET, TRAINING_SET, parse_section};
 pub use lengths::Length;
 pub use loader::{Epoch, Loader};
-pub use media::is_media;
+pub use media::{Masks, Place, is_media};
 pub use open::{Basis, Sets, Split, memory_bytes, repeats_exactly, usual_class_labels};
 pub use ports::write_class;
 pub use scaling::Affine;

@@ -263,20 +263,22 @@ fn open_input(path: &Path, ports: &Ports, fitted: &Fitted) -> Result<Box<dyn Sou
     Ok(
         match name.rsplit_once('.').map(|(_, extension)| extension) {
             Some("dat") => Box::new(Arrays::dat(path, ports, None)?),
-            Some("csv" | "tsv" | "txt" | "jsonl" | "ndjson" | "json")
+            Some("csv" | "tsv" | "txt" | "jsonl" | "ndjson" | "json" | "xlsx" | "parquet")
                 if ports.tokens.is_some() && fitted.table.is_none() =>
             {
                 Box::new(Texts::for_prediction(path, ports, fitted)?)
             }
-            Some("csv" | "tsv" | "txt") => Box::new(Table::for_prediction(path, ports, fitted)?),
+            Some("csv" | "tsv" | "txt" | "xlsx" | "parquet") => {
+                Box::new(Table::for_prediction(path, ports, fitted)?)
+            }
             Some("npy") => Box::new(Arrays::open(Format::Npy, path, None, ports)?),
             _ if name.contains("idx") || name.ends_with("ubyte") => {
                 Box::new(Arrays::open(Format::Idx, path, None, ports)?)
             }
             _ if fitted.table.is_some() => Box::new(Table::for_prediction(path, ports, fitted)?),
             _ => bail!(
-                "cannot tell what {} holds; inputs are folders, or end in .csv, .tsv, .dat, .npy, \
-             .idx, .png, .jpg, .bmp or .wav",
+                "cannot tell what {} holds; inputs are folders, or end in .csv, .tsv, .xlsx, .parquet, .dat, \
+             .npy or .idx, or are pictures or clips",
                 path.display()
             ),
         },
@@ -301,7 +303,7 @@ fn open_section(
     if let Some(path) = keys.try_get(FILE.path) {
         require_file(keys, FILE.path, path)?;
     }
-    let mut table = None;
+    let (mut table, mut groups) = (None, None);
     let source: Arc<dyn Source> = match keys.get(EVERY_SET.r#type) {
         "file" => Arc::new(Arrays::dat(
             keys.get(FILE.path),
@@ -313,7 +315,7 @@ fn open_section(
         "csv" => table
             .insert(Arc::new(Table::open(keys, ports, fitted, earlier)?))
             .clone(),
-        "dir" => Arc::new(media::open_classes(keys, ports, fitted, earlier)?),
+        "dir" => media::open_section(keys, ports, fitted, earlier, &mut groups)?,
         "text" => Arc::new(Texts::open(keys, ports, fitted, earlier)?),
         _ => Arc::new(Random::new(keys, ports)),
     };
@@ -332,6 +334,7 @@ fn open_section(
         ports,
         source,
         table,
+        groups,
         stratified,
     };
     let trained = |source| match ports.finds_anomalies() && keys.name == "train_set" {

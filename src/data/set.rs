@@ -142,6 +142,13 @@ impl Set {
         self.source.name(index)
     }
 
+    /// For each input and then each label, its values in their own units.
+    pub fn sample(&self, index: usize) -> Result<Vec<Vec<f32>>> {
+        let mut sample = vec![0.0; self.ports.sample_size()];
+        self.source.read(index, &mut sample, &mut Vec::new())?;
+        Ok(self.ports.cut(&sample).map(<[f32]>::to_vec).collect())
+    }
+
     pub fn stretch(&self, index: usize) -> Result<Option<Stretch>> {
         self.source.stretch(index)
     }

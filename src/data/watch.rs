@@ -8,12 +8,12 @@ use super::keys::{ARRAYS, EVERY_SET, FILE};
 use crate::config::Properties;
 
 /// The size, the time of the last write and, where there is one, that of the last change of any kind.
-type Stamp = Option<(u64, Option<SystemTime>, [i64; 2])>;
+pub type Stamp = Option<(u64, Option<SystemTime>, [i64; 2])>;
 
 #[derive(Clone, Default)]
 pub struct Watch(Vec<(PathBuf, Stamp)>);
 
-fn stamp(path: &Path) -> Stamp {
+pub fn stamp(path: &Path) -> Stamp {
     let found = path.metadata().ok()?;
     Some((found.len(), found.modified().ok(), change_time(&found)))
 }

@@ -1,21 +1,40 @@
 //! The files that a model runs as layers. It is lowered many times, and each is read once.
 
-use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
-use std::fs;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
-use super::tflite;
+use super::{Imported, Network};
 use crate::diagnostic::Input;
 use crate::ir::{Constant, Graph, Op};
-use crate::weights::file_digest;
 
 pub struct Backbone {
-    pub file: tflite::Model,
+    pub file: Network,
     pub digest: String,
+    /// By the arguments of the import.
+    imports: Mutex<HashMap<String, Arc<Imported>>>,
+}
+
+impl Backbone {
+    /// As `Network::import`, but only once.
+    pub fn import(
+        &self,
+        shapes: &[Vec<usize>],
+        tensors: &[&str],
+        learns: bool,
+    ) -> Result<Arc<Imported>> {
+        let mut imports = self.imports.lock().unwrap_or_else(PoisonError::into_inner);
+        let key = format!("{:?}", (shapes, tensors, learns));
+        if !imports.contains_key(&key) {
+            imports.insert(
+                key.clone(),
+                self.file.import(shapes, tensors, learns)?.into(),
+            );
+        }
+        Ok(imports[&key].clone())
+    }
 }
 
 #[derive(Default)]
@@ -29,8 +48,12 @@ impl Backbones {
     pub fn get(&self, input: Input) -> Result<Arc<Backbone>> {
         let mut files = self.files.lock().unwrap_or_else(PoisonError::into_inner);
         if !files.contains_key(input.path) {
-            let backbone =
-                read(input).with_context(|| format!("cannot read {}", input.path.display()))?;
+            let (file, digest) = Network::read(input)?;
+            let backbone = Backbone {
+                file,
+                digest,
+                imports: Mutex::default(),
+            };
             files.insert(input.path.to_owned(), backbone.into());
         }
         Ok(files[input.path].clone())
@@ -53,19 +76,4 @@ impl Backbones {
             }
         }
     }
-}
-
-fn read(input: Input) -> Result<Backbone> {
-    let bytes = match input.bytes {
-        Some(bytes) => Cow::Borrowed(bytes),
-        None => fs::read(input.path)?.into(),
-    };
-    let digest = file_digest(Input {
-        bytes: Some(&bytes),
-        ..input
-    })?;
-    Ok(Backbone {
-        file: tflite::Model::from_bytes(&bytes)?,
-        digest,
-    })
 }

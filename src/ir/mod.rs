@@ -3,6 +3,7 @@
 mod attention;
 mod big_ops;
 mod builder;
+mod calls;
 mod evaluate;
 mod graph;
 mod loop_forms;

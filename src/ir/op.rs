@@ -195,7 +195,7 @@ pub enum Unary {
     Elu,
     HardSwish,
     Gelu,
-    /// Only `Gelu`'s derivative uses it; TFLite has none.
+
     Erf,
     /// The nearest value that FP16 can hold. Gradients pass through unchanged.
     RoundToHalf,

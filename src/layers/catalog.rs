@@ -111,7 +111,7 @@ pub static TYPES: &[(&str, &[LayerType])] = &[
     ("Preprocessing", preprocess::TYPES),
     ("Tables", tabular::TYPES),
     ("Sound and signals", log_mel::TYPES),
-    ("Backbones", backbone_tflite::TYPES),
+    ("Backbones", backbone::TYPES),
     ("Losses", loss::TYPES),
     ("Few-shot learning", centroid::TYPES),
 ];

@@ -5,7 +5,7 @@ use anyhow::{Result, bail};
 use super::keys::WEIGHTS;
 use super::{Context, LayerType, Order, Tensor, activation};
 use crate::config::{Word, keys};
-use crate::ir::Id;
+use crate::ir::{Builder, Id};
 use crate::weights::{Initializer, Role, WeightSpec};
 
 /// The name of an embedding's weight.
@@ -150,18 +150,54 @@ pub fn project(cx: &mut Context, x: Id, stem: &str, units: usize, adapted: bool)
     if !adapted {
         return Ok(y);
     }
-    let (alpha, mut change) = (cx.keys.get(LORA.lora_alpha).unwrap_or(rank), x);
-    for (name, shape, initializer) in [
-        ("loraA", [width, rank], Initializer::Zeros),
-        ("loraB", [rank, units], Initializer::LecunNormal),
-    ] {
-        let mut spec = cx.weight_spec(&format!("{stem}{name}"), &shape, Role::Adapter);
-        (spec.initializer, spec.pretrained.lora_alpha) = (initializer, alpha);
-        let matrix = cx.declare(spec)?;
-        change = cx.ops.matmul(change, matrix)?;
+    let pair = LoraPair::declare(cx, stem, [width, units], rank)?;
+    pair.add_to(cx.ops, y, x)
+}
+
+pub struct LoraPair {
+    pub matrices: [Id; 2],
+    pub scale: f32,
+}
+
+impl LoraPair {
+    pub fn declare(
+        cx: &mut Context,
+        stem: &str,
+        [width, units]: [usize; 2],
+        rank: usize,
+    ) -> Result<Self> {
+        let alpha = cx.keys.get(LORA.lora_alpha).unwrap_or(rank);
+        let mut declare = |name, shape: [usize; 2], initializer| {
+            let spec = WeightSpec::new(format!("{stem}{name}"), &shape, Role::Adapter, initializer);
+            let mut spec = match cx.keys.try_get(WEIGHTS.weight_decay) {
+                Some(_) => WeightSpec {
+                    update: cx.weight_spec("", &shape, Role::Adapter).update,
+                    ..spec
+                },
+                None => spec,
+            };
+            spec.pretrained.lora_alpha = alpha;
+            cx.declare(spec)
+        };
+        let matrices = [
+            declare("loraA", [width, rank], Initializer::Zeros)?,
+            declare("loraB", [rank, units], Initializer::LecunNormal)?,
+        ];
+        Ok(Self {
+            matrices,
+            scale: alpha as f32 / rank as f32,
+        })
     }
-    let change = cx.ops.scale(change, alpha as f32 / rank as f32)?;
-    cx.ops.add(y, change)
+
+    /// `y + x·A·B · scale`.
+    pub fn add_to(&self, ops: &mut Builder, y: Id, x: Id) -> Result<Id> {
+        let change = self
+            .matrices
+            .iter()
+            .try_fold(x, |x, &matrix| ops.matmul(x, matrix))?;
+        let change = ops.scale(change, self.scale)?;
+        ops.add(y, change)
+    }
 }
 
 fn embedding(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {

@@ -6,7 +6,7 @@ use super::activation::{self, softplus};
 use super::attention::with_safe_mask;
 use super::keys::OF_MODEL;
 use super::{Context, LayerType, Order, Tensor};
-use crate::config::{Table, keys};
+use crate::config::keys;
 use crate::ir::{Binary, Id, Op, Reduction, Unary};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,6 +41,11 @@ keys! { pub LABEL_SMOOTHING:
     label_smoothing: f32 = Fraction, default("0"), added;
 }
 
+keys! { ROWS:
+    /// Take the mean over a sample's rows, such as the pixels of a mask, and not their sum.
+    average_rows: bool = Bool, default("false"), added;
+}
+
 keys! { pub HUBER_DELTA:
     /// The error at which the huber loss turns from square to linear.
     huber_delta: f32 = AboveZero, default("1"), added;
@@ -57,8 +62,6 @@ impl Loss {
         matches!(self, Self::CrossSoftmax | Self::CrossSigmoid | Self::Kld)
     }
 }
-
-const SMOOTHING: &[Table] = &[LABEL_SMOOTHING.table];
 
 pub const TYPES: &[LayerType] = &[
     LayerType::new("mse", "The mean squared error.", &[], |cx, x| {
@@ -79,15 +82,13 @@ pub const TYPES: &[LayerType] = &[
     LayerType::new(
         "cross_softmax",
         "Softmax along the width, with its cross entropy summed over each sample.",
-        SMOOTHING,
-        cross_softmax,
+        &[LABEL_SMOOTHING.table, ROWS.table], cross_softmax,
     )
     .with_loss(Loss::CrossSoftmax),
     LayerType::new(
         "cross_sigmoid",
         "A sigmoid, with the mean binary cross entropy.",
-        SMOOTHING,
-        cross_sigmoid,
+        &[LABEL_SMOOTHING.table], cross_sigmoid,
     )
     .with_loss(Loss::CrossSigmoid),
     LayerType::new(
@@ -213,7 +214,12 @@ fn cross_softmax(cx: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         let mass = cx.ops.reduce(Reduction::Sum, label, &[last_axis])?;
         let target = smoothed(cx, label, mass, classes)?;
         let terms = cx.ops.softmax_cross_entropy(logits, target)?;
-        add_loss(cx, terms, members(cx, &inputs[0]))?;
+        let rows = if cx.keys.get(ROWS.average_rows) {
+            inputs[0].size() / classes
+        } else {
+            1
+        };
+        add_loss(cx, terms, rows * members(cx, &inputs[0]))?;
     }
     let probabilities = cx.ops.softmax(logits)?;
     cx.output(probabilities, Order::PLANAR)

@@ -3,7 +3,7 @@
 mod activation;
 mod arithmetic;
 mod attention;
-mod backbone_tflite;
+mod backbone;
 mod bins;
 mod catalog;
 mod centroid;
@@ -36,7 +36,7 @@ mod variant;
 mod weight;
 
 pub use attention::PLAIN;
-pub use backbone_tflite::TFLITE;
+pub use backbone::FILE_BACKBONE;
 pub use bins::{BINS_TYPE, ramps};
 pub use catalog::{LayerType, TYPES, find_type};
 pub use context::{Context, Effects, Layer, Mode, ModelOptions};

@@ -13,6 +13,7 @@ use crate::config::{
 };
 use crate::diagnostic::{Diagnostic, Diagnostics};
 use crate::formats::huggingface::Folder;
+use crate::formats::is_network_file;
 use crate::layers::{COMMON, LayerType, find_type};
 
 const DEEPEST_NESTING: usize = 32;
@@ -327,32 +328,36 @@ fn layer_type(section: &Section) -> Result<&'static LayerType, Diagnostic> {
     })
 }
 
-/// Spells `backbone = x.tflite` as the layer that it stands for.
+/// Spells `backbone = x.tflite` or `x.onnx` as the layer that it stands for.
 fn with_external_model(section: &Section) -> Result<Section, Diagnostic> {
     let mut section = section.clone();
     let Some(entry) = section.remove("backbone") else {
         return Ok(section);
     };
-    if !entry.value.to_lowercase().ends_with(".tflite") {
+    let kind = if entry.value.to_lowercase().ends_with(".onnx") {
+        "backbone_onnx"
+    } else {
+        "backbone_tflite"
+    };
+    if !is_network_file(entry.value.as_ref()) {
         let error = Diagnostic::new(
             &entry.value_span,
             format!("`{}` cannot be a backbone", entry.value),
         );
         return Err(error.help(
-            "a backbone is an .ini or a .tflite file; other formats need NNStreamer, which is \
-         not supported",
+            "a backbone is an .ini, a .tflite or an .onnx file; convert any other model to one of those",
         ));
     }
     if let Some(kind) = section
         .get("type")
-        .filter(|kind| !kind.value.eq_ignore_ascii_case("backbone_tflite"))
+        .filter(|given| !given.value.eq_ignore_ascii_case(kind))
     {
         return Err(Diagnostic::new(
             &kind.key_span,
             "a section takes a `type` or a `backbone`, not both",
         ));
     }
-    section.set_implied("type", "backbone_tflite", &entry.value_span);
+    section.set_implied("type", kind, &entry.value_span);
     section.set(Entry {
         key: "model_path".to_owned(),
         ..entry

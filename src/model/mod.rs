@@ -24,7 +24,7 @@ use std::sync::Arc;
 use crate::config::{Properties, Remembered};
 use crate::formats::Backbones;
 use crate::formats::tflite::micro::Mel;
-use crate::layers::{ANOMALY, COMMON, INPUT, Loss, Optimizer, Shape, TFLITE, mel_of};
+use crate::layers::{ANOMALY, COMMON, FILE_BACKBONE, INPUT, Loss, Optimizer, Shape, mel_of};
 use crate::weights::WeightSpec;
 use net::Net;
 
@@ -91,10 +91,10 @@ pub struct Model {
 }
 
 impl Model {
-    /// Each layer that runs a `.tflite` file, with that file.
-    pub fn tflite_backbones(&self) -> impl Iterator<Item = (&str, &Path)> {
+    /// Each layer that runs a `.tflite` or an `.onnx` file, with that file.
+    pub fn backbone_files(&self) -> impl Iterator<Item = (&str, &Path)> {
         let nodes = self.written.nodes.iter();
-        nodes.filter_map(|node| Some((node.name(), node.keys().try_get(TFLITE.model_path)?)))
+        nodes.filter_map(|node| Some((node.name(), node.keys().try_get(FILE_BACKBONE.model_path)?)))
     }
 
     /// The layers that stay float in an int8 export.

@@ -7,8 +7,8 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value, json};
 
 use super::measure::Metric;
-use super::record::{Metadata, RunDirectory};
-use super::tflite_file::has_extension;
+use super::network_file::has_extension;
+use super::record::{EpochRecord, Metadata, RunDirectory};
 use super::wording::{Table, Worded, format_figure};
 
 const MOST_DIFFERENCES_SHOWN: usize = 30;
@@ -19,6 +19,7 @@ struct Run {
     figures: Map<String, Value>,
     /// By `section.key`.
     settings: BTreeMap<String, String>,
+    epochs: Vec<EpochRecord>,
 }
 
 impl Run {
@@ -62,11 +63,16 @@ impl Run {
         }
         let mut settings = metadata.recipe.unwrap_or_default().facts();
         settings.insert("seed".to_owned(), metadata.seed.to_string());
-        Ok(Self { figures, settings })
+        Ok(Self {
+            figures,
+            settings,
+            epochs: directory.history()?.epochs,
+        })
     }
 }
 
-pub fn compare(paths: &[PathBuf]) -> Result<Worded> {
+/// With a `page`, it also draws their curves there.
+pub fn compare(paths: &[PathBuf], page: Option<&Path>) -> Result<Worded> {
     let runs = paths
         .iter()
         .map(|path| Run::read(path))
@@ -135,6 +141,19 @@ pub fn compare(paths: &[PathBuf]) -> Result<Worded> {
     if differing.iter().any(|key| *key == "validation data") {
         text += "\n\nThey were measured on different samples, so their figures are not alike.";
     }
+    if let Some(page) = page {
+        draw(
+            page,
+            &Vec::from_iter(
+                names
+                    .iter()
+                    .zip(&runs)
+                    .map(|(name, run)| (&**name, &*run.epochs)),
+            ),
+            &table,
+        )?;
+        text += &format!("\n\nWrote {}", page.display());
+    }
     let listed = runs.iter().zip(&names).map(|(run, name)| {
         let mut keys = Map::from_iter([("run".to_owned(), json!(name))]);
         keys.extend(run.figures.clone());
@@ -149,4 +168,19 @@ pub fn compare(paths: &[PathBuf]) -> Result<Worded> {
         text,
         json: json!({"runs": Vec::from_iter(listed), "differences": differences}),
     })
+}
+
+#[cfg(feature = "reports")]
+fn draw(page: &Path, runs: &[(&str, &[EpochRecord])], table: &Table) -> Result<()> {
+    ensure!(
+        has_extension(page, "html"),
+        "-o names a page, so it ends in .html"
+    );
+    let html = super::train::render_comparison(runs, &table.rows)?;
+    crate::diagnostic::write_atomically(page, |file| Ok(file.write_all(html.as_bytes())?))
+}
+
+#[cfg(not(feature = "reports"))]
+fn draw(_: &Path, _: &[(&str, &[EpochRecord])], _: &Table) -> Result<()> {
+    anyhow::bail!("this build draws no curves; it needs the feature `reports`")
 }

@@ -13,7 +13,7 @@ pub fn files_of(model: &Model) -> Vec<PathBuf> {
     keys.filter(|it| {
         matches!(
             &*it.key,
-            "path" | "label_path" | "noise_path" | "model_path"
+            "path" | "label_path" | "mask_path" | "noise_path" | "model_path"
         )
     })
     .map(|it| model.path.with_file_name(it.value))

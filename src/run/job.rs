@@ -77,7 +77,7 @@ impl Options {
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Job {
-    /// An INI file or, to predict with or to inspect, a `.tflite`.
+    /// An INI file or, to predict with, inspect or convert, a `.tflite` or an `.onnx`.
     pub model: PathBuf,
     /// A `.safetensors` or `.bin` file. By default, the run directory's best.
     pub weights: Option<PathBuf>,
@@ -87,6 +87,8 @@ pub struct Job {
     pub out: Option<PathBuf>,
     /// What it may use.
     pub options: Options,
+    /// The sizes that an `.onnx` file leaves open, by their names.
+    pub sizes: Vec<(String, usize)>,
 }
 
 impl Job {

@@ -13,6 +13,8 @@ keys! { pub RUN:
     save_every_steps: Option<usize> = Positive;
     /// Within an epoch, also save it after this many seconds.
     save_every_seconds: usize = Positive, default("600");
-/// Compute the outputs of frozen first layers once, and keep them in a temporary file.
+    /// How many of the worst mistakes the report shows, each with its sample; by default 12.
+    report_mistakes: Option<usize> = Between(0, 1000);
+    /// Compute the outputs of frozen first layers once, and keep them in a temporary file.
     cache_frozen_layers: bool = Bool, default("true");
 }

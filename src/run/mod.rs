@@ -13,11 +13,11 @@ mod inspect;
 mod job;
 mod keys;
 mod measure;
+mod network_file;
 mod predict;
 mod reading;
 mod record;
 mod reference;
-mod tflite_file;
 mod train;
 mod trained;
 mod tune;
@@ -29,7 +29,8 @@ pub use engines::devices;
 pub use eval::{EvalOptions, Goal, evaluate};
 pub use events::{Event, Stage};
 pub use export::{
-    Conversion, Export, GgufType, Layout, Quantization, TfliteOptions, check_side_files, export,
+    Conversion, Export, GgufType, Layout, OnnxOptions, Quantization, TfliteOptions,
+    check_side_files, export,
 };
 pub use folds::cross_validate;
 pub use generate::{GenerateOptions, Generated, Writing, generate};

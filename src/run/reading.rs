@@ -36,6 +36,11 @@ pub struct OutputForm {
 pub enum Meaning {
     /// A probability for each of these classes, or one value: that of the second of two.
     OneClassOf(Vec<String>),
+    /// For each pixel, a probability for each of these classes.
+    Mask {
+        classes: Vec<String>,
+        sides: [usize; 2],
+    },
     /// One name for each value.
     Named(Vec<String>),
     /// How unusual the sample is, and the least score of an anomaly.
@@ -74,6 +79,10 @@ pub fn output_form(model: &Model, port: &Port, fitted: &Fitted) -> OutputForm {
     let meaning = match (fitted.classes(&name), names) {
         _ if label.is_some_and(|label| label.loss == Loss::Anomaly) => Meaning::Score {
             threshold: fitted.threshold(&name),
+        },
+        (Some(classes), _) if fitted.masks().is_some() => Meaning::Mask {
+            classes: classes.to_vec(),
+            sides: [port.shape[0], port.shape[1]],
         },
         // Several rows per sample, as in a sequence.
         _ if size != port.shape[2] => Meaning::Plain,

@@ -7,10 +7,12 @@ use tracing::{info, warn};
 
 use super::destination::files_of;
 use super::job::Job;
+use super::network_file::as_model_file;
 use super::record::{Metadata, Origin, RunDirectory, WeightFiles};
 use crate::data::Fitted;
 use crate::diagnostic::is_same_file;
 use crate::engine::Cpu;
+use crate::formats::is_network_file;
 use crate::learner::Learner;
 use crate::model::Model;
 use crate::weights::{Initializer, WeightSpec};
@@ -18,7 +20,11 @@ use crate::weights::{Initializer, WeightSpec};
 impl Job {
     /// Finds the weights, and loads the model file as they were trained in it.
     pub(crate) fn open(&self) -> Result<Trained> {
-        let (path, file) = (&*self.model, self.file()?);
+        let (path, mut file) = (&*self.model, self.file()?);
+        if is_network_file(path) {
+            let network = &file.backbones.get(path.into())?.file;
+            file.text = Some(as_model_file(self, network)?.into());
+        }
         let (directory, is_of_run) = self.run_directory()?;
         let origin = Origin::read(&directory.path)?;
         let other = origin.as_ref().filter(|it| it.is_of_another(path));
@@ -172,7 +178,7 @@ impl Trained {
             ..
         } = self;
         let Some(Files { base, adapter }) = &files else {
-            // A .tflite backbone brings its values with it.
+            // A backbone brings its values with it.
             let has_values = |it: &WeightSpec| matches!(it.initializer, Initializer::Values(_));
             let run = self
                 .other_model

@@ -50,7 +50,8 @@ pub fn format_figure(value: f64) -> String {
 /// Rows of text in aligned columns.
 pub struct Table {
     text_columns: usize,
-    rows: Vec<Vec<String>>,
+    /// The header first.
+    pub rows: Vec<Vec<String>>,
 }
 
 impl Table {

@@ -19,6 +19,7 @@ mod init_tables;
 mod inspect;
 mod judging;
 mod language;
+mod layouts;
 mod library;
 mod logs;
 mod media;

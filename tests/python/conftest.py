@@ -32,3 +32,18 @@ def trainer(trainer_path: Path, tmp_path: Path) -> Callable[..., str]:
         return done.stdout
 
     return run
+
+
+@pytest.fixture
+def attempt(
+    trainer_path: Path, tmp_path: Path
+) -> Callable[..., "subprocess.CompletedProcess[str]"]:
+    """As `trainer`, for a command that may refuse its input. It must not crash."""
+
+    def run(*arguments: object) -> "subprocess.CompletedProcess[str]":
+        command = [str(part) for part in (trainer_path, *arguments)]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+        assert done.returncode in (0, 1) and "internal error" not in done.stderr, done.stderr
+        return done
+
+    return run

@@ -156,7 +156,9 @@ def trained(trainer: Trainer, folder: Path, shape: str, layers: str) -> Array:
 def sections(layers: str) -> str:
     """Layers written one to a line, as `name type key=value ...`, in INI form."""
     lines = [line.split() for line in layers.strip().splitlines()]
-    return "".join("\n".join([f"[{name}]", f"type={kind}", *keys, ""]) for name, kind, *keys in lines)
+    return "".join(
+        "\n".join([f"[{name}]", f"type={kind}", *keys, ""]) for name, kind, *keys in lines
+    )
 
 
 # Input shapes and layers of the families that int8 leaves no float op in.

@@ -240,8 +240,24 @@ def test_llama_cpp_writes_our_text(trainer, tmp_path, base, case):
         """From its session file, which has all but the last: on a busy machine it drops its printed text."""
         session = tmp_path / "session"
         session.unlink(missing_ok=True)
-        command = [f"{LLAMA_CPP}/llama-completion", "-m", "model.gguf", "--no-escape", "-p", prompt, "-no-cnv"]
-        command += ["-n", str(count), "--temp", "0", "--prompt-cache", session, "--prompt-cache-all"]
+        command = [
+            f"{LLAMA_CPP}/llama-completion",
+            "-m",
+            "model.gguf",
+            "--no-escape",
+            "-p",
+            prompt,
+            "-no-cnv",
+        ]
+        command += [
+            "-n",
+            str(count),
+            "--temp",
+            "0",
+            "--prompt-cache",
+            session,
+            "--prompt-cache-all",
+        ]
         command += ["-c", "128", "-t", "1", "-ctk", "f32", "-ctv", "f32", "--no-warmup"]
         subprocess.run(command, cwd=tmp_path, capture_output=True, check=True, input=b"")
         _magic, _version, length = np.fromfile(session, np.int32, 3)

@@ -85,7 +85,9 @@ def test_every_mode_agrees_with_the_model(trainer, tmp_path, name):
             assert np.abs(outputs - expected).mean() < mean_error, options
             assert np.abs(outputs - ours).mean() < mean_error / 2, options
         if "--quantize=int8" in options:
-            assert bool(float_operators(file)) == bool(report["float_layers"]) == (name == "attention")
+            assert (
+                bool(float_operators(file)) == bool(report["float_layers"]) == (name == "attention")
+            )
     assert load(file).get_input_details()[0]["dtype"] == np.int8
 
 

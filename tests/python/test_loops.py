@@ -20,8 +20,14 @@ RECURRENCES = {
 @pytest.mark.parametrize("name", RECURRENCES)
 def test_every_runtime_runs_a_loop_and_no_call_sees_the_one_before(trainer, tmp_path, name):
     pixels = trained(trainer, tmp_path, "1:32:2", RECURRENCES[name])[:30]
-    file, expected = tmp_path / "model.tflite", predict(trainer, tmp_path, tmp_path / "model.ini", pixels)
-    for options, tolerance in [([], 1e-6), (["--quantize=int8", "--int8-io", "--tolerance=10"], 0.01)]:
+    file, expected = (
+        tmp_path / "model.tflite",
+        predict(trainer, tmp_path, tmp_path / "model.ini", pixels),
+    )
+    for options, tolerance in [
+        ([], 1e-6),
+        (["--quantize=int8", "--int8-io", "--tolerance=10"], 0.01),
+    ]:
         report = export(trainer, *options)
         assert "WHILE" in dict(operators(file))
         rows = json.loads(trainer("inspect", file, "--json"))["layers"]
@@ -71,7 +77,16 @@ def write_fused_lstm(path, shape, units, options):
     graph.inputs, graph.outputs = [add(shape)], [add([*shape[:2], units])]
     matrices = [*gates(units, shape[2]), *gates(units, units)]
     states = [add([1, units], is_variable=True) for _ in range(2)]
-    operator.inputs = [*graph.inputs, *matrices, *[-1] * 3, *gates(units), -1, -1, *states, *[-1] * 4]
+    operator.inputs = [
+        *graph.inputs,
+        *matrices,
+        *[-1] * 3,
+        *gates(units),
+        -1,
+        -1,
+        *states,
+        *[-1] * 4,
+    ]
     operator.outputs = graph.outputs
     operator.builtinOptionsType = schema.BuiltinOptions.UnidirectionalSequenceLSTMOptions
     operator.builtinOptions = schema.UnidirectionalSequenceLSTMOptionsT()
@@ -87,7 +102,11 @@ def write_fused_lstm(path, shape, units, options):
 
 @pytest.mark.parametrize(
     ("shape", "options"),
-    [([1, 20, 3], {"cellClip": 10.0}), ([1, 20, 3], {"cellClip": 0.5}), ([20, 1, 3], {"timeMajor": True})],
+    [
+        ([1, 20, 3], {"cellClip": 10.0}),
+        ([1, 20, 3], {"cellClip": 0.5}),
+        ([20, 1, 3], {"timeMajor": True}),
+    ],
 )
 def test_a_fused_lstm_is_imported(trainer, tmp_path, shape, options):
     file, rows = tmp_path / "fused.tflite", np.random.default_rng(1).normal(0, 1, (3, 60))
@@ -101,7 +120,9 @@ def test_a_fused_lstm_trains_and_exports(trainer, tmp_path):
     write_fused_lstm(tmp_path / "fused.tflite", [1, 32, 2], 8, {})
     model = tmp_path / "model.ini"
     pixels = trained(trainer, tmp_path, "1:32:2", "a identity")[:10]
-    model.write_text(model.read_text().replace("type=identity", "backbone=fused.tflite\ntrainable=true"))
+    model.write_text(
+        model.read_text().replace("type=identity", "backbone=fused.tflite\ntrainable=true")
+    )
     trainer("train")
     export(trainer)
     outputs = run_litert(tmp_path / "model.tflite", pixels)

@@ -14,7 +14,9 @@ DEEP = [2, 2, 2, 2, 2]
 AWKWARD = [
     Op("SUM", [IMAGE, ints(1, 2, 3)], [[1, 1, 1, 1]], "Reducer", KEEP),
     Op("CONCATENATION", [[1, 2]] * 11, [[1, 22]], "Concatenation", {"axis": 1}),
-    Op("STRIDED_SLICE", [DEEP, ints(*[0] * 5), ints(*DEEP), ints(*[1] * 5)], [DEEP], "StridedSlice"),
+    Op(
+        "STRIDED_SLICE", [DEEP, ints(*[0] * 5), ints(*DEEP), ints(*[1] * 5)], [DEEP], "StridedSlice"
+    ),
     Op("TRANSPOSE", [[*DEEP, 2], ints(5, 4, 3, 2, 1, 0)], [[*DEEP, 2]]),
     Op("LESS", [DEEP, [2, 1]], [DEEP], result_type="bool"),
     Op(

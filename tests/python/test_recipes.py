@@ -8,6 +8,7 @@ import wave
 
 import numpy as np
 import pytest
+from PIL import Image
 from runtimes import export, run_micro
 
 WARNINGS = ["-Wall", "-Wextra", "-Wconversion", "-pedantic", "-Werror"]
@@ -70,6 +71,29 @@ def tables(folder):
         write_table(folder / f"{name}.csv", "amount,age,channel,fraud", rows)
 
 
+def picture(path, bright):
+    """Noise, which is brighter where `bright` is true."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray((random.integers(0, 100, (16, 16)) + 150 * bright).astype(np.uint8)).save(path)
+
+
+def pictures(folder):
+    stripes = np.arange(16) % 4 < 2
+    for take in range(30):
+        picture(folder / f"photos/upright/{take}.png", stripes)
+        picture(folder / f"photos/level/{take}.webp", stripes[:, None])
+    picture(folder / "new.jpg", stripes)
+
+
+def segmentation(folder):
+    (folder / "roads/masks").mkdir(parents=True)
+    for take in range(30):
+        road = np.tile(np.abs(np.arange(16) - take % 16) < 4, (16, 1))
+        picture(folder / f"roads/images/{take}.jpg", road)
+        Image.fromarray(road).save(folder / f"roads/masks/{take}.png")
+    picture(folder / "new.jpg", road)
+
+
 # What makes each page's data, and what its commands must print.
 RECIPES = {
     sensors: r"day.csv:2-\d+: walk .*-601: run",
@@ -77,6 +101,8 @@ RECIPES = {
     forecasts: r"last value.*demand\+12 = ",
     sound: r"0\.0-[\d.]+s: silence.*s: up .*-2\.3s: silence",
     tables: r"new.csv:2: (yes|no) .*5 folds.*`yes` from",
+    pictures: r"rotate.*uint8.*new.jpg: upright",
+    segmentation: r"\niou +(1\.0|0\.9).*uint8",
 }
 
 
@@ -115,7 +141,8 @@ def test_a_recipe_runs(recipe, trainer_path, repository, tmp_path, monkeypatch):
     script = "".join(re.findall(r"^```sh\n(.*?)^```", page, re.MULTILINE | re.DOTALL))
     printed = subprocess.check_output(["bash", "-ec", script], cwd=tmp_path, text=True)
     assert re.search(RECIPES[recipe], printed, re.DOTALL), printed
-    compile_example(tmp_path)
+    if "--header" in script:
+        compile_example(tmp_path)
 
 
 @pytest.mark.parametrize(("window", "hop"), [(256, 160), (200, 80), (154, 300)])

@@ -5,8 +5,12 @@ import json
 import random
 import shutil
 
+import numpy as np
 import pytest
+import soundfile
+from PIL import Image
 from playwright.sync_api import sync_playwright
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 CLASSES = ['<b>&"', "</table><script>document.title='run'</script>", "größer & <i>"]
 
@@ -85,3 +89,57 @@ def test_the_report_shows_the_run_and_names_stay_text(trainer, tmp_path, page):
     assert texts(".graph text") == texts(".layers td:first-child")
     assert page.locator(".graph path").count() >= len(texts(".graph text"))
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+
+
+def test_mistakes_are_shown_as_pictures_clips_and_rows(trainer, tmp_path, page):
+    rng = np.random.default_rng(0)
+    rows = ["<u>size,shop,label"]
+    for index in range(40):
+        # The last of each class is labelled wrongly.
+        level, name = (index % 2) ^ (index >= 38), "ab"[index % 2]
+        for folder in ("pictures", "clips"):
+            (tmp_path / folder / name).mkdir(parents=True, exist_ok=True)
+        pixels = rng.integers(0, 50, (8, 8, 3), np.uint8) + np.uint8(200 * level)
+        Image.fromarray(pixels).save(tmp_path / f"pictures/{name}/{index}.png")
+        tone = np.sin((0.2 + level + 0.001 * index) * np.arange(4000)) / 2
+        soundfile.write(tmp_path / f"clips/{name}/{index}.wav", tone, 8000)
+        rows.append(f"{level + index / 1000},<i>shop,{name}")
+    (tmp_path / "rows.csv").write_text("\n".join(rows) + "\n")
+
+    for data, names in [
+        ("pictures", ["38.png", "39.png"]),
+        ("clips", ["38.wav", "39.wav"]),
+        ("rows.csv", ["rows.csv:40", "rows.csv:41"]),
+    ]:
+        trainer("init", data, "--force")
+        trainer("train", "--set", f"test_set.path={data}", "--set", "model.epochs=25")
+        page.goto((tmp_path / "runs/model/report.html").as_uri())
+        captions = page.locator(".mistakes figcaption").all_text_contents()
+        assert captions and all(caption.endswith(tuple(names)) for caption in captions), captions
+        if data == "pictures":
+            assert page.evaluate("document.querySelector('.mistakes img').naturalWidth") == 8
+        elif data == "clips":
+            page.wait_for_function("document.querySelector('.mistakes audio').duration == 0.5")
+        else:
+            assert page.locator(".mistakes th").first.text_content() == "<u>size"
+            assert page.locator("i, u").count() == 0
+        assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+
+
+def test_runs_are_drawn_together_and_tensorboard_reads_them(trainer, repository, tmp_path, page):
+    trainer("init", repository / "datasets/penguins.csv")
+    trainer("train", "--out", "<b>one", "--set", "model.epochs=3")
+    trainer("train", "--out", "two", "--set", "model.epochs=9", "--seed", 1, "--max-steps", 20)
+    trainer("train", "--out", "two", "--set", "model.epochs=5", "--resume")
+    trainer("compare", "<b>one", "two", "-o", "both.html")
+    page.goto((tmp_path / "both.html").as_uri())
+    chart = page.locator(".curves svg").first
+    assert chart.locator("circle").count() == 3 + 5
+    assert {"<b>one", "two"} <= {text.strip() for text in chart.locator("text").all_text_contents()}
+    assert page.locator("b").count() == 0 and "seed" in page.locator(".runs td").all_text_contents()
+
+    events = EventAccumulator(str(tmp_path / "two")).Reload()
+    lines = [json.loads(line) for line in (tmp_path / "two/metrics.jsonl").read_text().splitlines()]
+    for tag in ("train/loss", "valid/loss", "valid/accuracy"):
+        expected = [(line["steps"], pytest.approx(line[tag.replace("/", "_")])) for line in lines]
+        assert [(event.step, event.value) for event in events.Scalars(tag)] == expected

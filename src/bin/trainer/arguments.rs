@@ -10,7 +10,14 @@ use trainer::commands::{Format, Split, Task, stages};
 use trainer::{Layout, parse_size};
 
 const TFLITE_OPTIONS: &str = "Options of --tflite";
-const NOT_TFLITE: [&str; 6] = ["gguf", "bin", "ini", "adapter_only", "hf", "peft"];
+const NOT_TFLITE: [&str; 7] = ["gguf", "bin", "ini", "adapter_only", "hf", "peft", "onnx"];
+
+#[derive(clap::Args)]
+pub struct SizeArgs {
+    /// A size that an .onnx file leaves open; repeatable
+    #[arg(long, value_name = "NAME=N", value_parser = parse_named::<usize>)]
+    pub size: Vec<(String, usize)>,
+}
 
 #[derive(clap::Args, Default)]
 pub struct WeightArgs {
@@ -30,17 +37,20 @@ pub struct WeightArgs {
   trainer init penguins.csv --label species
   trainer init houses.csv --label price
   trainer init air.csv --missing-values -200 --set train_set.decimal=comma
-  trainer init photos/                        A folder per class, of images, WAV clips or logs
+  trainer init photos/                        A folder per class, of images, clips or logs
+  trainer init labels.csv                     A table that lists images or clips
+  trainer init roads/ --task segment          The folders images/ and masks/
   trainer init gestures/                      A log per class
   trainer init pump.csv --task anomaly
   trainer init demand.csv --task forecast --horizon 12 --label demand
   trainer init chats.jsonl --from HuggingFaceTB/SmolLM2-135M-Instruct
   trainer init questions.csv --from sentence-transformers/all-MiniLM-L6-v2
-  trainer init photos/ --from microsoft/resnet-50")]
+  trainer init photos/ --from microsoft/resnet-50
+  trainer init photos/ --from mobilenet.onnx")]
 pub struct Init {
-    /// A CSV file, a folder of logs, or a folder with a folder per class; with --from, also JSON Lines or plain text
+    /// A table (CSV, .xlsx, .parquet), or a folder: of logs, of classes, of images and masks, or of train, valid and test; with --from, also JSON Lines or plain text
     pub data: PathBuf,
-    /// Fine-tune this model: a Hugging Face folder, or a name in your Hugging Face cache
+    /// Fine-tune this model: a .tflite, an .onnx, a Hugging Face folder, or a name in your Hugging Face cache
     #[arg(long, value_name = "MODEL")]
     pub from: Option<String>,
     /// A family file, for a type of model that is not built in
@@ -55,7 +65,7 @@ pub struct Init {
     /// Take a label of a few whole numbers as a quantity, not as classes
     #[arg(long)]
     pub regression: bool,
-    /// What to learn from a table or a log [default: the label tells]
+    /// What to learn [default: the data tells]
     #[arg(long, conflicts_with = "regression")]
     pub task: Option<Task>,
     /// For a forecast, how many rows to predict
@@ -142,11 +152,14 @@ pub struct Tune {
 #[command(after_help = "\
 Examples:
   trainer compare runs/model/1 runs/model    An earlier run and the latest
-  trainer compare model.ini tuned.ini")]
+  trainer compare model.ini tuned.ini -o compare.html")]
 pub struct Compare {
     /// Run directories, or model files that stand for theirs
     #[arg(value_name = "RUN", required = true)]
     pub runs: Vec<PathBuf>,
+    /// Also draw their curves together, in this .html file
+    #[arg(short, long, value_name = "FILE")]
+    pub output: Option<PathBuf>,
 }
 
 #[derive(clap::Args)]
@@ -186,7 +199,7 @@ Examples:
   trainer predict model.ini inputs.dat -o outputs.dat
   trainer predict model.tflite new.csv -o answers.csv")]
 pub struct Predict {
-    /// An INI file, or a .tflite
+    /// An INI file, a .tflite or an .onnx
     #[arg(default_value = "model.ini")]
     pub model: PathBuf,
     /// Tables, arrays, images, clips, or folders of images or clips
@@ -197,7 +210,7 @@ pub struct Predict {
     pub text: Vec<String>,
     #[command(flatten)]
     pub weights: WeightArgs,
-    /// For a .tflite that takes ids: the list that `export --ids` wrote
+    /// For an export that takes ids: the list that `export --ids` wrote
     #[arg(long, value_name = "FILE")]
     pub ids: Option<PathBuf>,
     /// How the tables' text is encoded, such as windows-1252 [default: as the training file's]
@@ -206,7 +219,9 @@ pub struct Predict {
     /// Join the neighbouring windows of a log or a clip that have one answer
     #[arg(long)]
     pub timeline: bool,
-    /// Write to this .dat or .csv file instead of printing
+    #[command(flatten)]
+    pub sizes: SizeArgs,
+    /// Write to this .dat or .csv file, or masks into this folder, instead of printing
     #[arg(short, long, value_name = "FILE")]
     pub output: Option<PathBuf>,
 }
@@ -252,9 +267,11 @@ Examples:
   trainer inspect --format dot | dot -Tsvg > model.svg
   trainer inspect model.tflite")]
 pub struct Inspect {
-    /// An INI or .tflite file
+    /// An INI, .tflite or .onnx file
     #[arg(default_value = "model.ini")]
     pub model: PathBuf,
+    #[command(flatten)]
+    pub sizes: SizeArgs,
     /// Show the layers, ops or steps as they stand after this stage
     #[arg(long, value_name = "STAGE", value_parser = PossibleValuesParser::new(stages()))]
     pub after: Option<String>,
@@ -284,16 +301,21 @@ Examples:
   trainer export --tflite                          Write model.tflite from the best weights
   trainer export --tflite --quantize int8 --header model.h
   trainer export gru.ini --tflite --streaming      One time step per call
+  trainer export --onnx                            Write model.onnx
+  trainer export net.onnx --tflite                 Convert a file
   trainer export --gguf --quantize q8_0            A language model, for llama.cpp
   trainer export --bin -o weights.bin              For NNTrainer")]
 #[command(group(ArgGroup::new("format").required(true)))]
 pub struct Export {
-    /// The model file
+    /// The model file, or a .tflite or an .onnx to convert
     #[arg(default_value = "model.ini")]
     pub model: PathBuf,
     /// Write a TensorFlow Lite model, <MODEL's stem>.tflite
     #[arg(long, group = "format")]
     pub tflite: bool,
+    /// Write an ONNX model, <MODEL's stem>.onnx
+    #[arg(long, group = "format")]
+    pub onnx: bool,
     /// Write the weights in NNTrainer's layout, <MODEL's stem>.bin
     #[arg(long, group = "format")]
     pub bin: bool,
@@ -320,6 +342,14 @@ pub struct Export {
     pub output: Option<PathBuf>,
     #[command(flatten)]
     pub weights: WeightArgs,
+    /// Take pictures as uint8 and ids as int32, in a .tflite or an .onnx
+    #[arg(long, conflicts_with_all = &NOT_TFLITE[..6])]
+    pub integer_inputs: bool,
+    /// Also write the id of each value of the `ids` columns, as JSON
+    #[arg(long, value_name = "FILE", conflicts_with_all = &NOT_TFLITE[..6])]
+    pub ids: Option<PathBuf>,
+    #[command(flatten)]
+    pub sizes: SizeArgs,
     #[command(flatten)]
     pub options: TfliteArgs,
 }
@@ -364,21 +394,18 @@ pub struct TfliteArgs {
     #[arg(long)]
     pub streaming: bool,
     /// Add the output `decision`, which is 1 where this class has at least this probability
-    #[arg(long, value_name = "CLASS=P", value_parser = parse_threshold)]
+    #[arg(long, value_name = "CLASS=P", value_parser = parse_named::<f32>)]
     pub threshold: Option<(String, f32)>,
     /// Also write a C header for TFLite Micro, and an example program
     #[arg(long, value_name = "FILE")]
     pub header: Option<PathBuf>,
-    /// Also write the id of each value of the `ids` columns, as JSON
-    #[arg(long, value_name = "FILE")]
-    pub ids: Option<PathBuf>,
 }
 
-fn parse_threshold(text: &str) -> Result<(String, f32), &'static str> {
+fn parse_named<T: FromStr>(text: &str) -> Result<(String, T), &'static str> {
     let parts = text
         .rsplit_once('=')
-        .and_then(|(class, value)| Some((class.to_owned(), value.parse().ok()?)));
-    parts.ok_or("expected a class and a number, such as fraud=0.3")
+        .and_then(|(name, value)| Some((name.to_owned(), value.parse().ok()?)));
+    parts.ok_or("expected a name, `=` and a number")
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]

@@ -6,8 +6,8 @@ use std::sync::Once;
 
 use anyhow::{Result, bail};
 use trainer::commands::{
-    self, EvalOptions, Export, Format, GgufType, Goal, InitOptions, Job, PredictOptions, Ranks,
-    TrainOptions, TuneOptions,
+    self, EvalOptions, Export, Format, GgufType, Goal, InitOptions, Job, OnnxOptions,
+    PredictOptions, Ranks, TrainOptions, TuneOptions,
 };
 use trainer::{Event, GenerateOptions, Listener, Options, Quantization, Report, TfliteOptions};
 
@@ -83,7 +83,7 @@ impl Commands {
     }
 
     pub fn compare(&self, args: arguments::Compare) -> Result<()> {
-        self.show(&commands::compare(&args.runs)?)
+        self.show(&commands::compare(&args.runs, args.output.as_deref())?)
     }
 
     /// Shows the events of work that a signal may stop.
@@ -143,21 +143,19 @@ impl Commands {
         ) = (args.inputs, args.ids, args.encoding, args.output);
         (options.texts, options.timeline) = (args.text, args.timeline);
         let (mut progress, mut printed) = (Progress::new(self.quiet), Ok(()));
-        let written = commands::predict(
-            &self.job(args.model, args.weights),
-            &options,
-            &mut |event| {
-                progress.update(&event);
-                if let Event::Prediction(report) = event {
-                    printed = self.show(report);
-                }
-                if printed.is_ok() {
-                    ControlFlow::Continue(())
-                } else {
-                    ControlFlow::Break(())
-                }
-            },
-        );
+        let mut job = self.job(args.model, args.weights);
+        job.sizes = args.sizes.size;
+        let written = commands::predict(&job, &options, &mut |event| {
+            progress.update(&event);
+            if let Event::Prediction(report) = event {
+                printed = self.show(report);
+            }
+            if printed.is_ok() {
+                ControlFlow::Continue(())
+            } else {
+                ControlFlow::Break(())
+            }
+        });
         printed?;
         written?.map_or(Ok(()), |report| self.show(&report))
     }
@@ -209,11 +207,9 @@ impl Commands {
 
     pub fn inspect(&self, args: arguments::Inspect) -> Result<()> {
         let format = if self.json { Format::Json } else { args.format };
-        print(&commands::inspect(
-            &self.job(args.model, WeightArgs::default()),
-            args.after.as_deref(),
-            format,
-        )?)
+        let mut job = self.job(args.model, WeightArgs::default());
+        job.sizes = args.sizes.size;
+        print(&commands::inspect(&job, args.after.as_deref(), format)?)
     }
 
     pub fn devices(&self) -> Result<()> {
@@ -235,9 +231,14 @@ impl Commands {
         (to.int8_io, to.keep_float) = (from.int8_io, from.keep_float);
         (to.per_channel_dense, to.tolerance) = (from.per_channel_dense, from.tolerance);
         (to.calibration_samples, to.header, to.ids) =
-            (from.calibration_samples, from.header, from.ids);
-        to.threshold = from.threshold;
+            (from.calibration_samples, from.header, args.ids);
+        (to.threshold, to.integer_inputs) = (from.threshold, args.integer_inputs);
         let form = match args.quantize {
+            _ if args.onnx => {
+                let mut options = OnnxOptions::default();
+                (options.ids, options.integer_inputs) = (to.ids, to.integer_inputs);
+                Export::Onnx(options)
+            }
             _ if args.bin => Export::Bin,
             _ if args.ini => Export::Ini,
             _ if args.adapter_only => Export::Adapter,
@@ -260,10 +261,8 @@ impl Commands {
                 Export::Tflite(to)
             }
         };
-        self.mention(&commands::export(
-            &self.job(args.model, args.weights),
-            &form,
-            args.output.as_deref(),
-        )?)
+        let mut job = self.job(args.model, args.weights);
+        job.sizes = args.sizes.size;
+        self.mention(&commands::export(&job, &form, args.output.as_deref())?)
     }
 }

@@ -4,6 +4,7 @@ mod allocator;
 mod arguments;
 mod code_pages;
 mod commands;
+mod manual;
 mod output;
 mod progress;
 mod signals;
@@ -66,13 +67,19 @@ enum Command {
     Inspect(arguments::Inspect),
     /// List the layer types, or the keys of one
     Layers(arguments::Layers),
-    /// Write a .tflite, a .gguf, a Hugging Face folder, NNTrainer's .bin, the full INI file, or an adapter
+    /// Write a .tflite, an .onnx, a .gguf, a Hugging Face folder, NNTrainer's .bin, the full INI file, or an adapter
     Export(arguments::Export),
     /// List the GPUs that --device can choose
     Devices,
     /// Print a completion script for a shell
     #[command(after_help = "Example:\n  source <(trainer completions bash)")]
     Completions { shell: clap_complete::Shell },
+    /// Print the manual page, with every command
+    #[command(after_help = "Example:\n  trainer man | man -l -")]
+    Man,
+    /// Print a small table to try trainer on: the Palmer penguins (Gorman and the Palmer Station LTER, CC0)
+    #[command(after_help = "Example:\n  trainer example > penguins.csv")]
+    Example,
 }
 
 #[derive(clap::Args)]
@@ -177,6 +184,8 @@ fn run(
         Command::Inspect(args) => commands.inspect(args),
         Command::Layers(args) => commands.layers(args),
         Command::Export(args) => commands.export(args),
+        Command::Example => output::write(include_str!("../../../datasets/penguins.csv")),
+        Command::Man => output::write(&manual::page(command_line())?),
         Command::Devices => commands.devices(),
         Command::Completions { shell } => {
             let mut script = Vec::new();

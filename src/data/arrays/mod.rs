@@ -14,6 +14,8 @@ use super::ports::{Ports, Target};
 use super::source::Source;
 use super::storage::{Storage, first_bytes};
 
+const LONGEST_HEADER: u64 = 16 << 10;
+
 #[derive(Clone, Copy)]
 pub enum Format {
     Idx,
@@ -39,9 +41,13 @@ struct Array {
     shape: Vec<usize>,
 }
 
+/// Of a `.npy` file.
+pub fn array_shape(path: &Path) -> Result<Vec<usize>> {
+    Ok(npy::header(&first_bytes(path, LONGEST_HEADER)?)?.shape)
+}
+
 impl Array {
     fn open(format: Format, path: &Path) -> Result<Self> {
-        const LONGEST_HEADER: u64 = 16 << 10;
         let name = path.display();
         let head = first_bytes(path, LONGEST_HEADER)?;
         let header = match format {

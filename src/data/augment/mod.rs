@@ -1,5 +1,6 @@
-//! Random flips, shifts and crops of a sample's first input, and of all that shares its places.
+//! Random flips, shifts, crops and turns of a sample's first input, and of all that shares its places.
 
+mod colour;
 mod plan;
 mod signal;
 
@@ -20,6 +21,9 @@ pub struct Augmentation {
     grain: [usize; 2],
     least_crop: f32,
     crops: [bool; 2],
+    /// In radians.
+    most_turn: f32,
+    jitter: Option<colour::Jitter>,
     /// By port; `None` for one that stays as it is.
     parts: Vec<Option<Part>>,
 }
@@ -42,6 +46,14 @@ pub struct Move {
     zoom: f32,
 }
 
+/// What happens to one sample.
+#[derive(Clone, Copy)]
+pub struct Moves {
+    axes: [Move; 2],
+    turn: f32,
+    seed: u64,
+}
+
 /// The pixels from one cell to the next, where so many cells lie centred on a side. Strides make
 /// whole ratios, and what they leave over is a border that convolutions trimmed.
 fn pitch(side: usize, cells: usize) -> f64 {
@@ -52,17 +64,19 @@ fn pitch(side: usize, cells: usize) -> f64 {
 }
 
 impl Move {
-    fn taps(self, side: usize, cells: usize, blends: bool) -> impl Iterator<Item = Tap> {
-        let pitch = pitch(side, cells);
+    /// How far the middle of a cell is from that of the side, in pixels.
+    fn place(self, side: usize, cells: usize, cell: usize) -> f64 {
+        let cell = if self.flipped { cells - 1 - cell } else { cell };
+        (cell as f64 + 0.5 - cells as f64 / 2.0) * pitch(side, cells)
+    }
+
+    fn tap(self, side: usize, cells: usize, place: f64, blends: bool) -> Tap {
+        let (pitch, centre) = (pitch(side, cells), side as f64 / 2.0 + place);
         let border = (side as f64 - cells as f64 * pitch) / 2.0;
-        (0..cells).map(move |cell| {
-            let cell = if self.flipped { cells - 1 - cell } else { cell };
-            let centre = border + (cell as f64 + 0.5) * pitch;
-            let source = (self.origin + centre * f64::from(self.zoom) - border) / pitch - 0.5;
-            let source = source.clamp(0.0, (cells - 1) as f64);
-            let low = if blends { source } else { source.round() } as usize;
-            (low, (low + 1).min(cells - 1), (source - low as f64) as f32)
-        })
+        let source = (self.origin + centre * f64::from(self.zoom) - border) / pitch - 0.5;
+        let source = source.clamp(0.0, (cells - 1) as f64);
+        let low = if blends { source } else { source.round() } as usize;
+        (low, (low + 1).min(cells - 1), (source - low as f64) as f32)
     }
 }
 
@@ -71,10 +85,10 @@ impl Augmentation {
         self.parts[port].is_some()
     }
 
-    pub fn draw(&self, seed: u64) -> [Move; 2] {
+    pub fn draw(&self, seed: u64) -> Moves {
         let mut random = fastrand::Rng::with_seed(seed);
         let zoom = 1.0 - random.f32() * (1.0 - self.least_crop);
-        [0, 1].map(|axis| {
+        let axes = [0, 1].map(|axis| {
             let zoom = if self.crops[axis] { zoom } else { 1.0 };
             let flipped = self.flip[axis] && random.bool();
             let most = self.shift[axis] as i64;
@@ -85,14 +99,23 @@ impl Augmentation {
                 origin: shift as f64 + random.f64() * margin,
                 zoom,
             }
-        })
+        });
+        Moves {
+            axes,
+            turn: self.most_turn * (2.0 * random.f32() - 1.0),
+            seed: random.u64(..),
+        }
     }
 
     /// Writes one port's values. What moves in from outside repeats the edge, which suits any
     /// background.
     pub fn apply(
         &self,
-        moves: [Move; 2],
+        Moves {
+            axes: moves,
+            turn,
+            seed,
+        }: Moves,
         port: usize,
         from: &[f32],
         to: &mut [f32],
@@ -102,34 +125,69 @@ impl Augmentation {
             return to.copy_from_slice(from);
         };
         let [_, height, width, depth] = grid.shape;
-        let zooms = moves.iter().any(|each| each.zoom < 1.0);
+        let zooms = turn != 0.0 || moves.iter().any(|each| each.zoom < 1.0);
         let blends = zooms && blends.unwrap_or_else(|| !is_mask(from));
+        let cells = [height, width];
+        let place = |own: usize, cell| {
+            grid.axes[own].map_or(0.0, |axis| {
+                moves[axis].place(self.sides[axis], cells[own], cell)
+            })
+        };
+        let tap = |own: usize, cell, place| {
+            grid.axes[own].map_or((cell, cell, 0.0), |axis| {
+                moves[axis].tap(self.sides[axis], cells[own], place, blends)
+            })
+        };
         taps.clear();
-        for (axis, cells) in grid.axes.into_iter().zip([height, width]) {
-            match axis {
-                Some(axis) => taps.extend(moves[axis].taps(self.sides[axis], cells, blends)),
-                None => taps.extend((0..cells).map(|cell| (cell, cell, 0.0))),
+        if turn == 0.0 {
+            taps.extend(
+                (0..2).flat_map(|own| {
+                    (0..cells[own]).map(move |cell| tap(own, cell, place(own, cell)))
+                }),
+            );
+        } else {
+            // A grid whose rows are the picture's columns turns the other way.
+            let (sine, cosine) =
+                f64::from(if grid.axes[0] == Some(0) { turn } else { -turn }).sin_cos();
+            let across = Vec::from_iter((0..width).map(|column| place(1, column)));
+            for down in (0..height).map(|row| place(0, row)) {
+                taps.extend(across.iter().flat_map(|across| {
+                    [
+                        tap(0, 0, cosine * down - sine * across),
+                        tap(1, 0, sine * down + cosine * across),
+                    ]
+                }));
             }
         }
-        let (rows, columns) = taps.split_at(height);
         let line = width * depth;
-        let planes = from.chunks(height * line).zip(to.chunks_mut(height * line));
-        for (plane, out) in planes {
-            for (&(above, below, down), out) in rows.iter().zip(out.chunks_mut(line)) {
-                for part in 0..depth {
-                    let [above, below] = [above, below].map(|row| &plane[row * line + part..]);
-                    let out = out[part..].iter_mut().step_by(depth);
-                    for (&(left, right, across), out) in columns.iter().zip(out) {
-                        let (left, right) = (left * depth, right * depth);
-                        let blend = |row: &[f32]| row[left] + across * (row[right] - row[left]);
-                        *out = match blends {
-                            true => blend(above) + down * (blend(below) - blend(above)),
-                            false => above[left],
+        for (plane, out) in from.chunks(height * line).zip(to.chunks_mut(height * line)) {
+            for (row, out) in out.chunks_mut(line).enumerate() {
+                for (column, out) in out.chunks_mut(depth).enumerate() {
+                    let [first, second] = if turn == 0.0 {
+                        [row, height + column]
+                    } else {
+                        [0, 1].map(|it| 2 * (row * width + column) + it)
+                    };
+                    let ((above, below, down), (left, right, across)) = (taps[first], taps[second]);
+                    for (part, out) in out.iter_mut().enumerate() {
+                        let value =
+                            |row: usize, column: usize| plane[row * line + column * depth + part];
+                        let blend = |row| {
+                            value(row, left) + across * (value(row, right) - value(row, left))
+                        };
+                        *out = if blends {
+                            blend(above) + down * (blend(below) - blend(above))
+                        } else {
+                            value(above, left)
                         };
                     }
                 }
             }
         }
+        self.jitter
+            .iter()
+            .filter(|_| port == 0)
+            .for_each(|jitter| jitter.apply(seed, to));
     }
 }
 

@@ -2,6 +2,7 @@
 
 use anyhow::{Result, bail};
 
+use super::colour::Jitter;
 use super::{Augmentation, Part, pitch};
 use crate::config::{Properties, Property};
 use crate::data::fitted::Fitted;
@@ -17,6 +18,8 @@ struct Request {
     flip: [bool; 2],
     shift: [usize; 2],
     least_crop: f32,
+    degrees: Option<f32>,
+    jitter: Option<f32>,
 }
 
 impl Request {
@@ -34,6 +37,8 @@ impl Request {
                 _ => [0; 2],
             },
             least_crop: keys.get(TRAINING_SET.crop).unwrap_or(1.0),
+            degrees: keys.get(TRAINING_SET.rotate),
+            jitter: keys.get(TRAINING_SET.jitter).filter(|&it| it > 0.0),
         }
     }
 
@@ -43,6 +48,8 @@ impl Request {
             (&TRAINING_SET.flip.property, self.flip != [false; 2]),
             (&TRAINING_SET.shift.property, self.shift != [0; 2]),
             (&TRAINING_SET.crop.property, self.least_crop < 1.0),
+            (&TRAINING_SET.rotate.property, self.degrees.is_some()),
+            (&TRAINING_SET.jitter.property, self.jitter.is_some()),
         ];
         keys.into_iter().find_map(|(key, acts)| acts.then_some(key))
     }
@@ -64,17 +71,37 @@ impl Augmentation {
         let movable = movable_axes(model, 0, fitted);
         check_columns(keys, &request, key, &ports.inputs[0], movable)?;
         let [planes, height, width] = ports.inputs[0].shape;
+        let is_picture = height.min(width) > 1 && movable == [true; 2] && !model.takes_ids(0);
+        for (key, suits) in [
+            (&TRAINING_SET.rotate.property, is_picture),
+            (
+                &TRAINING_SET.jitter.property,
+                is_picture && matches!(planes, 1 | 3),
+            ),
+        ] {
+            if keys.is_set(key) && !suits {
+                bail!(keys.error(
+                    key,
+                    format!(
+                        "`{key}` is for pictures, and {} is none",
+                        describe(&ports.inputs[0])
+                    )
+                ));
+            }
+        }
         let mut relations = relations(model, 0, fitted);
         relations[0] = Relation::Follows(Grid::whole([planes, height, width, 1]));
         let (sides, mut grain, mut parts) = ([height, width], [1; 2], Vec::new());
         for (slot, (port, relation)) in ports.all().zip(relations).enumerate() {
             let grid = match relation {
-                Relation::Follows(grid) => grid,
+                Relation::Follows(grid) if request.degrees.is_none() || grid.axes[1].is_some() => {
+                    grid
+                }
                 Relation::Unrelated => {
                     parts.push(None);
                     continue;
                 }
-                Relation::Unclear => {
+                Relation::Unclear | Relation::Follows(_) => {
                     let message = format!(
                         "`{key}` cannot move the label {} with the input {}: it has a value for \
                          each place, in a shape that does not tell which",
@@ -129,6 +156,12 @@ impl Augmentation {
             grain,
             least_crop: request.least_crop,
             crops: movable,
+            most_turn: request.degrees.unwrap_or(0.0).to_radians(),
+            jitter: request.jitter.map(|strength| Jitter {
+                strength,
+                channels: planes,
+                white: fitted.takes_pictures().then_some(255.0),
+            }),
             parts,
         }))
     }
@@ -142,7 +175,7 @@ fn relations(model: &Model, picture: usize, fitted: &Fitted) -> Vec<Relation> {
         .iter_mut()
         .zip(&model.labels)
     {
-        if is_series || fitted.classes(&label.port.name).is_some() {
+        if is_series || fitted.classes(&label.port.name).is_some() && fitted.masks().is_none() {
             *relation = Relation::Unrelated;
         }
     }

@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 use super::dates::DATE_PARTS;
 use super::names::Names;
 use super::schema::{Column, Encoding, Layout, Missing, Samples, Schema};
-use crate::formats::tflite::Port;
+use crate::formats::Port;
 
 impl Column {
     /// Names no id, not even the one that fills a gap.
@@ -56,6 +56,35 @@ impl Column {
 }
 
 impl Schema {
+    /// The name and the cell of each column, from a row's values. Ids and dates are left out.
+    pub fn cells_of_row(&self, mut values: &[f32]) -> Option<Vec<(String, String)>> {
+        let mut cells = Vec::new();
+        for column in &self.features {
+            let own = values.split_off(..column.width())?;
+            cells.extend(
+                match column.encoding {
+                    Encoding::Number if column.date.is_none() => Some(own[0].to_string()),
+                    Encoding::OneHot => own
+                        .iter()
+                        .position(|&it| it == 1.0)
+                        .map(|it| column.values[it].to_owned()),
+                    _ => None,
+                }
+                .map(|cell| (column.name.clone(), cell)),
+            );
+        }
+        (self.steps == 1).then_some(cells)
+    }
+
+    pub fn has_numbers_in(&self, input: usize) -> bool {
+        let columns = self.columns_by_value();
+        self.inputs.get(input).is_some_and(|it| {
+            columns[it.first..][..it.width]
+                .iter()
+                .any(|it| it.encoding == Encoding::Number)
+        })
+    }
+
     pub fn describe_input(&self, input: usize, port: &Port) -> Option<String> {
         let layout @ Layout { first, width, .. } = *self.inputs.get(input)?;
         let mut columns = self.columns_by_value().get(first..first + width)?.to_vec();

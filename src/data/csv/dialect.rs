@@ -12,6 +12,7 @@ use super::foreign::refuse_other_formats;
 use super::header::{Header, fold_name};
 use super::heading::Heading;
 use super::hints::{DELIMITERS, Hints};
+use super::packed::is_packed;
 use super::records::{Records, trim};
 use super::text::{Syntax, after_stamp, first_lines};
 use super::unit::is_amount;
@@ -52,13 +53,21 @@ impl Dialect {
     /// Also gives the first rows of data.
     pub fn detect(path: &Path, hints: &Hints) -> Result<(Self, Vec<Row>)> {
         let name = path.display();
-        refuse_other_formats(path)?;
-        let syntax = detect_syntax(path, hints)?;
+        let syntax = if is_packed(path) {
+            Syntax {
+                delimiter: b',',
+                sheet: hints.sheet.clone(),
+                ..Syntax::default()
+            }
+        } else {
+            refuse_other_formats(path)?;
+            detect_syntax(path, hints)?
+        };
         let Start {
             mut rows,
             remark,
             ended,
-        } = Start::read(path, syntax, hints)?;
+        } = Start::read(path, &syntax, hints)?;
         ended?;
         let has_zero = |row: &Row| row.cells.as_slice().contains('\0');
         ensure!(
@@ -97,7 +106,7 @@ struct Start {
 }
 
 impl Start {
-    fn read(path: &Path, syntax: Syntax, hints: &Hints) -> Result<Self> {
+    fn read(path: &Path, syntax: &Syntax, hints: &Hints) -> Result<Self> {
         const ENOUGH_BYTES: u64 = 48 << 10;
         const LEAST_ROWS: usize = 8;
         const MOST_ROWS: usize = 500;
@@ -137,7 +146,7 @@ fn detect_syntax(path: &Path, hints: &Hints) -> Result<Syntax> {
     };
     let mut delimiter = hints.delimiter;
     if !hints.is_first_edition {
-        let lines = first_lines(path, plain)?;
+        let lines = first_lines(path, &plain)?;
         let most = |has: fn(&&String) -> bool| 2 * lines.iter().filter(has).count() > lines.len();
         plain.has_stamps = most(|line| after_stamp(line).is_some());
         plain.ends_in_semicolons = most(|line| line.ends_with(';'));
@@ -151,7 +160,7 @@ fn detect_syntax(path: &Path, hints: &Hints) -> Result<Syntax> {
         delimiter,
         has_wide_gaps,
         ends_in_semicolons: plain.ends_in_semicolons && delimiter != b';',
-        ..plain
+        ..plain.clone()
     };
     if let Some(delimiter) = delimiter.filter(|&delimiter| delimiter != b' ') {
         return Ok(with(delimiter, false));
@@ -160,7 +169,7 @@ fn detect_syntax(path: &Path, hints: &Hints) -> Result<Syntax> {
     let candidates = usual.into_iter().chain([with(b' ', true)]);
     let mut best = ((false, 0), with(delimiter.unwrap_or(b','), false));
     for syntax in candidates.filter(|it| delimiter.is_none_or(|given| given == it.delimiter)) {
-        let Start { rows, .. } = Start::read(path, syntax, hints)?;
+        let Start { rows, .. } = Start::read(path, &syntax, hints)?;
         let (width, count) = usual_width(&rows, Row::len);
         let divides = usual_width(&rows, Row::filled_width).0 > 1 || hints.is_first_edition;
         let (score, is_spaced) = ((divides, count), syntax.delimiter == b' ');

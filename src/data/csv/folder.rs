@@ -25,8 +25,10 @@ pub fn is_log_file(path: &Path) -> bool {
         path
     };
     let name = name_of(path).to_lowercase();
-    has_extension(unpacked, &["csv", "tsv", "txt", "log"])
-        && !["readme", "licen"].iter().any(|it| name.starts_with(it))
+    (has_extension(unpacked, &["csv", "tsv", "txt", "log"]) || super::is_packed(path))
+        && !["readme", "licen", "~$"]
+            .iter()
+            .any(|it| name.starts_with(it))
 }
 
 /// Whether it has logs, and no image or clip that they could be notes on.
@@ -69,7 +71,7 @@ pub fn list(root: &Path) -> Result<Vec<LogFile>> {
     })?;
     ensure!(
         !paths.is_empty(),
-        "{name} is a folder with no .csv, .tsv, .txt or .log file; images and clips take `type = dir`"
+        "{name} is a folder with no .csv, .tsv, .txt, .log, .xlsx or .parquet file; images and clips take `type = dir`"
     );
     let within = |path: &Path| path.strip_prefix(root).unwrap_or(path).to_owned();
     let class = |path: &Path, has_takes: bool| {

@@ -13,7 +13,7 @@ const AS_FOLDERS: &str = "images and clips go in a folder per class, with `type 
 
 /// How a file starts, what it then is, and what to do.
 const SIGNATURES: &[(&[u8], &str, &str)] = &[
-    (b"PAR1\x15", "a Parquet file", AS_CSV),
+    (b"PAR1\x15", "a Parquet file", "end its name in .parquet"),
     (b"ARROW1\0", "an Arrow or Feather file", AS_CSV),
     (b"\xff\xff\xff\xff", "an Arrow stream", AS_CSV),
     (b"FEA1\0", "a Feather file", AS_CSV),
@@ -27,11 +27,15 @@ const SIGNATURES: &[(&[u8], &str, &str)] = &[
     (b"\x80\x04", "a Python pickle", AS_CSV),
     (b"\x80\x05", "a Python pickle", AS_CSV),
     (b"%PDF-", "a PDF file", AS_CSV),
-    (b"\xd0\xcf\x11\xe0", "an Excel workbook (.xls)", AS_CSV),
+    (
+        b"\xd0\xcf\x11\xe0",
+        "an old Excel workbook (.xls)",
+        "save it as .xlsx or CSV",
+    ),
     (
         b"PK\x03\x04",
         "a workbook (.xlsx, .ods) or a zip archive (.zip, .npz)",
-        "save it as CSV, or unpack it",
+        "save it as .xlsx or CSV, or unpack it",
     ),
     (b"\x28\xb5\x2f\xfd", "packed with zstd", UNPACK),
     (b"\xfd7zXZ", "packed with xz", UNPACK),

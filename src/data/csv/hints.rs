@@ -23,8 +23,9 @@ pub const DELIMITERS: [(&str, u8); 5] = [
 /// That many are enough to tell a header by.
 const ENOUGH_NAMES: usize = 16;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Hints {
+    pub sheet: Option<std::sync::Arc<str>>,
     pub encoding: Option<&'static Encoding>,
     pub delimiter: Option<u8>,
     pub decimal: Option<Decimal>,
@@ -59,6 +60,7 @@ impl Hints {
             delimiter: DELIMITERS.into_iter().find(named).map(|(_, byte)| byte),
             decimal: keys.get(CSV.decimal).map(mark),
             header: keys.get(CSV.header),
+            sheet: keys.get(CSV.sheet).map(Into::into),
             markers: Markers {
                 missing: marker_list(keys, CSV.missing_values)?,
                 real: marker_list(keys, CSV.not_missing)?,

@@ -18,7 +18,7 @@ pub struct Records {
 }
 
 impl Records {
-    pub fn open(path: &Path, syntax: Syntax) -> Result<Self> {
+    pub fn open(path: &Path, syntax: &Syntax) -> Result<Self> {
         let lines = Lines::open(path, syntax)?;
         // `Lines` has made a tab of each gap.
         let delimiter = match syntax.delimiter {

@@ -12,6 +12,7 @@ use super::dialect::Dialect;
 use super::folder::{self, CLASS_COLUMN, FILE_COLUMN, LogFile};
 use super::header::{Header, fold_name};
 use super::hints::{Hints, Markers};
+use super::packed::{is_packed, is_workbook};
 use super::profile::{Content, Profile, TotalRows};
 use super::records::{Records, trim};
 use super::schema::{Column, Encoding, Form};
@@ -101,6 +102,13 @@ impl Sheet {
     }
 
     fn open_file(path: &Path, hints: &Hints) -> Result<Self> {
+        // Their numbers are no text, so they have no decimal mark, and a Parquet file always names its columns.
+        let packed = is_packed(path).then(|| Hints {
+            decimal: Some(Decimal::Point),
+            header: (!is_workbook(path)).then_some(true).or(hints.header),
+            ..hints.clone()
+        });
+        let hints = packed.as_ref().unwrap_or(hints);
         let (dialect, first_rows) = Dialect::detect(path, hints)?;
         let (width, delimiter) = (dialect.header.len(), dialect.syntax.delimiter);
         let last_named = dialect.header.named_columns().last();
@@ -146,7 +154,7 @@ impl Sheet {
 
     fn start(path: &Path, rules: Rc<Rules>) -> Result<Self> {
         Ok(Self {
-            records: Records::open(path, rules.dialect.syntax)?,
+            records: Records::open(path, &rules.dialect.syntax)?,
             rules,
             rows: 0,
             skipped: Skipped::default(),

@@ -2,6 +2,7 @@
 
 use std::io::{self, BufRead, BufReader, Cursor, Read};
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::Result;
 use encoding_rs::Encoding;
@@ -9,13 +10,14 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 
 use super::asides::is_remark;
 use super::cell::is_number;
+use super::packed::{as_text, is_packed};
 use super::time::Stamp;
 use crate::data::storage::stream;
 
 const LONGEST_ROW: usize = 16 << 20;
 
 /// How a line is cut into cells.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 pub struct Syntax {
     /// `None` is UTF-8. A byte-order mark overrides it.
     pub encoding: Option<&'static Encoding>,
@@ -26,10 +28,12 @@ pub struct Syntax {
     /// Whether a serial monitor has put the time before each line.
     pub has_stamps: bool,
     pub ends_in_semicolons: bool,
+    /// Of a workbook.
+    pub sheet: Option<Arc<str>>,
 }
 
 impl Syntax {
-    fn tidy(self, line: &str) -> String {
+    fn tidy(&self, line: &str) -> String {
         let mut line = after_stamp(line)
             .filter(|_| self.has_stamps)
             .unwrap_or(line);
@@ -73,7 +77,7 @@ pub fn after_stamp(line: &str) -> Option<&str> {
 }
 
 /// The first lines that are not blank.
-pub fn first_lines(path: &Path, syntax: Syntax) -> Result<Vec<String>> {
+pub fn first_lines(path: &Path, syntax: &Syntax) -> Result<Vec<String>> {
     let lines = BufReader::new(Lines::open(path, syntax)?.take(256 << 10));
     let lines = lines.split(b'\n').map_while(Result::ok);
     let lines = lines.map(|line| String::from_utf8_lossy(&line).trim().to_owned());
@@ -116,7 +120,10 @@ pub struct Lines {
 }
 
 impl Lines {
-    pub fn open(path: &Path, syntax: Syntax) -> Result<Self> {
+    pub fn open(path: &Path, syntax: &Syntax) -> Result<Self> {
+        if is_packed(path) {
+            return Ok(Self::new(as_text(path, syntax.sheet.as_ref())?));
+        }
         // Bad UTF-8 is passed on, for the parser to refuse with its line.
         let decoded = DecodeReaderBytesBuilder::new()
             .encoding(syntax.encoding)
@@ -130,7 +137,7 @@ impl Lines {
         }
         Ok(Self::new(Tidied {
             lines: BufReader::new(lines),
-            syntax,
+            syntax: syntax.clone(),
             line: Cursor::default(),
         }))
     }

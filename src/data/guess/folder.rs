@@ -1,15 +1,19 @@
-//! Guesses for a folder per class.
+//! Guesses for folders of images or clips.
 
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
 use super::{Guess, Input, Task, describe_classes};
-use crate::data::media::{Listing, USUAL_SAMPLE_RATE, clip_length, is_silence, picture_shape};
+use crate::data::media::{
+    Listing, Masks, USUAL_SAMPLE_RATE, clip_length, is_silence, pair, picture_shape,
+    spell_mask_value,
+};
 use crate::data::quoted;
 
 /// Larger images cost more than they give a model that is trained from scratch on a CPU.
 const LONGEST_SIDE: usize = 64;
+const LONGEST_SIDE_WITH_MASKS: usize = 96;
 const LONGEST_SECONDS: f64 = 10.0;
 
 /// Refuses a folder that has no classes to tell apart.
@@ -17,22 +21,6 @@ fn list(root: &Path) -> Result<Listing> {
     let files = Listing::of_classes(root, true)?;
     let classes = files.classes();
     let name = root.display();
-    if let Some((train, _)) = classes
-        .iter()
-        .find(|(class, _)| class.eq_ignore_ascii_case("train"))
-    {
-        let is_split = |class: &str| {
-            ["train", "val", "test"]
-                .iter()
-                .any(|split| class.to_lowercase().starts_with(split))
-        };
-        ensure!(
-            !classes.iter().all(|(class, _)| is_split(class)),
-            "the folders in {name} are sets, not classes; \
-             run `trainer init {}`, and add the others as [valid_set] and [test_set]",
-            root.join(train).display()
-        );
-    }
     ensure!(
         classes.len() > 1,
         "{name} has only the class {}; it needs a folder per class",
@@ -41,36 +29,102 @@ fn list(root: &Path) -> Result<Listing> {
     Ok(files)
 }
 
-/// Each with its number of pictures.
-pub fn picture_classes(root: &Path) -> Result<Vec<(String, u64)>> {
-    let files = list(root)?;
-    ensure!(
-        !files.are_clips,
-        "{} holds sound, and this model takes pictures",
-        root.display()
-    );
-    Ok(files.classes())
-}
-
 pub fn guess(root: &Path) -> Result<Guess> {
     let (files, name) = (list(root)?, root.display());
     let classes = files.classes();
-    let mut guess = Guess {
-        samples: files.len() as u64,
-        input: Input::Image([0; 3]),
-        backgrounds: None,
-        task: Task::Classes(classes.len()),
-        keys: vec![("type", "dir".to_owned(), "a folder per class")],
-        notes: vec![format!(
-            "{name} has {} files in {}.",
-            files.len(),
-            describe_classes(&classes)
-        )],
-    };
-    guess.input = match files.are_clips {
-        true => guess_sound(&files, &mut guess)?,
-        false => guess_image(&files, &mut guess)?,
-    };
+    let mut guess = Guess::of_files(
+        files.len() as u64,
+        Task::Classes(classes.len()),
+        "a folder per class",
+    );
+    guess.notes.push(format!(
+        "{name} has {} files in {}.",
+        files.len(),
+        describe_classes(&classes)
+    ));
+    guess_input(&files, &mut guess)?;
+    if files.are_clips {
+        add_silence(&classes, &mut guess);
+    }
+    Ok(guess)
+}
+
+pub fn guess_input(files: &Listing, guess: &mut Guess) -> Result<()> {
+    guess.input = if files.are_clips {
+        guess_sound(files, guess)
+    } else {
+        guess_image(files, guess)
+    }?;
+    Ok(())
+}
+
+pub fn guess_masks(pictures: &Path, masks: &Path) -> Result<Guess> {
+    const USUALLY_IGNORED: u32 = 255;
+    let [files, mask_files] = pair(pictures, masks)?;
+    let (_, mut counts) = Masks::survey(&mask_files)?;
+    let pixels: u64 = counts.values().sum();
+    // Beside 0 alone it is white, and beside 128 a third grey.
+    let is_marker = counts.len() > 2
+        && counts.keys().next_back() == Some(&USUALLY_IGNORED)
+        && counts
+            .keys()
+            .nth_back(1)
+            .is_some_and(|&it| (it as usize) < 4 * counts.len());
+    let ignored = is_marker.then(|| counts.remove(&USUALLY_IGNORED)).flatten();
+    ensure!(
+        counts.len() > 1,
+        "the masks in {} have only one value, so there is nothing to tell apart",
+        masks.display()
+    );
+    let mut guess = Guess::of_files(
+        files.len() as u64,
+        Task::Masks(counts.len()),
+        "images, with a mask for each",
+    );
+    let share = |count: u64| format!("{:.1}%", 100.0 * count as f64 / pixels as f64);
+    let classes = Vec::from_iter(
+        counts
+            .iter()
+            .take(12)
+            .map(|(&value, &count)| format!("{} ({})", spell_mask_value(value), share(count))),
+    );
+    guess.notes.push(format!(
+        "{} has {} images with masks, whose values are {} classes: {}.",
+        pictures.display(),
+        files.len(),
+        counts.len(),
+        classes.join(", ")
+    ));
+    if let Some(count) = ignored {
+        guess.notes.push(format!(
+            "The value {USUALLY_IGNORED} ({}) is taken for pixels that have no class.",
+            share(count)
+        ));
+        guess.keys.push((
+            "ignore_value",
+            USUALLY_IGNORED.to_string(),
+            "such pixels count for nothing",
+        ));
+    }
+    guess_input(&files, &mut guess)?;
+    guess.keys.extend([
+        (
+            "flip",
+            "horizontal".to_owned(),
+            "remove it if classes differ in left and right",
+        ),
+        (
+            "rotate",
+            "15".to_owned(),
+            "degrees at most; a mask moves with its image",
+        ),
+        ("crop", "0.75".to_owned(), "zoom into at least this share"),
+        (
+            "jitter",
+            "0.2".to_owned(),
+            "of brightness, contrast and saturation",
+        ),
+    ]);
     Ok(guess)
 }
 
@@ -97,8 +151,15 @@ fn guess_image(files: &Listing, guess: &mut Guess) -> Result<Input> {
         sides[sides.len() / 2]
     };
     let (height, width) = (median(1), median(2));
-    let longest = height.max(width).max(LONGEST_SIDE);
-    let [rows, columns] = [height, width].map(|side| (side * LONGEST_SIDE).div_ceil(longest));
+    // A U-Net halves its sides three times.
+    let (most, unit) = if let Task::Masks(_) = guess.task {
+        (LONGEST_SIDE_WITH_MASKS, 8)
+    } else {
+        (LONGEST_SIDE, 1)
+    };
+    let longest = height.max(width).max(most);
+    let [rows, columns] =
+        [height, width].map(|side| (side * most).div_ceil(longest).next_multiple_of(unit));
     let coloured = shapes.iter().any(|shape| shape[0] == 3);
     let kind = if coloured { "colour" } else { "grey" };
     guess.notes.push(format!(
@@ -111,7 +172,8 @@ fn guess_image(files: &Listing, guess: &mut Guess) -> Result<Input> {
         "each channel gets mean 0 and deviation 1",
     ));
     let shift = rows.min(columns) / 16;
-    if shift > 0 {
+    // A quantity may be a position.
+    if shift > 0 && !matches!(guess.task, Task::Numbers(_)) {
         let reason = "move images by up to this many pixels; see also `flip` and `crop`";
         guess.keys.push(("shift", shift.to_string(), reason));
     }
@@ -139,6 +201,13 @@ fn guess_sound(files: &Listing, guess: &mut Guess) -> Result<Input> {
         sample_rate.to_string(),
         "clips at other rates are resampled",
     ));
+    // A quantity may be a loudness, or a time.
+    if let Task::Numbers(_) = guess.task {
+        return Ok(Input::Sound {
+            length,
+            sample_rate,
+        });
+    }
     guess.keys.push((
         "shift",
         (length / 20).to_string(),
@@ -155,13 +224,19 @@ fn guess_sound(files: &Listing, guess: &mut Guess) -> Result<Input> {
             "3, 30".to_owned(),
             "decibels below the sound; `noise_path` names your own",
         ),
-        (
-            "silence",
-            "0.08".to_owned(),
-            "the share of clips that become silence or noise",
-        ),
     ]);
-    let classes = files.classes();
+    Ok(Input::Sound {
+        length,
+        sample_rate,
+    })
+}
+
+fn add_silence(classes: &[(String, u64)], guess: &mut Guess) {
+    guess.keys.push((
+        "silence",
+        "0.08".to_owned(),
+        "the share of clips that become silence or noise",
+    ));
     match classes.iter().find(|(name, _)| is_silence(name)) {
         Some((name, _)) => {
             guess.backgrounds =
@@ -174,8 +249,4 @@ fn guess_sound(files: &Listing, guess: &mut Guess) -> Result<Input> {
             );
         }
     }
-    Ok(Input::Sound {
-        length,
-        sample_rate,
-    })
 }

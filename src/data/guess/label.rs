@@ -9,7 +9,7 @@ use super::{Kind, Request, Task, describe_classes};
 use crate::data::csv::{CLASS_COLUMN, ColumnSurvey, Sheet};
 use crate::data::quoted;
 
-const LABEL_NAMES: &[&str] = &["label", "class", "target", "species", "category", "outcome"];
+pub const LABEL_NAMES: &[&str] = &["label", "class", "target", "species", "category", "outcome"];
 const ANOMALY_NAMES: &[&str] = &[
     "anomaly",
     "is_anomaly",

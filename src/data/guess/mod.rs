@@ -3,21 +3,19 @@
 mod excerpt;
 mod folder;
 mod label;
+mod list;
 mod log;
 mod name;
 mod roles;
 mod table;
-
-use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
 use super::csv::holds_logs;
 use super::keys::CSV;
 use super::listed;
+use super::media::Place;
 use crate::config::{Properties, Property, as_value};
-
-pub use folder::picture_classes;
 
 /// The share of the samples that is held out for validation.
 pub const VALIDATION_SHARE: f64 = 0.2;
@@ -28,6 +26,7 @@ pub const READING_KEYS: &[&Property] = &[
     &CSV.delimiter.property,
     &CSV.decimal.property,
     &CSV.header.property,
+    &CSV.sheet.property,
     &CSV.missing_values.property,
     &CSV.not_missing.property,
     &CSV.match_case.property,
@@ -35,7 +34,7 @@ pub const READING_KEYS: &[&Property] = &[
     &CSV.ignore.property,
 ];
 
-/// What a model is to learn from a table or a log.
+/// What a model is to learn.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
 #[non_exhaustive]
@@ -48,6 +47,8 @@ pub enum Kind {
     Anomaly,
     /// The label's later rows, from the earlier rows
     Forecast,
+    /// The class of each pixel, from a folder of images and one of masks
+    Segment,
 }
 
 /// What the user has said of a table.
@@ -107,6 +108,8 @@ pub enum Task {
     Flags(usize),
     Numbers(usize),
     Anomaly,
+    /// One of this many classes for each pixel.
+    Masks(usize),
     /// It is steady if its level does not drift.
     Forecast {
         horizon: usize,
@@ -117,23 +120,49 @@ pub enum Task {
 
 impl Guess {
     /// `given` holds those of `READING_KEYS` that the user has set.
-    pub fn of(path: &Path, request: &Request, given: &Properties) -> Result<Self> {
+    pub fn of(
+        Place { path, masks }: &Place,
+        request: &Request,
+        given: &Properties,
+    ) -> Result<Self> {
         let name = path.display();
         let found = path
             .metadata()
             .with_context(|| format!("cannot open {name}"))?;
+        ensure!(
+            masks.is_some() || request.kind != Some(Kind::Segment),
+            "--task segment needs a folder with the folders `images` and `masks`, and {name} is none"
+        );
         if !found.is_dir() || holds_logs(path) {
             return table::guess(path, request, given);
         }
         let is_plain = request.labels.is_empty()
             && request.window.is_none()
-            && matches!(request.kind, None | Some(Kind::Classify));
+            && matches!(request.kind, None | Some(Kind::Classify | Kind::Segment));
         ensure!(
             is_plain && !READING_KEYS.iter().any(|key| given.is_set(key)),
             "{name} is a folder, whose classes are the folders in it; \
              --label, --regression, --task, --window and the ways to read a table are for CSV files"
         );
-        folder::guess(path)
+        match masks
+            .as_ref()
+            .filter(|_| request.kind != Some(Kind::Classify))
+        {
+            Some(masks) => folder::guess_masks(path, masks),
+            None => folder::guess(path),
+        }
+    }
+
+    /// Before their input is known.
+    fn of_files(samples: u64, task: Task, what: &'static str) -> Self {
+        Self {
+            samples,
+            input: Input::Image([0; 3]),
+            task,
+            keys: vec![("type", "dir".to_owned(), what)],
+            backgrounds: None,
+            notes: Vec::new(),
+        }
     }
 }
 

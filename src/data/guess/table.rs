@@ -13,7 +13,7 @@ use super::{Guess, Input, Key, Kind, Request, Task};
 use crate::config::Properties;
 use crate::data::augment::axes_of_sensors;
 use crate::data::csv::{
-    ColumnSurvey, DATE_PARTS, FILE_COLUMN, Hints, Sheet, normal_value, select, survey,
+    ColumnSurvey, DATE_PARTS, FILE_COLUMN, Hints, Sheet, file_column, normal_value, select, survey,
 };
 use crate::data::keys::CSV;
 use crate::data::{listed, quoted};
@@ -32,6 +32,12 @@ pub fn guess(path: &Path, request: &Request, given: &Properties) -> Result<Guess
         "{} has one column; cells must be separated by commas, semicolons, tabs, spaces or `|`",
         path.display()
     );
+    if path.is_file()
+        && let Some(file) = file_column(&sheet, None)?
+        && !select(&sheet, given, CSV.ignore)?.contains(&file)
+    {
+        return super::list::guess(&sheet, file, request);
+    }
     let excerpt = Excerpt::of(&sheet)?;
     let label_columns = find_labels(&sheet, &excerpt, request)?;
     let named = |key| select(&sheet, given, key).map(HashSet::<_>::from_iter);
@@ -583,7 +589,7 @@ fn reason_to_ignore(
 }
 
 /// A list of columns for an INI file, with `?` for each letter that means something there.
-fn patterns(names: &[&str]) -> String {
+pub fn patterns(names: &[&str]) -> String {
     let is_special = |letter: char| letter.is_control() || ",;#|\"'\\".contains(letter);
     Vec::from_iter(names.iter().map(|name| name.replace(is_special, "?"))).join(", ")
 }

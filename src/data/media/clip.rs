@@ -1,4 +1,4 @@
-//! One WAV file as mono samples from -1 to 1, at the model's rate and length.
+//! One file of sound as mono samples from -1 to 1, at the model's rate and length.
 
 use std::f64::consts::PI;
 use std::ops::Range;
@@ -9,20 +9,20 @@ use anyhow::{Result, ensure};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::RATES;
-use super::wav::Wav;
+use super::sound::Sound;
 
 /// The zero crossings on each side of the resampling filter.
 const LOBES: f64 = 8.0;
 
 /// The clip's length in seconds, and its sample rate.
 pub fn clip_length(path: &Path) -> Result<(f64, u32)> {
-    let wav = Wav::open(path)?;
-    Ok((wav.frames as f64 / f64::from(wav.rate), wav.rate))
+    let sound = Sound::open(path)?;
+    Ok((sound.frames as f64 / f64::from(sound.rate), sound.rate))
 }
 
 /// Reads a clip from its start, and holds little more of it than one window.
 pub struct Clip {
-    wav: Wav,
+    sound: Sound,
     rate: u32,
     /// The samples given so far.
     position: usize,
@@ -35,10 +35,10 @@ pub struct Clip {
 impl Clip {
     pub fn open(path: &Path, rate: u32) -> Result<Self> {
         ensure!(RATES.contains(&rate), "it cannot be resampled to {rate} Hz");
-        let wav = Wav::open(path)?;
+        let sound = Sound::open(path)?;
         Ok(Self {
-            hash: Xxh3::with_seed(wav.rate.into()),
-            wav,
+            hash: Xxh3::with_seed(sound.rate.into()),
+            sound,
             rate,
             position: 0,
             held: Vec::new(),
@@ -48,13 +48,13 @@ impl Clip {
 
     /// Its samples at the model's rate: at least 1.
     pub fn len(&self) -> u64 {
-        let scaled = u128::from(self.wav.frames) * u128::from(self.rate);
-        ((scaled / u128::from(self.wav.rate)) as u64).max(1)
+        let scaled = u128::from(self.sound.frames) * u128::from(self.rate);
+        ((scaled / u128::from(self.sound.rate)) as u64).max(1)
     }
 
     /// The next `length` samples, with zeros after the clip's end.
     pub fn next_window(&mut self, length: usize) -> Result<Vec<f32>> {
-        let step = f64::from(self.wav.rate) / f64::from(self.rate);
+        let step = f64::from(self.sound.rate) / f64::from(self.rate);
         let reach = LOBES * step.max(1.0);
         let (start, end) = (self.position, self.position + length);
         let spent = ((start as f64 * step - reach) as usize - self.origin).min(self.held.len());
@@ -62,8 +62,8 @@ impl Clip {
         (self.origin, self.position) = (self.origin + spent, end);
         let needed = (end as f64 * step + reach) as usize + 1;
         while self.origin + self.held.len() < needed && self.read_more()? {}
-        let wanted = start..end.min((self.wav.frames as f64 / step).ceil() as usize);
-        let mut window = match self.wav.rate == self.rate {
+        let wanted = start..end.min((self.sound.frames as f64 / step).ceil() as usize);
+        let mut window = match self.sound.rate == self.rate {
             true => Vec::from_iter(wanted.map(|index| self.held[index - self.origin])),
             false => resample(&self.held, self.origin, step, wanted),
         };
@@ -81,7 +81,7 @@ impl Clip {
 
     fn read_more(&mut self) -> Result<bool> {
         let before = self.held.len();
-        let more = self.wav.read_into(&mut self.held)?;
+        let more = self.sound.read_into(&mut self.held)?;
         self.hash.update(bytemuck::cast_slice(&self.held[before..]));
         Ok(more)
     }

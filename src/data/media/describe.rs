@@ -1,7 +1,7 @@
 //! What an app must do to a picture or a clip, in words.
 
 use super::{Framing, Media};
-use crate::formats::tflite::Port;
+use crate::formats::Port;
 
 impl Media {
     pub fn describe(self, port: &Port) -> String {

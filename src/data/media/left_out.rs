@@ -6,7 +6,38 @@ pub mod picture {
 
     use anyhow::{Result, bail};
 
+    use crate::data::media::masks::{MaskFile, Masks};
     use crate::data::media::{Framing, Picture};
+
+    impl MaskFile {
+        pub fn open(path: &Path) -> Result<Self> {
+            sides(path).map(|_| unreachable!())
+        }
+    }
+
+    impl Masks {
+        pub fn is_predicted(_: &Path) -> bool {
+            false
+        }
+
+        pub fn write(
+            &self,
+            _: &mut dyn std::io::Write,
+            picture: &Path,
+            _: (&[String], [usize; 2]),
+            _: &[f32],
+        ) -> Result<()> {
+            sides(picture).map(drop)
+        }
+    }
+
+    pub fn is_deep(_: &Path) -> bool {
+        false
+    }
+
+    pub fn sides(path: &Path) -> Result<[usize; 2]> {
+        picture_shape(path).map(|_| unreachable!())
+    }
 
     pub fn decoding_bytes(_: &Path, _: usize, _: u64) -> Result<u64> {
         Ok(0)
@@ -22,17 +53,17 @@ pub mod picture {
 }
 
 #[cfg(not(feature = "sound"))]
-pub mod wav {
+pub mod sound {
     use std::path::Path;
 
     use anyhow::{Result, bail};
 
-    pub struct Wav {
+    pub struct Sound {
         pub rate: u32,
         pub frames: u64,
     }
 
-    impl Wav {
+    impl Sound {
         pub fn open(_: &Path) -> Result<Self> {
             bail!("this build reads no sound; it needs the feature `sound`")
         }

@@ -16,8 +16,13 @@ use crate::data::storage::{Spool, Storage};
 pub const MOST_DEPTH: usize = 16;
 const MOST_STRAYS_NAMED: usize = 8;
 
-const CLIPS: &[&str] = &["wav", "wave"];
-const PICTURES: &[&str] = &["png", "jpg", "jpeg", "jfif", "bmp"];
+/// First the formats that the others are converted to, and then those others.
+const CLIPS: [&[&str]; 2] = [&["wav", "wave"], &["flac", "mp3", "ogg", "oga"]];
+const PICTURES: [&[&str]; 2] = [
+    &["png", "jpg", "jpeg", "jfif", "bmp"],
+    &["webp", "tif", "tiff", "gif"],
+];
+const FORMATS: &str = "PNG, JPEG, BMP, WebP, TIFF, GIF, WAV, FLAC, MP3 or Ogg";
 
 pub fn has_extension(path: &Path, extensions: &[&str]) -> bool {
     let found = path.extension().unwrap_or_default();
@@ -27,11 +32,18 @@ pub fn has_extension(path: &Path, extensions: &[&str]) -> bool {
 }
 
 fn is_clip(path: &Path) -> bool {
-    has_extension(path, CLIPS)
+    CLIPS.iter().any(|it| has_extension(path, it))
 }
 
 pub fn is_media(path: &Path) -> bool {
-    is_clip(path) || has_extension(path, PICTURES)
+    is_clip(path) || PICTURES.iter().any(|it| has_extension(path, it))
+}
+
+/// Whether a file of this name and one of these extensions lies beside it.
+fn has_copy(path: &Path, extensions: &[&str]) -> bool {
+    extensions
+        .iter()
+        .any(|it| path.with_extension(it).exists() || path.with_added_extension(it).exists())
 }
 
 pub fn name_of(path: &Path) -> String {
@@ -89,9 +101,12 @@ pub struct Listing {
 }
 
 impl Listing {
-    /// Without `refuses_unread`, files of formats such as WebP are skipped as strays.
+    /// Without `refuses_unread`, files of formats such as WebP and HEIC are skipped as strays.
     pub fn of_classes(root: &Path, refuses_unread: bool) -> Result<Self> {
-        let mut walk = Walk::new();
+        let mut walk = Walk {
+            reads_all_formats: refuses_unread,
+            ..Walk::new()
+        };
         let (mut folders, mut empty) = (Vec::new(), Vec::new());
         for path in sorted_entries(root)? {
             if !path.is_dir() || is_hidden(&path) {
@@ -114,8 +129,7 @@ impl Listing {
         }
         ensure!(
             walk.len > 0,
-            "{} has no class folders; it should hold a folder per class, with PNG, JPEG, \
-             BMP or WAV files in each",
+            "{} has no class folders; it should hold a folder per class, with {FORMATS} files in each",
             root.display()
         );
         walk.report_strays(root);
@@ -134,11 +148,30 @@ impl Listing {
             walk.check_unread(path)?;
             ensure!(
                 walk.len > first,
-                "{} holds no PNG, JPEG, BMP or WAV file",
+                "{} holds no {FORMATS} file",
                 path.display()
             );
             walk.report_strays(path);
         }
+        walk.finish(Vec::new())
+    }
+
+    /// The files that `fill` adds, which may be none.
+    pub fn collect(
+        fill: impl FnOnce(&mut dyn FnMut(&Path) -> Result<()>) -> Result<()>,
+    ) -> Result<Self> {
+        let mut walk = Walk::new();
+        fill(&mut |path| walk.add_file(path))?;
+        walk.finish(Vec::new())
+    }
+
+    /// All images and clips in a folder, whatever else it holds.
+    pub fn of_any(folder: &Path) -> Result<Self> {
+        let mut walk = Walk {
+            may_mix: true,
+            ..Walk::new()
+        };
+        walk.add_folder(folder, 0)?;
         walk.finish(Vec::new())
     }
 
@@ -172,6 +205,8 @@ impl Listing {
 }
 
 struct Walk {
+    reads_all_formats: bool,
+    may_mix: bool,
     paths: Spool,
     bounds: Spool,
     bytes: u64,
@@ -186,6 +221,8 @@ struct Walk {
 impl Walk {
     fn new() -> Self {
         Self {
+            reads_all_formats: true,
+            may_mix: false,
             paths: Spool::new(),
             bounds: Spool::new(),
             bytes: 0,
@@ -208,7 +245,7 @@ impl Walk {
                 self.add_stray(&path);
             } else if path.is_dir() {
                 self.add_folder(&path, depth + 1)?;
-            } else if is_media(&path) {
+            } else if self.is_sample(&path) {
                 self.add_file(&path)?;
             } else {
                 self.add_stray(&path);
@@ -218,10 +255,17 @@ impl Walk {
         Ok(())
     }
 
+    /// A file that lies beside its converted copy is one sample, and not two.
+    fn is_sample(&self, path: &Path) -> bool {
+        let [plain, others] = if is_clip(path) { CLIPS } else { PICTURES };
+        has_extension(path, plain)
+            || self.reads_all_formats && has_extension(path, others) && !has_copy(path, plain)
+    }
+
     fn add_file(&mut self, path: &Path) -> Result<()> {
         let first = self.first.get_or_insert_with(|| path.to_owned());
         ensure!(
-            is_clip(first) == is_clip(path),
+            self.may_mix || is_clip(first) == is_clip(path),
             "{} and {} are not both images or both clips",
             first.display(),
             path.display()
@@ -246,11 +290,10 @@ impl Walk {
         let Some(format) = Unread::of(&path) else {
             return;
         };
-        let is_copy = |extension: &&str| {
-            path.with_extension(extension).exists() || path.with_added_extension(extension).exists()
-        };
-        let extensions = if format.is_sound { CLIPS } else { PICTURES };
-        if extensions.iter().any(is_copy) {
+        if has_copy(
+            &path,
+            &if format.is_sound { CLIPS } else { PICTURES }.concat(),
+        ) {
             return;
         }
         match self.unread.iter_mut().find(|(seen, ..)| *seen == format) {

@@ -1,15 +1,26 @@
-//! `type = dir`: a folder per class, of images or of WAV clips.
+//! `type = dir`: images or clips, with a folder per class, a table of labels, or masks.
 
 mod clip;
+#[cfg(feature = "sound")]
+mod compressed;
 mod decoded;
 mod decoding;
 mod describe;
+mod finder;
+mod labelled;
 mod left_out;
 mod listing;
+#[cfg(feature = "pictures")]
+mod mask_file;
+mod masks;
+mod pairs;
 #[cfg(feature = "pictures")]
 mod picture;
 #[cfg(feature = "pictures")]
 mod pillow;
+mod place;
+#[cfg(feature = "sound")]
+mod sound;
 mod unread;
 #[cfg(feature = "sound")]
 mod wav;
@@ -17,12 +28,11 @@ mod wav;
 #[cfg(not(feature = "pictures"))]
 use left_out::picture;
 #[cfg(not(feature = "sound"))]
-use left_out::wav;
+use left_out::sound;
 
-use std::fs::File;
-use std::io::Read;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
@@ -30,19 +40,26 @@ use unicode_normalization::UnicodeNormalization;
 
 use self::clip::Clip;
 use self::decoded::Decoded;
+use self::labelled::{Labelled, Labels};
+use super::csv::List;
 use super::fitted::Fitted;
-use super::keys::{DIR, FILE, TRAINING_SET};
+use super::keys::{CSV, DIR, FILE, TRAINING_SET};
 use super::ports::{Ports, describe};
+use super::source::Source;
 use super::storage::{Spool, Storage};
 use super::{listed, quoted};
 use crate::config::{Properties, Property};
 use crate::model::Model;
 
 pub use self::clip::clip_length;
+pub use self::finder::Finder;
 pub use self::listing::{
     Listing, MOST_DEPTH, has_extension, is_hidden, is_media, name_of, sorted_entries,
 };
+pub use self::masks::{Masks, spell as spell_mask_value};
+pub use self::pairs::pair;
 pub use self::picture::picture_shape;
+pub use self::place::{Place, folder_of_list};
 pub use self::unread::check_extension;
 
 pub const USUAL_SAMPLE_RATE: u32 = 16_000;
@@ -55,14 +72,6 @@ struct Picture {
     planes: Vec<u8>,
     /// A hash of its pixels at its own size.
     identity: u64,
-}
-
-/// Whether it has 16 bits a value, as only a PNG can.
-fn is_deep(path: &Path) -> bool {
-    // The signature, the first chunk's length and name, the width, the height and the bits.
-    let mut head = [0; 25];
-    let read = File::open(path).and_then(|mut file| file.read_exact(&mut head));
-    read.is_ok() && head.starts_with(b"\x89PNG") && head[24] == 16
 }
 
 /// How a file becomes a sample.
@@ -131,7 +140,7 @@ impl Media {
                 format!("`{unused}` does not apply to a folder of {kind}")
             ));
         }
-        let is_deep = |path: Result<PathBuf>| path.is_ok_and(|path| is_deep(&path));
+        let is_deep = |path: Result<PathBuf>| path.is_ok_and(|path| picture::is_deep(&path));
         Ok(match clips {
             true => Media::Clips {
                 sample_rate: sample_rate(keys, &ports.sample_rates)?,
@@ -173,8 +182,99 @@ impl Fitted {
     }
 }
 
-/// A section's class folders.
-pub fn open_classes(
+/// `groups` gets a hash for each sample, if a table gives them any.
+pub fn open_section(
+    keys: &Properties,
+    ports: &Ports,
+    fitted: &mut Fitted,
+    earlier: &Fitted,
+    groups: &mut Option<Storage>,
+) -> Result<Arc<dyn Source>> {
+    let path: &Path = keys.get(FILE.path);
+    let (table, masks) = (keys.get(DIR.label_path), keys.get(DIR.mask_path));
+    let has_pixels = ports
+        .label_ports()
+        .any(|port| port.shape[0].min(port.shape[1]) > 1);
+    let place = match table.or(masks).is_none()
+        && (has_pixels || fitted.list.is_some() || keys.is_set(CSV.label))
+    {
+        true => Place::of(path),
+        false => Place {
+            path: table.unwrap_or(path).to_owned(),
+            masks: masks.map(Path::to_owned),
+        },
+    };
+    let (listing, labels) = if let Some(masks) = &place.masks {
+        open_masks(&place.path, masks, keys, ports, fitted)?
+    } else if !place.path.is_dir() {
+        let list = List::open(&place.path, table.map(|_| path), keys, ports, fitted)?;
+        *groups = list.groups;
+        (list.files, Labels::Floats(list.labels))
+    } else {
+        let unused = [&CSV.label.property, DIR.file, CSV.group, DIR.ignore_value]
+            .into_iter()
+            .find(|key| keys.is_set(key));
+        if let Some(key) = unused {
+            bail!(keys.error(key, format!("`{key}` needs `label_path` or `mask_path`; a folder's classes are the folders in it")));
+        }
+        ensure!(
+            !has_pixels,
+            "the model gives a mask, so [{}] needs `mask_path`",
+            keys.name
+        );
+        return Ok(Arc::new(open_classes(keys, ports, fitted, earlier)?));
+    };
+    let media = *fitted
+        .media
+        .insert(Media::choose(&listing, Some(keys), ports, fitted)?);
+    Ok(Arc::new(Labelled {
+        files: Decoded::new(listing, media, ports, Vec::new())?,
+        labels,
+        size: ports.label_size(),
+    }))
+}
+
+fn open_masks(
+    pictures: &Path,
+    masks: &Path,
+    keys: &Properties,
+    ports: &Ports,
+    fitted: &mut Fitted,
+) -> Result<(Listing, Labels)> {
+    ensure!(
+        keys.get(DIR.resize) != Some("crop"),
+        keys.error(
+            DIR.resize,
+            "pictures with masks are stretched, so that every pixel gets its class"
+        )
+    );
+    let [(port, _)] = &ports.labels[..] else {
+        bail!(
+            "masks are one label, and the model takes {}",
+            ports.labels.len()
+        );
+    };
+    let ([pictures, files], [height, width, count]) = (pair(pictures, masks)?, port.shape);
+    let (masks, classes) = match fitted.masks.clone().zip(fitted.classes(&port.name)) {
+        Some((masks, classes)) => (masks, classes.to_vec()),
+        None => Masks::fit(&files, keys)?,
+    };
+    ensure!(
+        classes.len() == count && count > 1,
+        "the masks have {} classes ({}), which does not fit the output {}; it needs the shape height:width:classes, as `permute` with `direction = 2, 3, 1` gives it",
+        classes.len(),
+        listed(&classes),
+        describe(port)
+    );
+    let labels = Labels::Masks(
+        masks.read_all([&pictures, &files], &classes, [height, width])?,
+        count,
+    );
+    (fitted.masks, fitted.output_mut(&port.name).classes) = (Some(masks), Some(classes));
+    Ok((pictures, labels))
+}
+
+fn open_classes(
     keys: &Properties,
     ports: &Ports,
     fitted: &mut Fitted,
@@ -182,7 +282,12 @@ pub fn open_classes(
 ) -> Result<Decoded> {
     let root: &Path = keys.get(FILE.path);
     fitted.refuses_unread |= fitted.media.is_none();
-    let listing = Listing::of_classes(root, fitted.refuses_unread)?;
+    let is_flat = ports.labels.is_empty() && !sorted_entries(root)?.any(|it| it.is_dir());
+    let listing = if is_flat {
+        Listing::of_paths(&[root.to_owned()])
+    } else {
+        Listing::of_classes(root, fitted.refuses_unread)
+    }?;
     let media = Media::choose(&listing, Some(keys), ports, fitted)?;
     fitted.media = Some(media);
     ensure!(

@@ -1,4 +1,4 @@
-//! One PNG, JPEG or BMP file as planes of 8 or 16 bits at the model's size.
+//! One picture as planes of 8 or 16 bits at the model's size.
 
 use std::fs;
 use std::io::Cursor;
@@ -11,6 +11,7 @@ use xxhash_rust::xxh3::Xxh3;
 
 use super::{Framing, Picture, WIDENING, pillow, unread};
 use crate::data::arrays::to_planes;
+use crate::data::storage::first_bytes;
 
 const MOST_PIXELS: u64 = 128_000_000;
 
@@ -18,9 +19,35 @@ fn has_16_bits(image: &DynamicImage) -> bool {
     image.color().bytes_per_pixel() > image.color().channel_count()
 }
 
-/// The image as a viewer shows it: upright, and on white where it is transparent. That leaves 8
-/// bits, unless it is `deep`.
-fn open(path: &Path, deep: bool) -> Result<DynamicImage> {
+fn header(path: &Path) -> Result<impl ImageDecoder> {
+    Ok(ImageReader::open(path)?
+        .with_guessed_format()?
+        .into_decoder()?)
+}
+
+/// Whether it has more than 8 bits a value.
+pub fn is_deep(path: &Path) -> bool {
+    let may_be = first_bytes(path, 1).is_ok_and(|it| matches!(it[..], [0x89 | b'I' | b'M']));
+    may_be
+        && header(path)
+            .is_ok_and(|it| it.color_type().bytes_per_pixel() > it.color_type().channel_count())
+}
+
+/// Its height and width when it is upright.
+pub fn sides(path: &Path) -> Result<[usize; 2]> {
+    let mut decoder = header(path)?;
+    let (width, height) = decoder.dimensions();
+    let is_turned = decoder.orientation()?.to_exif() > 4;
+    Ok(if is_turned {
+        [width, height]
+    } else {
+        [height, width]
+    }
+    .map(|it| it as usize))
+}
+
+/// Upright; of an animation, the first frame.
+pub fn open_as_stored(path: &Path) -> Result<DynamicImage> {
     let bytes = fs::read(path)?;
     ensure!(!bytes.is_empty(), "it is empty");
     unread::check_content(&bytes)?;
@@ -39,6 +66,16 @@ fn open(path: &Path, deep: bool) -> Result<DynamicImage> {
     let orientation = decoder.orientation()?;
     let mut image = DynamicImage::from_decoder(decoder)?;
     image.apply_orientation(orientation);
+    Ok(match image {
+        DynamicImage::ImageRgb32F(_) | DynamicImage::ImageRgba32F(_) => image.into_rgba16().into(),
+        whole_numbers => whole_numbers,
+    })
+}
+
+/// The image as a viewer shows it: upright, and on white where it is transparent. That leaves 8
+/// bits, unless it is `deep`.
+fn open(path: &Path, deep: bool) -> Result<DynamicImage> {
+    let image = open_as_stored(path)?;
     if !image.has_alpha() {
         return Ok(image);
     }

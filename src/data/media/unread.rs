@@ -34,9 +34,6 @@ const fn sound(name: &'static str, extensions: &'static [&str], marks: Marks) ->
 }
 
 const FORMATS: &[Unread] = &[
-    picture("WebP", &["webp"], &[(8, b"WEBP")]),
-    picture("GIF", &["gif"], &[(0, b"GIF8")]),
-    picture("TIFF", &["tif", "tiff"], &[(0, b"II*\0"), (0, b"MM\0*")]),
     picture(
         "HEIC",
         &["heic", "heif"],
@@ -49,13 +46,7 @@ const FORMATS: &[Unread] = &[
     picture("TGA", &["tga"], &[]),
     picture("DICOM", &["dcm"], &[]),
     picture("camera raw", &["dng", "cr2", "cr3", "nef", "arw"], &[]),
-    sound(
-        "MP3",
-        &["mp3"],
-        &[(0, b"ID3"), (0, b"\xff\xfb"), (0, b"\xff\xf3")],
-    ),
-    sound("FLAC", &["flac"], &[(0, b"fLaC")]),
-    sound("Ogg", &["ogg", "oga", "opus"], &[(0, b"OggS")]),
+    sound("Opus", &["opus"], &[(28, b"OpusHead")]),
     sound("AAC (M4A)", &["m4a", "aac", "3gp"], &[(4, b"ftyp")]),
     sound("WebM", &["webm"], &[(0, b"\x1a\x45\xdf\xa3")]),
     sound("AIFF", &["aif", "aiff", "aifc"], &[(0, b"FORM")]),
@@ -77,8 +68,8 @@ impl Unread {
     /// The formats to convert it to.
     pub fn substitutes(self) -> &'static str {
         match self.is_sound {
-            true => "WAV",
-            false => "PNG, JPEG or BMP",
+            true => "WAV or FLAC",
+            false => "PNG or JPEG",
         }
     }
 }

@@ -7,7 +7,7 @@ use std::ops::{Range, RangeInclusive};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use symphonia::core::audio::Channels;
+use symphonia::core::audio::{Channels, GenericAudioBufferRef};
 use symphonia::core::codecs::audio::{
     AudioCodecId, AudioCodecParameters, AudioDecoder, well_known as codec,
 };
@@ -84,20 +84,26 @@ impl Wav {
             bytes = Vec::from_iter(values.flat_map(|value| &value[kept.clone()]).copied());
         }
         let packet = PacketRef::new(0, Timestamp::ZERO, duration.into(), &bytes);
-        let mut values = Vec::<f32>::new();
-        let decoded = self.decoder.decode_ref(&packet)?;
-        decoded.copy_to_vec_interleaved(&mut values);
-        if let Some(value) = values.iter().find(|value| !value.is_finite()) {
-            bail!("it holds the value {value}");
-        }
         let frames = duration.min(self.frames_left);
         self.frames_left -= frames;
-        let channels = format.channels as f32;
-        let mix = |frame: &[f32]| frame.iter().fold(0.0, |sum, value| sum + value / channels);
-        let mixed = values.chunks(format.channels).map(mix);
-        mono.extend(mixed.take(frames as usize));
-        Ok(true)
+        mix_into(&self.decoder.decode_ref(&packet)?, frames as usize, mono).map(|()| true)
     }
+}
+
+/// Appends at most so many frames, each the mean of its channels.
+pub fn mix_into(decoded: &GenericAudioBufferRef, frames: usize, mono: &mut Vec<f32>) -> Result<()> {
+    let (mut values, channels) = (Vec::<f32>::new(), decoded.spec().channels().count().max(1));
+    decoded.copy_to_vec_interleaved(&mut values);
+    if let Some(value) = values.iter().find(|value| !value.is_finite()) {
+        bail!("it holds the value {value}");
+    }
+    let mix = |frame: &[f32]| {
+        frame
+            .iter()
+            .fold(0.0, |sum, value| sum + value / channels as f32)
+    };
+    mono.extend(values.chunks(channels).map(mix).take(frames));
+    Ok(())
 }
 
 fn number(bytes: &[u8], big_endian: bool) -> u64 {

@@ -115,6 +115,8 @@ pub struct Splitter<'a> {
     pub source: Arc<dyn Source>,
     /// The source again, if it is a table, which has groups and windows.
     pub table: Option<&'a Table>,
+    /// For files that a table lists, a hash of each one's `group`.
+    pub groups: Option<Storage>,
     /// Whether to balance the classes of the first label.
     pub stratified: bool,
 }

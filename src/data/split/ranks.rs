@@ -107,7 +107,8 @@ impl Splitter<'_> {
                 && !log.is_forecast()
                 && (!is_timed || self.stratified && log.has_windows())
         });
-        if self.grouped().is_some() || by_recording {
+        let has_groups = self.grouped().is_some() || self.groups.is_some();
+        if has_groups || by_recording {
             let (classes, one_class_each) = self.classes_of_groups(identities)?;
             let mut counts = BTreeMap::<_, usize>::new();
             for &class in classes.values() {
@@ -115,7 +116,7 @@ impl Splitter<'_> {
             }
             let are_enough = classes.len() >= FEWEST_RECORDINGS
                 && (!one_class_each || counts.values().all(|&count| count > 1));
-            if self.grouped().is_some() || are_enough {
+            if has_groups || are_enough {
                 let stratified = self.stratified && one_class_each;
                 return Ok(Ranking {
                     stratified,
@@ -135,7 +136,7 @@ impl Splitter<'_> {
         Ok(match (self.grouped(), self.table) {
             (Some(table), _) => hash_of_name(&table.groups()[table.group_of(index)?]),
             (None, Some(table)) => table.recording_of(index)?,
-            (None, None) => 0,
+            (None, None) => self.groups.as_ref().map_or(Ok(0), |it| it.get(index))?,
         })
     }
 

@@ -106,6 +106,45 @@ fn a_mask_moves_with_its_picture_in_any_layout() {
 }
 
 #[test]
+fn a_picture_turns_about_its_middle_and_takes_its_mask_along() {
+    let square = "[x] type=mse input_shape=1:5:5";
+    let columns = Vec::from_iter((0..25).map(|at| (at % 5) as f32 + 0.5));
+    assert_follows("rotate=30", square, &columns, <[_]>::to_vec);
+    let degrees = |sample: Sample| {
+        let [middle, right, below] = [12, 13, 17].map(|at| sample[0][at]);
+        assert_eq!(middle, 2.5);
+        assert!(((right - middle).hypot(below - middle) - 1.0).abs() < 1e-4);
+        (below - middle).atan2(right - middle).to_degrees()
+    };
+    let samples = of_ports("rotate=30", square, &[&columns, &columns]).unwrap();
+    let turns = Vec::from_iter(samples.into_iter().map(degrees));
+    assert!(turns.iter().all(|it| it.abs() < 30.01));
+    assert!(turns.iter().any(|&it| it < -20.0) && turns.iter().any(|&it| it > 20.0));
+    let row = of_ports(
+        "rotate=30",
+        "[x] type=mse input_shape=25",
+        &[&columns, &columns],
+    );
+    assert_refused(row, &["is for pictures"]);
+}
+
+#[test]
+fn jitter_changes_the_picture_alone_within_its_share() {
+    let samples = of_ports(
+        "jitter=0.2",
+        "[x] type=mse input_shape=1:2:2",
+        &[&[100.0; 4], &places(4)],
+    )
+    .unwrap();
+    assert!(
+        samples
+            .iter()
+            .all(|it| it[1] == places(4) && (76.0..=126.0).contains(&it[0][0]))
+    );
+    assert!(samples.iter().any(|it| it[0][0] < 88.0) && samples.iter().any(|it| it[0][0] > 112.0));
+}
+
+#[test]
 fn a_mask_of_another_size_moves_by_its_own_cells() {
     let larger =
         format!("{PICTURE} [u] type=upsample2d upsample=nearest kernel_size=2 [y] type=mse");

@@ -144,7 +144,7 @@ fn the_sound_is_found_whatever_surrounds_it() {
         (&PCM.with_chunks(&[zero, &odd]), "no sound"),
         (&PCM.encoding(0x55, 1, 0).file(SOUND), "encoded as MP3"),
         (&PCM.encoding(1, 2, 24).file(SOUND), "inconsistent"),
-        (b"fLaC and more", "it is FLAC"),
+        (b"FORM and more", "it is AIFF"),
     ] {
         assert_refused(heard("2", file), &["clip.wav", cause]);
     }

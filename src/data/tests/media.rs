@@ -190,17 +190,27 @@ fn classes_that_differ_in_unicode_form_are_one() {
 #[test]
 fn formats_that_are_not_read_are_refused_by_name() {
     let project = Project::new("1:1:1", 2);
-    let (webp, dot) = (b"RIFF\x04\0\0\0WEBP", png(1, 1, |_, _| [0; 4]));
-    let path = project.write("classes/a/1.webp", webp);
-    project.write("classes/b/2.WEBP", webp);
-    assert_refused(project.open(DIR), &["2 WebP file", "1.webp", "PNG"]);
-    assert_refused(project.predict(path, &Fitted::default()), &["is WebP"]);
+    let (heic, dot) = (b"\0\0\0\x18ftypheic", png(1, 1, |_, _| [0; 4]));
+    let path = project.write("classes/a/1.heic", heic);
+    project.write("classes/b/2.HEIC", heic);
+    assert_refused(project.open(DIR), &["2 HEIC file", "1.heic", "PNG"]);
+    assert_refused(project.predict(path, &Fitted::default()), &["is HEIC"]);
     project.write("classes/a/1.png", &dot);
     project.write("classes/b/3.png", &dot);
-    project.write("classes/b/jingle.mp3", "no sample of an image model");
-    assert_refused(project.open(DIR), &["1 WebP file", "2.WEBP"]);
-    project.write("classes/b/2.png", webp);
-    assert_refused(project.open(DIR), &["2.png: despite its name it is WebP"]);
+    project.write("classes/b/jingle.m4a", "no sample of an image model");
+    assert_refused(project.open(DIR), &["1 HEIC file", "2.HEIC"]);
+    project.write("classes/b/2.png", heic);
+    assert_refused(project.open(DIR), &["2.png: despite its name it is HEIC"]);
     project.write("classes/b/2.png", &dot);
     assert_eq!(project.samples(DIR).len(), 3);
+}
+
+#[test]
+fn a_picture_beside_its_converted_copy_is_one_sample() {
+    let project = Project::new("1:1:1", 2);
+    let dot = png(1, 1, |_, _| [0; 4]);
+    for name in ["a/1.webp", "a/1.png", "b/2.gif"] {
+        project.write(&format!("classes/{name}"), &dot);
+    }
+    assert_eq!(project.samples(DIR).len(), 2);
 }

@@ -8,6 +8,6 @@ pub mod quantize;
 #[cfg(test)]
 mod tests;
 
-pub use export::{Affine, Interface, Port, export, reads_channels_last, with_free_batch};
+pub use export::{export, with_free_batch};
 pub use format::{Builtin, Content, Endpoint, Metadata, Model, PortMetadata, Tensor};
-pub use import::{Import, Learnable, graph_fed_by, runnable_graph};
+pub use import::{differentiable, operators, runnable_graph};

@@ -24,7 +24,11 @@ pub fn run(net: &mut Net, settings: &Settings, errors: &mut Diagnostics) {
     let adaptable = |node: &Node| {
         matches!(
             node.kind(),
-            "fully_connected" | "multi_head_attention" | "gated_mlp"
+            "fully_connected"
+                | "multi_head_attention"
+                | "gated_mlp"
+                | "backbone_tflite"
+                | "backbone_onnx"
         )
     };
     for (index, projections) in matching(net, keys, MODEL.lora, adaptable, errors) {

@@ -23,6 +23,7 @@ impl Baseline {
         fitted: &Fitted,
     ) -> Result<Option<Self>> {
         let counts = || scores.classes.iter().map(|class| class.samples as f64);
+        let present = counts().filter(|&count| count > 0.0).count() as f64;
         let (name, mut figures) = match target.task {
             Task::Tokens => return Ok(None),
             Task::Regression { .. } => errors(target.label, set, fitted)?,
@@ -38,7 +39,6 @@ impl Baseline {
             }
             _ => {
                 let share = counts().fold(0.0, f64::max) / counts().sum::<f64>();
-                let present = counts().filter(|&count| count > 0.0).count() as f64;
                 (
                     "commonest class",
                     vec![
@@ -48,6 +48,7 @@ impl Baseline {
                 )
             }
         };
+        figures.extend(scores.iou.map(|_| ("iou", figures[0].1 / present)));
         figures.extend(scores.auc.map(|_| ("auc", 0.5)));
         let figures = figures
             .into_iter()

@@ -21,6 +21,7 @@ pub fn tables(
         ("accuracy", scores.accuracy),
         ("exact_match", scores.exact_match),
         ("f1", scores.f1),
+        ("iou", scores.iou),
         ("auc", scores.auc),
         ("threshold", scores.threshold.map(f64::from)),
         ("false_alarm_rate", scores.false_alarm_rate),
@@ -45,9 +46,8 @@ pub fn tables(
 }
 
 fn classes(scores: &OutputScores) -> Option<String> {
-    let figure = |value: Option<f64>| value.map_or("-".to_owned(), format_figure);
     let (mut table, mut shown) = (
-        Table::new(&["class", "precision", "recall", "samples"], 1),
+        Table::new(scores.class_columns(), 1),
         Vec::from_iter(&scores.classes),
     );
     let mut rest = String::new();
@@ -59,12 +59,7 @@ fn classes(scores: &OutputScores) -> Option<String> {
         );
     }
     for class in shown.iter().take(MOST_ROWS) {
-        table.row([
-            class.name.clone(),
-            figure(class.precision),
-            figure(class.recall),
-            class.samples.to_string(),
-        ]);
+        table.row(scores.class_cells(class));
     }
     (!shown.is_empty()).then(|| format!("{table}{rest}"))
 }

@@ -2,18 +2,29 @@
 
 use std::collections::HashSet;
 
-use anyhow::Result;
+use anyhow::{Result, bail, ensure};
 use serde::Serialize;
 
 use super::agreement::{Rule, Tally};
 use super::describe::Subject;
 use super::layer_names::written_name;
-use super::runner::{Machine, Values};
+use super::runner::{Machine, Program, Values};
 use super::samples::Samples;
+use crate::data::Split;
 use crate::engine::Inference;
 use crate::formats::tflite;
 use crate::formats::tflite::quantize::Recipe;
+use crate::ir::{Op, Unary};
+use crate::model::Model;
 use crate::run::measure::{OutputScores, Scorer, Target, targets};
+
+/// A float file may differ from the model by this share of an output's largest value.
+const FLOAT_TOLERANCE: f32 = 1e-3;
+/// The same for a model that rounds its activations to FP16, which the file does not.
+const HALF_TOLERANCE: f32 = 3e-2;
+const FLOAT_CHECK_SAMPLES: usize = 64;
+/// Fewer samples do where each has as many outputs as a language model gives.
+const FLOAT_CHECK_VALUES: usize = 1 << 25;
 
 /// Each layer's loss takes a run of the model, so past this many, neighbours are measured together.
 const MOST_GROUPS: usize = 32;
@@ -72,6 +83,25 @@ pub struct Comparison {
 }
 
 impl Comparison {
+    pub fn largest_difference(&self) -> f32 {
+        self.differences
+            .iter()
+            .map(|it| it.largest)
+            .fold(0.0, f32::max)
+    }
+
+    /// `split` is the set that was compared on; `None` for random inputs.
+    pub fn in_words(&self, split: Option<Split>) -> String {
+        let source = split.map_or("random inputs".to_owned(), |it| {
+            format!("samples of the {it} set")
+        });
+        format!(
+            "Read back and run on {} {source}: the largest difference from the trained model is {:.2e}",
+            self.samples,
+            self.largest_difference()
+        )
+    }
+
     /// The output with the largest share of changed answers, and that share.
     pub fn most_changed(&self) -> (usize, f64) {
         let shares = self.changed.iter().copied().enumerate();
@@ -147,6 +177,29 @@ impl Judge<'_> {
         })
     }
 
+    /// Refuses a float file that does not compute what the model does.
+    pub fn check_float(&self, machine: &mut Machine, program: &Program) -> Result<Comparison> {
+        let model = self.subject.model;
+        let most = (FLOAT_CHECK_VALUES / model.outputs[0].size()).clamp(2, FLOAT_CHECK_SAMPLES);
+        let comparison = self.compare_program(machine, program, &self.samples, most, None)?;
+        let rounds = self
+            .subject
+            .lower(1)?
+            .nodes
+            .iter()
+            .any(|x| x.op == Op::Unary(Unary::RoundToHalf));
+        check_match(
+            model,
+            &comparison,
+            if rounds {
+                HALF_TOLERANCE
+            } else {
+                FLOAT_TOLERANCE
+            },
+        )?;
+        Ok(comparison)
+    }
+
     /// With a `reference`, it also scores the outputs and counts the changed answers.
     pub fn compare(
         &self,
@@ -156,8 +209,19 @@ impl Judge<'_> {
         most_samples: usize,
         reference: Option<&Reference>,
     ) -> Result<Comparison> {
-        let (subject, model) = (self.subject, self.subject.model);
         let program = machine.compile_file(file, &[])?;
+        self.compare_program(machine, &program, on, most_samples, reference)
+    }
+
+    fn compare_program(
+        &self,
+        machine: &mut Machine,
+        program: &Program,
+        on: &Samples,
+        most_samples: usize,
+        reference: Option<&Reference>,
+    ) -> Result<Comparison> {
+        let (subject, model) = (self.subject, self.subject.model);
         let targets = reference.map_or(&[][..], |it| &it.targets);
         let rules = reference.into_iter().flat_map(|it| &it.rules);
         let mut tallies: Vec<_> = rules.map(Tally::new).collect();
@@ -166,7 +230,7 @@ impl Judge<'_> {
         let mut samples = 0;
         on.each(machine.rows, most_samples, |batch| {
             let expected = machine.run_model(subject, &self.inference, &batch.scaled)?;
-            let actual = machine.run_file(subject, &program, &batch.raw, &mut |_| {})?;
+            let actual = machine.run_file(subject, program, &batch.raw, &mut |_| {})?;
             let used = |output: usize| ..batch.count * model.outputs[output].size();
             for (output, difference) in differences.iter_mut().enumerate() {
                 difference.add(&actual[output][used(output)], &expected[output]);
@@ -229,4 +293,26 @@ impl Judge<'_> {
         losses.sort_by(|a, b| b.output_error.total_cmp(&a.output_error));
         Ok(losses)
     }
+}
+
+fn check_match(model: &Model, comparison: &Comparison, tolerance: f32) -> Result<()> {
+    for (difference, port) in comparison.differences.iter().zip(&model.outputs) {
+        if let Some(value) = difference.not_finite {
+            bail!(
+                "the trained model's `{}` gives {value}, so the export cannot be checked and \
+                 nothing was written\nhelp: its weights are damaged, or a layer gets values \
+                 outside its domain",
+                port.name
+            );
+        }
+        ensure!(
+            difference.largest <= tolerance * difference.scale.max(0.01),
+            "the export does not match the trained model, so nothing was written: \
+             `{}` differs by up to {:.3e}, where its values reach {:.3e}",
+            port.name,
+            difference.largest,
+            difference.scale
+        );
+    }
+    Ok(())
 }

@@ -17,22 +17,14 @@ use crate::data::{Fitted, Set};
 use crate::diagnostic::write_atomically;
 use crate::engine::{self, Demand};
 use crate::formats::tflite::{self, micro};
-use crate::ir::{Op, Unary};
+
 use crate::layers::Mode;
 use crate::learner::Learner;
 use crate::model::Model;
 use crate::run::destination::check_destination;
 use crate::run::measure::OutputScores;
-use crate::run::tflite_file::calls_at_once;
+use crate::run::network_file::calls_at_once;
 use crate::run::wording::Worded;
-
-/// A float file may differ from the model by this share of an output's largest value.
-const FLOAT_TOLERANCE: f32 = 1e-3;
-/// The same for a model that rounds its activations to FP16, which the file does not.
-const HALF_TOLERANCE: f32 = 3e-2;
-const FLOAT_CHECK_SAMPLES: usize = 64;
-/// Fewer samples do where each has as many outputs as a language model gives.
-const FLOAT_CHECK_VALUES: usize = 1 << 25;
 
 pub struct Conversion<'a> {
     pub model: &'a Model,
@@ -94,21 +86,8 @@ impl Conversion<'_> {
             inference,
         };
         let written = Written::new(float.clone())?;
-        let most = (FLOAT_CHECK_VALUES / model.outputs[0].size()).clamp(2, FLOAT_CHECK_SAMPLES);
-        let comparison = judge.compare(&mut machine, &written.file, &judge.samples, most, None)?;
-        let rounds = graph
-            .nodes
-            .iter()
-            .any(|x| x.op == Op::Unary(Unary::RoundToHalf));
-        check_match(
-            model,
-            &comparison,
-            if rounds {
-                HALF_TOLERANCE
-            } else {
-                FLOAT_TOLERANCE
-            },
-        )?;
+        let program = machine.compile_file(&written.file, &[])?;
+        let comparison = judge.check_float(&mut machine, &program)?;
         if model.settings.is_quantize_aware() && options.quantize == Some(Quantization::Int8) {
             judge.inference = machine.compile_model(subject, Mode::Infer)?;
         }
@@ -175,15 +154,14 @@ impl Conversion<'_> {
             "--int8-io needs --quantize int8"
         );
         ensure!(
+            !options.int8_io || !options.integer_inputs,
+            "--int8-io and --integer-inputs each set the inputs' type; give one of them"
+        );
+        ensure!(
             (0.0..=100.0).contains(&options.tolerance),
             "--tolerance is a percentage, from 0 to 100"
         );
         let subject = Subject::new(model, fitted, options)?;
-        let ids = subject.fitted.id_lists();
-        ensure!(
-            options.ids.is_none() || ids.is_some(),
-            "--ids: the model was trained on no column of ids"
-        );
         let samples = Samples::for_checking(model, fitted, self.samples);
         let Checked {
             float,
@@ -228,15 +206,7 @@ impl Conversion<'_> {
                 })?;
             }
         }
-        match (&options.ids, &ids) {
-            (Some(path), Some(ids)) => {
-                write_atomically(path, |out| Ok(out.write_all(ids.as_bytes())?))?
-            }
-            (None, Some(_)) => tracing::info!(
-                "the export holds no list of ids; --ids FILE writes the one that an app and `predict` need"
-            ),
-            _ => {}
-        }
+        write_ids(fitted, options)?;
         let split = judge.samples.set.as_ref().map(|&(split, _)| split);
         let report = Report {
             path,
@@ -269,24 +239,15 @@ pub fn check_side_files(path: &Path, options: &TfliteOptions, sources: &[PathBuf
     Ok(())
 }
 
-fn check_match(model: &Model, comparison: &Comparison, tolerance: f32) -> Result<()> {
-    for (difference, port) in comparison.differences.iter().zip(&model.outputs) {
-        if let Some(value) = difference.not_finite {
-            bail!(
-                "the trained model's `{}` gives {value}, so the export cannot be checked and \
-                 nothing was written\nhelp: its weights are damaged, or a layer gets values \
-                 outside its domain",
-                port.name
-            );
+pub fn write_ids(fitted: &Fitted, options: &TfliteOptions) -> Result<()> {
+    match (&options.ids, &fitted.id_lists()) {
+        (Some(path), Some(ids)) => {
+            write_atomically(path, |out| Ok(out.write_all(ids.as_bytes())?))?
         }
-        ensure!(
-            difference.largest <= tolerance * difference.scale.max(0.01),
-            "the export does not match the trained model, so nothing was written: \
-             `{}` differs by up to {:.3e}, where its values reach {:.3e}",
-            port.name,
-            difference.largest,
-            difference.scale
-        );
+        (None, Some(_)) => tracing::info!(
+            "the export holds no list of ids; --ids FILE writes the one that an app and `predict` need"
+        ),
+        _ => {}
     }
     Ok(())
 }

@@ -4,9 +4,10 @@ use anyhow::{Result, ensure};
 
 use super::options::{Layout, TfliteOptions};
 use crate::data::{self, EVERY_SET, Fitted};
-use crate::formats::tflite::{self, Content, Interface, Metadata, Port, PortMetadata};
-use crate::ir::Graph;
-use crate::layers::Mode;
+use crate::formats::tflite::{Content, Metadata, PortMetadata};
+use crate::formats::{Affine, Feeding, Interface, Port, reads_channels_last};
+use crate::ir::{Element, Graph, Id};
+use crate::layers::{Mode, Shape};
 use crate::model::{self, Model};
 use crate::run::reading::{Meaning, OutputForm, Reading, output_form};
 
@@ -17,6 +18,8 @@ pub struct Subject<'a> {
     pub interface: Interface,
     /// How many of the last inputs, and of the last outputs, are state.
     pub states: usize,
+    /// Of each input.
+    pub feeding: Vec<Feeding>,
     streaming: bool,
 }
 
@@ -29,10 +32,14 @@ impl<'a> Subject<'a> {
             let (inputs, outputs) = (model.inputs.clone(), model.outputs.clone());
             (model.lower(Mode::Export, 2)?, inputs, outputs, Vec::new())
         };
+        ensure!(
+            options.ids.is_none() || fitted.id_lists().is_some(),
+            "--ids: the model was trained on no column of ids"
+        );
         let turned = options.layout == Layout::Nhwc;
         // Around a TFLite backbone that is fed H:W:C, the model file's order is already the app's.
         let as_written: Vec<_> = (graph.inputs().into_iter())
-            .map(|input| tflite::reads_channels_last(&graph, input))
+            .map(|input| reads_channels_last(&graph, input))
             .collect();
         let mut interface = Interface {
             inputs: Vec::new(),
@@ -42,7 +49,7 @@ impl<'a> Subject<'a> {
             let turned = turned && !as_written[index];
             let affine = fitted.input_affine(index).map(|affine| {
                 let [centring, rest] = affine.without_cancellation();
-                tflite::Affine {
+                Affine {
                     centre: centring.offset.iter().map(|offset| -offset).collect(),
                     ..uncentred(&rest)
                 }
@@ -50,7 +57,8 @@ impl<'a> Subject<'a> {
             interface.inputs.push(port(input, turned, affine)?);
         }
         for output in &outputs {
-            let turned = turned && !as_written.contains(&true);
+            // A mask has its classes last already.
+            let turned = turned && !as_written.contains(&true) && fitted.masks().is_none();
             let affine = fitted.output_affine(&output.name).map(uncentred);
             interface.outputs.push(port(output, turned, affine)?);
         }
@@ -63,10 +71,27 @@ impl<'a> Subject<'a> {
                 ports.last_mut().expect("just added").name.push_str(suffix);
             }
         }
+        let feeding = |(index, id): (usize, Id)| match () {
+            _ if !options.integer_inputs || index >= inputs.len() => Feeding::Floats,
+            _ if index == 0 && holds_pictures(model, fitted, inputs[0].shape) => Feeding::Bytes,
+            _ if (model.takes_ids(index) || picks_rows(&graph, id))
+                && fitted.input_affine(index).is_none()
+                && !fitted.has_numbers_in(index) =>
+            {
+                Feeding::Integers
+            }
+            _ => Feeding::Floats,
+        };
+        let feeding = Vec::from_iter(graph.inputs().into_iter().enumerate().map(feeding));
+        ensure!(
+            !options.integer_inputs || feeding.iter().any(|&it| it != Feeding::Floats),
+            "--integer-inputs: no input of the model holds only pixels or only ids"
+        );
         Ok(Self {
             model,
             fitted,
             interface,
+            feeding,
             states: states.len(),
             streaming: options.streaming,
         })
@@ -104,8 +129,13 @@ impl<'a> Subject<'a> {
             own: Some(serde_json::to_string(&reading)?),
             ..Metadata::default()
         };
+        let axes = if self.fitted.masks().is_some() {
+            ["rows", "columns", "classes"]
+        } else {
+            Port::AXES
+        };
         for (output, port) in metadata.outputs.iter_mut().zip(outputs) {
-            output.description += &port.describe_axes(Port::AXES);
+            output.description += &port.describe_axes(axes);
         }
         for state in &mut metadata.outputs[self.model.outputs.len()..] {
             state.description = "State, to pass to the next call.".to_owned();
@@ -126,7 +156,8 @@ impl<'a> Subject<'a> {
                 port.describe_axes(Port::AXES)
             ),
         };
-        let is_image = port.channels_last && self.holds_pictures() && height > 1;
+        let is_image =
+            port.channels_last && holds_pictures(self.model, self.fitted, port.shape) && height > 1;
         let content = match channels {
             1 | 3 if is_image => Content::Image {
                 colour: channels == 3,
@@ -142,19 +173,32 @@ impl<'a> Subject<'a> {
             normalization: (content != Content::Features).then(|| [vec![0.0], vec![1.0]]),
         }
     }
-
-    fn holds_pictures(&self) -> bool {
-        let mut kinds = self
-            .model
-            .data
-            .iter()
-            .map(|keys| keys.get(EVERY_SET.r#type));
-        kinds.any(|kind| matches!(kind, "dir" | "idx"))
-    }
 }
 
-fn uncentred(affine: &data::Affine) -> tflite::Affine {
-    tflite::Affine {
+fn holds_pictures(model: &Model, fitted: &Fitted, [channels, height, width]: Shape) -> bool {
+    let has_idx = model
+        .data
+        .iter()
+        .any(|keys| keys.get(EVERY_SET.r#type) == "idx");
+    // With no data to tell, the shape does.
+    let looks_so = model.data.is_empty() && matches!(channels, 1 | 3) && height.min(width) > 1;
+    fitted.takes_pictures() || has_idx || looks_so && model.backbone_files().next().is_some()
+}
+
+/// Whether the input only serves as ids, as a backbone's may.
+fn picks_rows(graph: &Graph, mut id: Id) -> bool {
+    let readers = graph.readers();
+    while let [only] = readers[id.0][..]
+        && graph[id].element == Element::Float
+        && (graph[only].op.is_view() || graph[only].element == Element::Integer)
+    {
+        id = only;
+    }
+    graph[id].element == Element::Integer
+}
+
+fn uncentred(affine: &data::Affine) -> Affine {
+    Affine {
         shape: affine.shape,
         centre: vec![0.0],
         scale: affine.scale.clone(),
@@ -162,7 +206,7 @@ fn uncentred(affine: &data::Affine) -> tflite::Affine {
     }
 }
 
-fn port(port: &model::Port, channels_last: bool, affine: Option<tflite::Affine>) -> Result<Port> {
+fn port(port: &model::Port, channels_last: bool, affine: Option<Affine>) -> Result<Port> {
     ensure!(
         affine
             .as_ref()
@@ -186,6 +230,10 @@ pub fn output_metadata(form: &OutputForm) -> PortMetadata {
             (description, vec![positive.clone()])
         }
         Meaning::OneClassOf(classes) => ("A score for each class.".to_owned(), classes.clone()),
+        Meaning::Mask { classes, .. } => (
+            "For each pixel, a score for each class.".to_owned(),
+            classes.clone(),
+        ),
         Meaning::Named(names) => ("A value for each label column.".to_owned(), names.clone()),
         Meaning::Score { threshold } => {
             let bound = threshold.map(|it| format!(" From {it} on, it is an anomaly."));

@@ -1,4 +1,4 @@
-//! What changes in a file once it has been checked: a front end leaves it, and thresholds enter it.
+//! What changes in a file once it has been checked: a front end leaves it, and thresholds and integer inputs enter it.
 
 use anyhow::{Context, Result, bail};
 use tracing::info;
@@ -7,8 +7,8 @@ use super::describe::{Subject, output_metadata};
 use super::layer_names::matcher;
 use super::options::{Quantization, TfliteOptions};
 use super::runner::Written;
-use crate::formats::tflite;
 use crate::formats::tflite::micro::{Beside, Mel};
+use crate::formats::{Feeding, tflite};
 use crate::run::reading::{Meaning, OutputForm, Reading};
 
 const DECISION: &str = "decision";
@@ -18,6 +18,7 @@ pub struct Finishing {
     /// What the header is to hold beside the file.
     pub beside: Beside,
     decision: Option<Decision>,
+    feeding: Vec<Feeding>,
 }
 
 #[derive(Clone)]
@@ -55,6 +56,7 @@ impl Finishing {
                 threshold: None,
             },
             decision: None,
+            feeding: subject.feeding.clone(),
         };
         let form = &reading_of(float)?.outputs[0];
         if let Meaning::Score { threshold } = form.meaning {
@@ -76,7 +78,15 @@ impl Finishing {
             }
             stays
         });
-        if beside.front_end.is_none() && beside.threshold.is_none() && self.decision.is_none() {
+        for (input, &feeding) in self.feeding.iter().enumerate() {
+            file.feed_as(input, feeding);
+        }
+        let is_fed_floats = self.feeding.iter().all(|&it| it == Feeding::Floats);
+        if is_fed_floats
+            && beside.front_end.is_none()
+            && beside.threshold.is_none()
+            && self.decision.is_none()
+        {
             return Ok(written);
         }
         let mut reading = reading_of(&file)?;
@@ -151,7 +161,9 @@ impl Decision {
         let names = match &form.meaning {
             Meaning::OneClassOf(names) | Meaning::Named(names) => names.clone(),
             Meaning::Score { .. } => vec!["anomaly".to_owned()],
-            Meaning::Plain => bail!("--threshold needs a model that gives classes"),
+            Meaning::Plain | Meaning::Mask { .. } => {
+                bail!("--threshold needs a model that gives classes")
+            }
         };
         let Some(place) = names.iter().position(|name| name == class) else {
             bail!(

@@ -26,12 +26,20 @@ pub fn as_option(lists: &[&str]) -> String {
     }
 }
 
+/// The parts of a backbone are named `layer:tensor`.
+fn names_it(pattern: &WildMatch, layer: &str) -> bool {
+    pattern.matches(layer)
+        || layer
+            .split_once(':')
+            .is_some_and(|(whole, _)| pattern.matches(whole))
+}
+
 /// Tells whether one of these lists, of names and patterns between commas, holds a layer.
 pub fn matcher(lists: &[&str], float: &tflite::Model) -> Result<impl Fn(&str) -> bool + use<>> {
     let layers = || float.operators.iter().map(|op| written_name(&op.layer));
     let pattern = |name: &str| {
         let pattern = WildMatch::new_case_insensitive(name.trim());
-        if layers().any(|layer| pattern.matches(layer)) {
+        if layers().any(|layer| names_it(&pattern, layer)) {
             return Ok(pattern);
         }
         let advice = match did_you_mean(name, layers()) {
@@ -42,5 +50,5 @@ pub fn matcher(lists: &[&str], float: &tflite::Model) -> Result<impl Fn(&str) ->
     };
     let names = lists.iter().flat_map(|list| list.split(','));
     let patterns = names.map(pattern).collect::<Result<Vec<_>>>()?;
-    Ok(move |layer: &str| patterns.iter().any(|it| it.matches(written_name(layer))))
+    Ok(move |layer: &str| patterns.iter().any(|it| names_it(it, written_name(layer))))
 }

@@ -1,4 +1,4 @@
-//! `export`: a `.tflite`, NNTrainer's `.bin`, the full INI file, an adapter, or a pretrained model for other programs.
+//! `export`: a `.tflite`, an `.onnx`, NNTrainer's `.bin`, the full INI file, an adapter, or a pretrained model for other programs.
 
 mod agreement;
 mod compare;
@@ -6,6 +6,7 @@ mod convert;
 mod describe;
 mod finishing;
 mod layer_names;
+mod onnx;
 mod options;
 mod pretrained;
 mod quantizer;
@@ -28,7 +29,7 @@ use crate::learner::Learner;
 use crate::weights::{self, Format};
 
 pub use convert::{Conversion, OnBoard, check_side_files};
-pub use options::{GgufType, Layout, Quantization, TfliteOptions};
+pub use options::{GgufType, Layout, OnnxOptions, Quantization, TfliteOptions};
 
 /// What to write.
 #[derive(Clone, Debug)]
@@ -36,6 +37,8 @@ pub use options::{GgufType, Layout, Quantization, TfliteOptions};
 pub enum Export {
     /// A TensorFlow Lite model.
     Tflite(TfliteOptions),
+    /// An ONNX model.
+    Onnx(OnnxOptions),
     /// The weights in NNTrainer's layout.
     Bin,
     /// The model file with every default spelt out.
@@ -55,6 +58,7 @@ pub enum Export {
 pub fn export(job: &Job, form: &Export, output: Option<&Path>) -> Result<Worded> {
     let extension = match form {
         Export::Tflite(_) => ".tflite",
+        Export::Onnx(_) => ".onnx",
         Export::Bin => ".bin",
         Export::Ini => ".full.ini",
         Export::Adapter => ".adapter.safetensors",
@@ -71,6 +75,7 @@ pub fn export(job: &Job, form: &Export, output: Option<&Path>) -> Result<Worded>
     check_destination(path, "-o", &trained.sources())?;
     match form {
         Export::Tflite(options) => return write_tflite(job, trained, options, path),
+        Export::Onnx(options) => return onnx::write(job, trained, options, path),
         Export::Hf | Export::Peft | Export::Gguf(_) => {
             return pretrained::export(job, trained, form, path);
         }

@@ -1,4 +1,4 @@
-//! What is asked of a `.tflite` file.
+//! What is asked of an export.
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
@@ -33,6 +33,18 @@ pub struct TfliteOptions {
     pub ids: Option<PathBuf>,
     /// A class and a probability, for a further output that is 1 from there on.
     pub threshold: Option<(String, f32)>,
+    /// Pictures come as uint8, and ids as int32.
+    pub integer_inputs: bool,
+}
+
+/// How an `.onnx` file is written. Each field is as in `TfliteOptions`.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct OnnxOptions {
+    /// Where to write the id of each value of the `ids` columns.
+    pub ids: Option<PathBuf>,
+    /// Pictures come as uint8, and ids as int32.
+    pub integer_inputs: bool,
 }
 
 impl Default for TfliteOptions {
@@ -50,6 +62,7 @@ impl Default for TfliteOptions {
             header: None,
             ids: None,
             threshold: None,
+            integer_inputs: false,
         }
     }
 }

@@ -14,7 +14,7 @@ use crate::data::Split;
 use crate::formats::tflite;
 use crate::formats::tflite::micro::{Beside, Needs};
 use crate::run::measure::OutputScores;
-use crate::run::tflite_file::{describe_inputs, describe_outputs, ends_table};
+use crate::run::network_file::{describe_inputs, describe_outputs, tflite_ends_table};
 use crate::run::wording::{Table, Worded, format_figure};
 
 const LOSSES_PRINTED: usize = 5;
@@ -47,11 +47,6 @@ impl Report<'_> {
         })
     }
 
-    fn largest_difference(&self) -> f32 {
-        let differences = self.comparison.differences.iter();
-        differences.map(|it| it.largest).fold(0.0, f32::max)
-    }
-
     /// Each score's name, and its value before and after, from the first output that has it.
     fn scores(&self) -> Vec<(&'static str, f64, f64)> {
         let pair = |name, score: fn(&OutputScores) -> Option<f64>| {
@@ -60,6 +55,7 @@ impl Report<'_> {
         };
         let pairs = [
             pair("accuracy", |it| it.accuracy),
+            pair("iou", |it| it.iou),
             pair("auc", |it| it.auc),
             pair("mae", |it| it.mae),
         ];
@@ -85,7 +81,10 @@ impl Report<'_> {
                 .map_or("random".into(), |it| it.to_string().into()),
         );
         set("samples", self.comparison.samples.into());
-        set("largest_difference", self.largest_difference().into());
+        set(
+            "largest_difference",
+            self.comparison.largest_difference().into(),
+        );
         if let Some(findings) = &self.findings {
             set("quantize", json!(self.options.quantize));
             set("changed_answers", self.comparison.most_changed().1.into());
@@ -119,9 +118,9 @@ impl Report<'_> {
 
     fn as_text(&self, needs: &Needs) -> Result<String> {
         let mut text = String::new();
-        let (path, samples) = (self.path.display(), self.comparison.samples);
+        let path = self.path.display();
         writeln!(text, "Wrote {path} ({} bytes)", self.bytes)?;
-        writeln!(text, "\n{}\n", ends_table(self.file))?;
+        writeln!(text, "\n{}\n", tflite_ends_table(self.file))?;
         for (&input, preparation) in &self.file.metadata.preparations {
             let name = &self.file.inputs[input].name;
             writeln!(
@@ -131,16 +130,7 @@ impl Report<'_> {
             )?;
         }
         writeln!(text, "Ops: {}", self.op_names().join(", "))?;
-        let source = match self.split {
-            Some(split) => format!("samples of the {split} set"),
-            None => "random inputs".to_owned(),
-        };
-        writeln!(
-            text,
-            "Read back and run on {samples} {source}: the largest difference from the trained \
-             model is {:.2e}",
-            self.largest_difference()
-        )?;
+        writeln!(text, "{}", self.comparison.in_words(self.split))?;
         if let Some(findings) = &self.findings {
             self.write_quantization(&mut text, findings)?;
         }

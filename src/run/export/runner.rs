@@ -1,10 +1,11 @@
-//! Runs the trained model, or a `.tflite` made from it, on whole samples.
+//! Runs the trained model, or a file made from it, on whole samples.
 
 use anyhow::{Context, Result};
 
 use super::describe::Subject;
 use crate::engine::{Inference, Options};
 use crate::formats::tflite;
+use crate::ir::{Builder, Graph};
 use crate::layers::Mode;
 use crate::learner::Learner;
 
@@ -19,7 +20,7 @@ pub struct Machine<'a> {
     calls: usize,
 }
 
-/// A compiled `.tflite`.
+/// A compiled file.
 pub struct Program {
     inference: Inference,
     outputs: usize,
@@ -53,10 +54,18 @@ impl<'a> Machine<'a> {
     /// `watched` are more tensors for `run_file` to show.
     pub fn compile_file(&self, file: &tflite::Model, watched: &[usize]) -> Result<Program> {
         let results = [&file.output_tensors(), watched].concat();
-        let graph = tflite::runnable_graph(file, &results, self.calls)?;
+        let graph = tflite::runnable_graph(file, &results)?;
+        self.compile_graph(
+            &graph.called(self.calls, Builder::input)?,
+            file.outputs.len(),
+        )
+    }
+
+    /// The graph's results past so many `outputs` are watched.
+    pub fn compile_graph(&self, graph: &Graph, outputs: usize) -> Result<Program> {
         Ok(Program {
-            inference: Inference::compile(&*self.learner.engine, &graph, &[], &self.options)?,
-            outputs: file.outputs.len(),
+            inference: Inference::compile(&*self.learner.engine, graph, &[], &self.options)?,
+            outputs,
         })
     }
 

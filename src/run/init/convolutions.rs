@@ -88,7 +88,7 @@ pub fn sensor_layers(ini: &mut Ini, width: usize, steps: usize) {
     flatten_and_drop(ini);
 }
 
-fn convolution_block(
+pub fn convolution_block(
     ini: &mut Ini,
     block: usize,
     kind: &str,

@@ -1,15 +1,18 @@
 //! `init`: a commented model file that fits the user's data.
 
+mod backbone;
 mod convolutions;
 mod dense;
 mod ini;
+mod places;
 mod pretrained;
 mod scratch;
+mod segment;
 
 use std::num::NonZeroUsize;
 use std::path::{self, Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use serde_json::json;
 use tracing::subscriber::{NoSubscriber, with_default};
 
@@ -17,18 +20,21 @@ use super::destination::check_destination;
 use super::job::{Job, ModelFile};
 use super::wording::Worded;
 use crate::config::{Entry, Properties, Property, Section, as_value};
-use crate::data::{Guess, Kind, READING_KEYS, Request, Sets, parse_section};
+use crate::data::{Guess, Kind, READING_KEYS, Request, Sets, Split, parse_section};
 use crate::diagnostic::{Diagnostics, Span, write_atomically};
+use crate::formats::is_network_file;
 use crate::model::Model;
 use crate::weights::{self, LoadOptions};
+use backbone::Backbone;
+use places::{Places, data_path};
 
 /// What a new model file is made from.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct InitOptions {
-    /// A CSV file, a folder of logs, or a folder with a folder per class. With `from`, also JSON Lines or plain text.
+    /// A table, or a folder: of logs, of classes, of images and masks, or of such sets. With `from`, also JSON Lines or plain text.
     pub data: PathBuf,
-    /// The model to start from: a Hugging Face folder, or a name in the user's cache.
+    /// The model to start from: a `.tflite` or an `.onnx`, a Hugging Face folder, or a name in the user's cache.
     pub from: Option<String>,
     /// With `from`, a family file for a type of model that is not built in.
     pub family: Option<PathBuf>,
@@ -62,22 +68,29 @@ pub fn init(job: &Job, args: &InitOptions) -> Result<Worded> {
     );
     let (written, given) = given_keys(args, job)?;
     let folder = path::absolute(&job.model)?.with_file_name("");
-    let (text, notes) = match &args.from {
-        Some(name) => pretrained::model_file(name, args, written, (job, &folder)),
-        None => from_scratch(args, &written, &given, &folder),
+    let mut places = Places::of(&args.data, &folder)?;
+    let draft = |places: &Places| {
+        let (text, notes) = match args
+            .from
+            .as_ref()
+            .filter(|it| !is_network_file(it.as_ref()))
+        {
+            Some(name) => pretrained::model_file(name, args, written.clone(), job, places),
+            None => from_scratch(args, &written, &given, places),
+        }?;
+        check_draft(&text, &folder, job).map(|()| (text, notes))
+    };
+    let mut drafted = draft(&places);
+    // A test set often comes without its labels.
+    if let Err(error) = &drafted
+        && places.sets.pop_if(|it| it.0 == Split::Test).is_some()
+    {
+        let cause = format!("{error:#}");
+        drafted = draft(&places).inspect(|_| {
+            tracing::warn!("the test set is left out, as it cannot be measured on: {cause}")
+        });
     }
-    .map_err(with_way_to_set)?;
-    // A file that is written also trains. What reading has to say was said while guessing, or will be by `train`.
-    let model = load_draft(&text, &folder, job)?;
-    if let Some(base) = &model.base {
-        let options = LoadOptions {
-            allow_new: true,
-            is_trial: true,
-            ..model.load_options()
-        };
-        weights::load((&base.folder.path).into(), &model.weights, &options)?;
-    }
-    with_default(NoSubscriber::new(), || Sets::open(&model)).map_err(with_way_to_set)?;
+    let (text, notes) = drafted.map_err(with_way_to_set)?;
     write_atomically(&job.model, |file| Ok(file.write_all(text.as_bytes())?))?;
 
     let model = if job.model == Path::new("model.ini") {
@@ -95,12 +108,26 @@ pub fn init(job: &Job, args: &InitOptions) -> Result<Worded> {
     })
 }
 
+/// A file that is written also trains. What reading has to say was said while guessing, or will be by `train`.
+fn check_draft(text: &str, folder: &Path, job: &Job) -> Result<()> {
+    let model = load_draft(text, folder, job)?;
+    if let Some(base) = &model.base {
+        let options = LoadOptions {
+            allow_new: true,
+            is_trial: true,
+            ..model.load_options()
+        };
+        weights::load((&base.folder.path).into(), &model.weights, &options)?;
+    }
+    with_default(NoSubscriber::new(), || Sets::open(&model)).map(drop)
+}
+
 /// The file's text, and what was found.
 fn from_scratch(
     args: &InitOptions,
     written: &Section,
     given: &Properties,
-    folder: &Path,
+    places: &Places,
 ) -> Result<(String, Vec<String>)> {
     let is_text = args
         .data
@@ -113,7 +140,7 @@ fn from_scratch(
     );
     ensure!(
         args.text.is_none() && args.family.is_none(),
-        "--text and --family need a pretrained model; name one with --from"
+        "--text and --family need a Hugging Face model; name one with --from"
     );
     ensure!(
         !args.regression || matches!(args.task, None | Some(Kind::Regress)),
@@ -129,15 +156,27 @@ fn from_scratch(
         window: args.window.map(usize::from),
         horizon: args.horizon.map(usize::from),
     };
-    let mut guess = Guess::of(&args.data, &request, given)?;
+    let mut guess = Guess::of(places.training(), &request, given)?;
     for key in READING_KEYS.iter().map(|key| key.name) {
         let is_new = guess.keys.iter().all(|(other, ..)| *other != key);
         if let Some(entry) = written.get(key).filter(|_| is_new) {
             guess.keys.push((key, as_value(&entry.value), ""));
         }
     }
+    guess.notes.splice(..0, places.note());
+    let backbone = args
+        .from
+        .as_ref()
+        .map(|file| {
+            Backbone::fitted(
+                file.as_ref(),
+                data_path(file.as_ref(), places.folder)?,
+                &mut guess,
+            )
+        })
+        .transpose()?;
     Ok((
-        scratch::model_file(&guess, &data_path(&args.data, folder)?),
+        scratch::model_file(&guess, places, backbone.as_ref()),
         guess.notes,
     ))
 }
@@ -189,18 +228,6 @@ fn with_way_to_set(error: anyhow::Error) -> anyhow::Error {
         }
         None => error,
     }
-}
-
-/// The data's path as a model file in `folder` spells it.
-fn data_path(data: &Path, folder: &Path) -> Result<String> {
-    let absolute = path::absolute(data)?;
-    let relative = absolute.strip_prefix(folder).unwrap_or(&absolute);
-    let text = relative
-        .to_str()
-        .filter(|text| !text.contains(['\n', '\r']));
-    let text = text
-        .with_context(|| format!("a model file cannot spell the path {relative:?}; rename it"))?;
-    Ok(as_value(if text.is_empty() { "." } else { text }))
 }
 
 /// The model that a file in `folder` would be with this text.

@@ -2,14 +2,16 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::ini::Ini;
-use super::{InitOptions, data_path, load_draft};
+use super::places::{Places, data_path};
+use super::{InitOptions, load_draft};
 use crate::config::Section;
 use crate::config::as_value;
 use crate::data::{
-    TextKind, VALIDATION_SHARE, describe_classes, parse_section, picture_classes, survey_texts,
+    Guess, Input, Kind, Place, Request, Task, TextKind, VALIDATION_SHARE, describe_classes,
+    parse_section, survey_texts,
 };
 use crate::diagnostic::Diagnostics;
 use crate::formats::huggingface::{Folder, built_in_family};
@@ -26,8 +28,8 @@ const FEWEST_TO_SPLIT: usize = 20;
 /// What the data asks of the model.
 struct Needs {
     samples: usize,
-    /// Each with its number of samples. A decoder has none.
-    classes: Vec<(String, u64)>,
+    /// A decoder has none.
+    task: Option<Task>,
     tokens: Option<usize>,
     note: String,
 }
@@ -37,11 +39,13 @@ pub fn model_file(
     name: &str,
     args: &InitOptions,
     mut data: Section,
-    (job, beside): (&Job, &Path),
+    job: &Job,
+    places: &Places,
 ) -> Result<(String, Vec<String>)> {
+    let (beside, place) = (places.folder, places.training());
     ensure!(
-        !args.regression && args.task.is_none() && args.horizon.or(args.window).is_none(),
-        "--from makes a classifier or a language model, so it takes no --regression, --task, --horizon or --window"
+        args.horizon.or(args.window).is_none(),
+        "--from makes a classifier or a language model, so it takes no --horizon or --window"
     );
     let folder = Folder::find(name, Path::new(""))?;
     let source = if Path::new(name).is_dir() {
@@ -67,11 +71,11 @@ pub fn model_file(
         .metadata()
         .with_context(|| format!("cannot open {}", args.data.display()))?;
     let needs = match bare.tokens {
-        Some(_) => text_needs(args, &mut data, &bare)?,
-        None => picture_needs(args, &mut data)?,
+        Some(_) => text_needs(args, &place.path, &mut data, &bare)?,
+        None => picture_needs(args, place, &mut data)?,
     };
 
-    let (lora, is_decoder) = (facts.get(FACTS.lora), needs.classes.is_empty());
+    let (lora, is_decoder) = (facts.get(FACTS.lora), needs.task.is_none());
     let usual_share = if needs.tokens.is_some() {
         0.1
     } else {
@@ -83,7 +87,7 @@ pub fn model_file(
     } else {
         (share * 1e4).ceil() / 1e4
     };
-    let trained = (needs.samples as f64 * (1.0 - share)) as usize;
+    let trained = (needs.samples as f64 * (1.0 - places.share(share))) as usize;
     // The batch, the steps that it takes to settle, and the fewest and the most epochs.
     let (batch, usual_steps, epochs) = match (is_decoder, lora.is_empty()) {
         (true, _) => (
@@ -105,7 +109,7 @@ pub fn model_file(
         (false, false) => "LoRA pairs and a head",
         (false, true) => "a head",
     };
-    let notes = vec![
+    let mut notes = vec![
         needs.note,
         format!(
             "{name} has {:.1} million parameters. They stay as they are, under {what}.",
@@ -113,6 +117,7 @@ pub fn model_file(
         ),
     ];
 
+    notes.splice(..0, places.note());
     let mut ini = Ini::with_findings(&notes);
     ini.section("Model");
     ini.key("pretrained", source);
@@ -146,65 +151,90 @@ pub fn model_file(
         epochs * per_epoch,
         "about the steps of all epochs; change it with `epochs`",
     );
-    ini.section("train_set");
     data.entries.sort_by_key(|entry| entry.key != "type");
-    data.entries
-        .iter()
-        .for_each(|entry| ini.key(&entry.key, as_value(&entry.value)));
-    ini.key("path", data_path(&args.data, beside)?);
-    ini.key("drop_last", false);
-    if share > 0.0 {
-        ini.explained(
-            "validation_split",
-            share,
-            "held out, to measure the model on",
-        );
-    }
+    let mut keys = Vec::from_iter(
+        data.entries
+            .iter()
+            .map(|entry| (&*entry.key, as_value(&entry.value), "")),
+    );
+    keys.push(("drop_last", false.to_string(), ""));
+    places.write(&mut ini, &keys, None, share);
     ini.section("base");
     ini.key("family", family);
     if let Some(tokens) = needs.tokens {
         ini.explained("input_shape", tokens, "the most tokens of a sample");
     }
-    if !is_decoder {
-        ini.key("classes", needs.classes.len());
+    if let Some(Task::Classes(count)) = needs.task {
+        ini.key("classes", count);
     }
     Ok((ini.0, notes))
 }
 
-fn picture_needs(args: &InitOptions, data: &mut Section) -> Result<Needs> {
-    let name = args.data.display();
-    ensure!(
-        args.data.is_dir(),
-        "this model takes pictures, and {name} is no folder with a folder of them for each class"
+fn picture_needs(args: &InitOptions, place: &Place, data: &mut Section) -> Result<Needs> {
+    let (name, span, mut errors) = (
+        place.path.display(),
+        data.span.clone(),
+        Diagnostics::default(),
     );
     ensure!(
-        args.label.is_empty() && args.text.is_none() && data.entries.len() == 1,
-        "{name} is a folder, whose classes are the folders in it; --label, --text and the ways to read a table are for text"
+        args.text.is_none(),
+        "this model takes pictures, so it takes no --text"
     );
-    data.set_implied("type", "dir", &data.span.clone());
-    let classes = picture_classes(&args.data)?;
-    let samples = classes.iter().map(|(_, count)| *count as usize).sum();
-    Ok(Needs {
-        note: format!(
-            "{name} has {samples} pictures in {}.",
-            describe_classes(&classes)
+    let mut section = data.clone();
+    section.set_implied("path", ".", &span);
+    let request = Request {
+        labels: &args.label,
+        kind: args.task.or(args.regression.then_some(Kind::Regress)),
+        window: None,
+        horizon: None,
+    };
+    let guess = Guess::of(
+        place,
+        &request,
+        &parse_section(&section, &mut errors).ok_or(errors)?,
+    );
+    let guess = guess.with_context(|| format!("this model takes pictures, so {name} needs a folder of them for each class, or to list them"))?;
+    match (guess.input, guess.task) {
+        (Input::Image(_), Task::Classes(_)) => {}
+        (Input::Image(_), _) => bail!(
+            "a Hugging Face model gets a head of classes; for other labels, start from an .onnx or a .tflite of it"
         ),
-        samples,
-        classes,
+        (Input::Sound { .. }, _) => bail!("{name} holds sound, and this model takes pictures"),
+        _ => bail!(
+            "this model takes pictures, and {name} is no folder with a folder of them for each class, nor a list of them"
+        ),
+    }
+    for (key, value, _) in guess
+        .keys
+        .iter()
+        .filter(|it| ["type", "file", "label", "group"].contains(&it.0))
+    {
+        data.set_implied(key, value, &span);
+    }
+    let notes = Vec::from_iter(
+        guess
+            .notes
+            .into_iter()
+            .filter(|it| !it.contains("; the model sees")),
+    );
+    Ok(Needs {
+        note: notes.join(" "),
+        samples: guess.samples as usize,
+        task: Some(guess.task),
         tokens: None,
     })
 }
 
-fn text_needs(args: &InitOptions, data: &mut Section, bare: &Model) -> Result<Needs> {
-    let (span, name, label) = (
-        data.span.clone(),
-        args.data.display(),
-        args.label.join(", "),
+fn text_needs(args: &InitOptions, path: &Path, data: &mut Section, bare: &Model) -> Result<Needs> {
+    ensure!(
+        !args.regression && args.task.is_none(),
+        "a model of text learns classes or answers, so it takes no --regression or --task"
     );
+    let (span, name, label) = (data.span.clone(), path.display(), args.label.join(", "));
     data.set_implied("type", "text", &span);
     let mut section = data.clone();
     for (key, value) in [
-        ("path", args.data.to_str()),
+        ("path", path.to_str()),
         ("text", args.text.as_deref()),
         ("label", Some(&*label).filter(|it| !it.is_empty())),
     ] {
@@ -267,7 +297,7 @@ fn text_needs(args: &InitOptions, data: &mut Section, bare: &Model) -> Result<Ne
     };
     Ok(Needs {
         samples,
-        classes: survey.classes,
+        task: (!survey.classes.is_empty()).then_some(Task::Classes(survey.classes.len())),
         tokens: Some(tokens.min(longest)),
         note,
     })

@@ -1,9 +1,12 @@
-//! A small model that learns a table, a log, pictures or sound from scratch.
+//! A small model that learns a table, a log, pictures or sound: from scratch, or on a backbone.
 
+use super::backbone::Backbone;
 use super::convolutions::{image_layers, sensor_layers, sound_layers};
 use super::dense::{anomaly_layers, ensemble_layers, forecast_layers};
 use super::ini::Ini;
-use crate::config::as_value;
+use super::places::Places;
+use super::segment::segment_layers;
+
 use crate::data::{Guess, Input, Task, VALIDATION_SHARE};
 
 /// How a kind of model is trained.
@@ -17,7 +20,7 @@ struct Regime {
 }
 
 impl Regime {
-    fn of(guess: &Guess) -> Self {
+    fn of(guess: &Guess, has_backbone: bool) -> Self {
         let usual = Self {
             batch: 32,
             steps: 1500,
@@ -27,6 +30,19 @@ impl Regime {
         };
         let batch = (guess.samples / 40).next_power_of_two().clamp(32, 256);
         match (guess.input, guess.task) {
+            _ if has_backbone => Self {
+                steps: 2500,
+                epochs: [20, 50],
+                rate: 0.002,
+                ..usual
+            },
+            (_, Task::Masks(_)) => Self {
+                batch: 8,
+                steps: 1500,
+                epochs: [5, 200],
+                rate: 0.005,
+                ..usual
+            },
             (_, Task::Anomaly) => Self {
                 batch,
                 steps: 3000,
@@ -62,25 +78,15 @@ impl Regime {
     }
 }
 
-pub fn model_file(guess: &Guess, data_path: &str) -> String {
+pub fn model_file(guess: &Guess, sets: &Places, backbone: Option<&Backbone>) -> String {
     let mut ini = Ini::with_findings(&guess.notes);
     ini.comment("`trainer layers` lists the layer types and their keys.");
-    training_sections(&mut ini, guess);
-    ini.section("train_set");
-    for (index, (key, value, reason)) in guess.keys.iter().enumerate() {
-        ini.explained(key, value, reason);
-        if index == 0 {
-            ini.key("path", data_path);
-        }
-    }
-    if let Some(folder) = &guess.backgrounds {
-        let path = format!("{}/{folder}", data_path.trim_matches(['"', '\'']));
-        ini.explained("noise_path", as_value(&path), "gives half of the noise");
-    }
-    ini.explained(
-        "validation_split",
+    training_sections(&mut ini, guess, sets, backbone.is_some());
+    sets.write(
+        &mut ini,
+        &guess.keys,
+        guess.backgrounds.as_deref(),
         VALIDATION_SHARE,
-        "held out, to measure the model on",
     );
 
     let count = match (guess.input, guess.task) {
@@ -99,9 +105,17 @@ pub fn model_file(guess: &Guess, data_path: &str) -> String {
             anomaly_layers(&mut ini, input);
             return ini.0;
         }
-        (_, Task::Classes(count) | Task::Flags(count) | Task::Numbers(count)) => count,
+        (Input::Image(shape), Task::Masks(classes)) => {
+            segment_layers(&mut ini, shape, classes);
+            return ini.0;
+        }
+        (
+            _,
+            Task::Masks(count) | Task::Classes(count) | Task::Flags(count) | Task::Numbers(count),
+        ) => count,
     };
     match guess.input {
+        _ if backbone.is_some() => backbone.iter().for_each(|it| it.layers(&mut ini)),
         Input::Features { width, ramps } => ensemble_layers(&mut ini, width, ramps),
         Input::Series { width, steps } => sensor_layers(&mut ini, width, steps),
         Input::Image(shape) => image_layers(&mut ini, shape),
@@ -110,7 +124,7 @@ pub fn model_file(guess: &Guess, data_path: &str) -> String {
             sample_rate,
         } => sound_layers(&mut ini, length, sample_rate),
     }
-    let is_ensemble = matches!(guess.input, Input::Features { .. });
+    let is_ensemble = backbone.is_none() && matches!(guess.input, Input::Features { .. });
     ini.layer(
         if is_ensemble { "answers" } else { "output" },
         "fully_connected",
@@ -130,19 +144,25 @@ pub fn model_file(guess: &Guess, data_path: &str) -> String {
     ini.0
 }
 
-fn training_sections(ini: &mut Ini, guess: &Guess) {
+fn training_sections(ini: &mut Ini, guess: &Guess, sets: &Places, has_backbone: bool) {
     let Regime {
         batch,
         steps,
         epochs: [fewest, most],
         rate,
         decay,
-    } = Regime::of(guess);
-    let steps_per_epoch = ((guess.samples as f64 * (1.0 - VALIDATION_SHARE)) as u64 / batch).max(1);
+    } = Regime::of(guess, has_backbone);
+    let steps_per_epoch =
+        ((guess.samples as f64 * (1.0 - sets.share(VALIDATION_SHARE))) as u64 / batch).max(1);
     let epochs = (steps / steps_per_epoch).clamp(fewest, most);
     ini.section("Model");
     match guess.task {
         Task::Anomaly => {}
+        Task::Masks(_) => ini.explained(
+            "best_metric",
+            "iou",
+            "with small objects, add `class_weights = balanced`",
+        ),
         Task::Numbers(_) | Task::Forecast { .. } => ini.explained(
             "loss",
             "mse",

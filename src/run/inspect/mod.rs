@@ -1,18 +1,18 @@
 //! `inspect`: a model's layers and memory, or what any stage of compiling makes of it.
 
 mod dot;
-mod tflite;
+mod network;
 
 use anyhow::{Result, bail, ensure};
 use serde_json::{Value, json};
 
 use super::job::{EXTENSIONS, Engine, Job, ModelFile};
 use super::measure::{engine_options, with_precision};
-use super::tflite_file::is_tflite;
 use super::train::memory_use;
 use super::wording::{Format, Table, with_commas};
 use crate::data::{Fitted, usual_class_labels};
 use crate::engine::{Cpu, MemoryUse, Planner};
+use crate::formats::is_network_file;
 use crate::graph::{GRAPH_STAGES, Listing, Watch};
 use crate::ir::{Element, Graph, Id, Node, Op, Part};
 use crate::layers::{Mode, spell};
@@ -34,12 +34,12 @@ pub fn stages() -> Vec<&'static str> {
 }
 
 pub fn inspect(job: &Job, after: Option<&str>, format: Format) -> Result<String> {
-    if is_tflite(&job.model) {
+    if is_network_file(&job.model) {
         ensure!(
             after.is_none(),
-            "--after shows the passes of an INI file, not of a .tflite"
+            "--after shows the passes of an INI file, not of a .tflite or an .onnx"
         );
-        return tflite::inspect(job, format);
+        return network::inspect(job, format);
     }
     let file = job.file()?;
     match after {

@@ -6,6 +6,7 @@ use serde_json::{Map, Value};
 use super::feed::Feed;
 use super::lowering::{Front, Lowering};
 use super::metrics::{Metric, OutputScores, Scorer, Target, Task};
+use super::mistakes::Mistakes;
 use super::pass::Pass;
 use crate::data::{Affine, Fitted, Set};
 use crate::engine::{Compiler, Demand, Options, Readings, within_memory};
@@ -128,6 +129,17 @@ impl Evaluator {
         learner: &mut Learner,
         listener: Listener,
     ) -> Result<Evaluation> {
+        self.run_noting(model, learner, &mut Mistakes::new(0), listener)
+    }
+
+    /// The same, with the `mistakes` in the first label.
+    pub fn run_noting(
+        &self,
+        model: &Model,
+        learner: &mut Learner,
+        mistakes: &mut Mistakes,
+        listener: Listener,
+    ) -> Result<Evaluation> {
         let (ranks, samples) = (self.ranks, self.feed.set.len());
         let mut scorers: Vec<_> = self.targets.iter().map(Scorer::new).collect();
         let mut loss_sum = 0.0;
@@ -149,6 +161,14 @@ impl Evaluator {
                         outputs[model.labels[target.label].output],
                         scoring.labels[target.label],
                     );
+                    if target.label == 0 {
+                        mistakes.add(
+                            target,
+                            samples,
+                            outputs[model.labels[0].output],
+                            scoring.labels[0],
+                        );
+                    }
                 }
                 Ok(())
             },
@@ -206,7 +226,9 @@ pub fn targets(model: &Model, fitted: &Fitted, set: &Set) -> Result<Vec<Target>>
             _ => names.to_vec(),
         };
         // Many classes are ranked only for a final figure.
+        let is_mask = fitted.masks().is_some();
         let ranked = match (&task, loss) {
+            _ if is_mask => None,
             (Task::Anomaly { .. }, _)
             | (
                 Task::Binary | Task::Classes { width: 2 },
@@ -222,6 +244,7 @@ pub fn targets(model: &Model, fitted: &Fitted, set: &Set) -> Result<Vec<Target>>
             task,
             names,
             ranked,
+            is_mask,
         });
     }
     Ok(targets)

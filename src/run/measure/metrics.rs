@@ -9,6 +9,7 @@ use serde::Serialize;
 use super::ranking::Ranking;
 use crate::data::Fitted;
 use crate::ranks::Ranks;
+use crate::run::wording::format_figure;
 
 /// Past this, a confusion matrix is too large to read and is left out.
 const MOST_CONFUSION_CLASSES: usize = 100;
@@ -24,6 +25,7 @@ pub enum Metric {
     Mae,
     Rmse,
     Perplexity,
+    Iou,
 }
 
 impl fmt::Display for Metric {
@@ -33,7 +35,7 @@ impl fmt::Display for Metric {
 }
 
 impl Metric {
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 8] = [
         Self::Loss,
         Self::Accuracy,
         Self::F1,
@@ -41,9 +43,19 @@ impl Metric {
         Self::Mae,
         Self::Rmse,
         Self::Perplexity,
+        Self::Iou,
     ];
     /// In the order of `ALL`.
-    pub const NAMES: &[&str] = &["loss", "accuracy", "f1", "auc", "mae", "rmse", "perplexity"];
+    pub const NAMES: &[&str] = &[
+        "loss",
+        "accuracy",
+        "f1",
+        "auc",
+        "mae",
+        "rmse",
+        "perplexity",
+        "iou",
+    ];
 
     pub fn name(self) -> &'static str {
         Self::NAMES[self as usize]
@@ -59,12 +71,13 @@ impl Metric {
             Self::Mae => scores.mae,
             Self::Rmse => scores.rmse,
             Self::Perplexity => scores.perplexity,
+            Self::Iou => scores.iou,
         }
     }
 
     /// Lower is better.
     pub fn cost(self, value: f64) -> f64 {
-        if matches!(self, Self::Accuracy | Self::F1 | Self::Auc) {
+        if matches!(self, Self::Accuracy | Self::F1 | Self::Auc | Self::Iou) {
             -value
         } else {
             value
@@ -85,6 +98,7 @@ impl Metric {
             Self::Auc => targets
                 .iter()
                 .any(|it| it.ranked.as_ref().is_some_and(|it| !it.is_empty())),
+            Self::Iou => targets.iter().any(|it| it.is_mask),
             Self::Perplexity => targets.iter().any(is_text),
             Self::Mae | Self::Rmse => targets.iter().any(is_regression),
         }
@@ -122,6 +136,8 @@ pub struct Target {
     pub names: Vec<String>,
     /// The classes that are ranked against the rest. `None` if the output holds no probabilities.
     pub ranked: Option<Range<usize>>,
+    /// Whether its rows are the pixels of a mask.
+    pub is_mask: bool,
 }
 
 impl Target {
@@ -153,6 +169,9 @@ pub struct OutputScores {
     /// The mean over the classes that occur in the labels or the predictions.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub f1: Option<f64>,
+    /// Of a mask, the mean over the same classes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub iou: Option<f64>,
     /// The mean over the ranked classes that occur.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub auc: Option<f64>,
@@ -189,6 +208,30 @@ pub struct OutputScores {
     pub has_rare_class: bool,
 }
 
+impl OutputScores {
+    pub fn class_columns(&self) -> &'static [&'static str] {
+        if self.iou.is_some() {
+            &["class", "iou", "precision", "recall", "pixels"]
+        } else {
+            &["class", "precision", "recall", "samples"]
+        }
+    }
+
+    pub fn class_cells(&self, class: &ClassScores) -> Vec<String> {
+        let figures = self
+            .iou
+            .map(|_| class.iou)
+            .into_iter()
+            .chain([class.precision, class.recall]);
+        let figures = figures.map(|it| it.map_or("-".to_owned(), format_figure));
+        [class.name.clone()]
+            .into_iter()
+            .chain(figures)
+            .chain([class.samples.to_string()])
+            .collect()
+    }
+}
+
 #[derive(Clone, Debug, Serialize)]
 pub struct ClassScores {
     pub name: String,
@@ -198,6 +241,9 @@ pub struct ClassScores {
     /// None if no label has the class.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub recall: Option<f64>,
+    /// Of a mask: the pixels that both give the class, over those that either does.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub iou: Option<f64>,
     pub samples: u64,
 }
 
@@ -409,6 +455,7 @@ impl<'a> Scorer<'a> {
             has_rare_class: self.has_rare_class(),
             ..OutputScores::default()
         };
+        scores.iou = mean(scores.classes.iter().filter_map(|it| it.iou));
         let right_rows = share(self.right_rows, self.rows);
         match self.target.task {
             Task::Classes { .. } | Task::Binary => scores.accuracy = right_rows,
@@ -463,6 +510,8 @@ impl<'a> Scorer<'a> {
             name: self.target.name(index),
             precision: share(class.both, class.predicted),
             recall: share(class.both, class.labelled),
+            iou: share(class.both, class.labelled + class.predicted - class.both)
+                .filter(|_| self.target.is_mask),
             samples: class.labelled,
         };
         self.classes.iter().enumerate().map(scores).collect()
@@ -526,6 +575,7 @@ mod tests {
             task,
             names: vec!["a".into(), "b".into()],
             ranked: None,
+            is_mask: false,
         };
         let mut scorer = Scorer::new(&target);
         scorer.add(1, outputs, labels);

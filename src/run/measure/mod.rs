@@ -5,6 +5,7 @@ mod feed;
 mod lowering;
 mod memory;
 mod metrics;
+mod mistakes;
 mod pass;
 mod ranking;
 
@@ -13,5 +14,6 @@ pub use feed::Feed;
 pub use lowering::{Front, Lowering};
 pub use memory::{engine_options, note_precision, with_precision};
 pub use metrics::{Metric, OutputScores, Scorer, Target, Task, largest};
+pub use mistakes::{Mistake, Mistakes};
 pub use pass::Pass;
 pub use ranking::{Cut, Ranking};

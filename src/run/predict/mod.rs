@@ -1,7 +1,8 @@
-//! `predict`: a trained model or a `.tflite` file, on new inputs.
+//! `predict`: a trained model or an exported file, on new inputs.
 
+mod masks;
+mod network;
 mod predictions;
-mod tflite;
 mod timeline;
 
 use std::path::PathBuf;
@@ -13,10 +14,10 @@ use super::events::{Listener, Stage};
 use super::job::Job;
 use super::measure::{Feed, Pass, engine_options};
 use super::reading::output_form;
-use super::tflite_file::is_tflite;
 use super::wording::Worded;
 use crate::data::{Fitted, Set};
 use crate::engine::{Compiler, Options, within_memory};
+use crate::formats::is_network_file;
 use crate::layers::Mode;
 use crate::learner::Learner;
 use crate::model::Model;
@@ -31,11 +32,11 @@ pub struct PredictOptions {
     pub inputs: Vec<PathBuf>,
     /// Texts to classify, after those.
     pub texts: Vec<String>,
-    /// For a `.tflite` that takes ids: the list that its export wrote.
+    /// For an exported file that takes ids: the list that its export wrote.
     pub ids: Option<PathBuf>,
     /// Of the tables' text; by default, the training file's.
     pub encoding: Option<String>,
-    /// A `.dat` or `.csv` file. Without it, each answer is an `Event::Prediction`.
+    /// A `.dat` or `.csv` file or, for masks, a folder. Without it, each answer is an `Event::Prediction`.
     pub output: Option<PathBuf>,
     /// Join the neighbouring windows of a log or a clip that have one answer.
     pub timeline: bool,
@@ -52,23 +53,23 @@ pub fn predict(job: &Job, wishes: &PredictOptions, listener: Listener) -> Result
     };
     let mut learner;
 
-    let (pass, set, forms, fitted) = if is_tflite(&job.model) {
+    let (pass, set, forms, fitted) = if is_network_file(&job.model) {
         ensure!(
             job.weights.is_none() && job.out.is_none(),
-            "a .tflite file holds its own weights; leave out --weights and --out"
+            "this file holds its own weights; leave out --weights and --out"
         );
         ensure!(
             wishes.texts.is_empty(),
-            "a .tflite file takes ids, and holds no tokenizer; give --text to the model's INI file"
+            "this file takes ids, and holds no tokenizer; give --text to the model's INI file"
         );
         check_output(std::slice::from_ref(&job.model))?;
         learner = job.options.learner(None)?;
-        let (pass, set, reading) = tflite::compile(&*learner.engine, job, wishes)?;
+        let (pass, set, reading) = network::compile(&*learner.engine, job, wishes)?;
         (pass, set, reading.outputs, reading.fitted)
     } else {
         ensure!(
             wishes.ids.is_none(),
-            "the weights hold their own ids; --ids is for a .tflite file"
+            "the weights hold their own ids; --ids is for an exported file"
         );
         let trained = job.open()?.frozen();
         check_output(&trained.sources())?;
@@ -91,6 +92,20 @@ pub fn predict(job: &Job, wishes: &PredictOptions, listener: Listener) -> Result
         (pass, set, forms, fitted)
     };
     let outputs = Vec::from_iter(forms.iter().map(|form| (&*form.name, form.size)));
+    if let ([form], Some(folder)) = (&forms[..], &wishes.output)
+        && let Some(mut writer) = masks::Writer::new(form, &fitted, folder, &set)?
+    {
+        predict_each(
+            &pass,
+            &mut learner,
+            &set,
+            &outputs,
+            &fitted,
+            listener,
+            |index, values| writer.write(index, values[0]),
+        )?;
+        return Ok(Some(writer.report()));
+    }
     let mut timeline = wishes
         .timeline
         .then(|| Timeline::new(&forms[0]))

@@ -133,6 +133,18 @@ fn class_probabilities<'a>(classes: &[String], values: &'a [f32]) -> Cow<'a, [f3
     }
 }
 
+/// Of a mask's pixels, by class.
+fn shares(classes: &[String], values: &[f32]) -> Vec<f32> {
+    let mut counts = vec![0usize; classes.len()];
+    values
+        .chunks(classes.len())
+        .for_each(|pixel| counts[largest(pixel)] += 1);
+    counts
+        .into_iter()
+        .map(|count| (count * classes.len()) as f32 / values.len() as f32)
+        .collect()
+}
+
 fn verdict(meaning: &Meaning, score: &[f32]) -> Option<&'static str> {
     meaning
         .answer(score)
@@ -169,6 +181,12 @@ fn output_as_text(meaning: &Meaning, values: &[f32]) -> String {
                 .map(|(name, value)| format!("{name} = {value}"))
                 .collect()
         }
+        Meaning::Mask { classes, .. } => classes
+            .iter()
+            .zip(shares(classes, values))
+            .filter(|it| it.1 > 0.0)
+            .map(|(class, share)| format!("{class} ({:.1}% of the pixels)", 100.0 * share))
+            .collect(),
         Meaning::Score { .. } => vec![match verdict(meaning, values) {
             Some(verdict) => format!("{verdict} (score {:.4})", values[0]),
             None => format!("score {:.4}", values[0]),
@@ -222,6 +240,12 @@ fn output_as_json(meaning: &Meaning, values: &[f32]) -> Map<String, Value> {
             keys.insert("score".into(), values[0].into());
             keys.extend(threshold.map(|it| ("threshold".to_owned(), it.into())));
         }
+        Meaning::Mask { classes, .. } => {
+            return Map::from_iter([(
+                "shares".to_owned(),
+                by_name(classes, &shares(classes, values)),
+            )]);
+        }
         Meaning::Plain => {}
     }
     keys.insert("values".into(), values.into());
@@ -253,7 +277,9 @@ fn csv_header(forms: &[OutputForm], is_timeline: bool) -> Vec<String> {
             Meaning::Score { .. } => {
                 header.extend([format!("{prefix}class"), format!("{prefix}score")])
             }
-            Meaning::Named(names) => header.extend(names.iter().map(prefixed)),
+            Meaning::Named(names) | Meaning::Mask { classes: names, .. } => {
+                header.extend(names.iter().map(prefixed))
+            }
             Meaning::Plain => header.extend((0..form.size).map(|i| format!("{}_{i}", form.name))),
         }
     }
@@ -282,6 +308,8 @@ fn write_csv_row(
             let probabilities = class_probabilities(classes, values);
             row.push(classes[largest(&probabilities)].clone());
             row.extend(probabilities.iter().map(f32::to_string));
+        } else if let Meaning::Mask { classes, .. } = &form.meaning {
+            row.extend(shares(classes, values).iter().map(f32::to_string));
         } else {
             if let Meaning::Score { .. } = form.meaning {
                 row.push(

@@ -6,6 +6,7 @@ mod epoch;
 mod origin;
 mod recipe;
 mod run_directory;
+mod tensorboard;
 
 pub use best::Best;
 pub use checkpoint::{Metadata, Resume, WeightFiles};

@@ -113,7 +113,7 @@ impl Recipe {
     /// The data is recorded once training has it.
     pub fn new(model: &Model, base: Option<Input>) -> Result<Self> {
         let mut backbones = BTreeMap::new();
-        for (layer, file) in model.tflite_backbones() {
+        for (layer, file) in model.backbone_files() {
             backbones.insert(
                 layer.to_owned(),
                 model.backbones.get(file.into())?.digest.clone(),
@@ -255,7 +255,7 @@ impl Recipe {
 
     fn changed_backbones(&self, model: &Model) -> Result<Vec<String>> {
         let mut changes = Vec::new();
-        for (layer, file) in model.tflite_backbones() {
+        for (layer, file) in model.backbone_files() {
             if let Some(before) = self.backbones.get(layer)
                 && let now = model.backbones.get(file.into())?.digest.clone()
                 && now != *before

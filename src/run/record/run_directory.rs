@@ -10,6 +10,7 @@ use tracing::info;
 
 use super::epoch::EpochRecord;
 use super::origin::Origin;
+use super::tensorboard::{self, EVENTS_FILE};
 use crate::diagnostic::{TEMPORARY_PREFIX, is_same_file, write_atomically};
 
 /// More epochs than this are thinned out, so that a long run takes no more memory to report.
@@ -38,6 +39,10 @@ impl RunDirectory {
 
     pub fn metrics(&self) -> PathBuf {
         self.path.join("metrics.jsonl")
+    }
+
+    fn events(&self) -> PathBuf {
+        self.path.join(EVENTS_FILE)
     }
 
     pub fn report(&self) -> PathBuf {
@@ -119,6 +124,22 @@ impl RunDirectory {
         Ok(())
     }
 
+    pub fn history(&self) -> Result<History> {
+        let (mut history, mut stride) = (History::default(), 1usize);
+        self.for_each_epoch(|record| {
+            let epochs = &mut history.epochs;
+            if epochs.len() == MOST_HISTORY {
+                stride = stride.saturating_mul(2);
+                epochs.retain(|kept| kept.epoch % stride == 1);
+            }
+            epochs.pop_if(|last| last.epoch % stride != 1 % stride);
+            history.train_seconds += record.train_seconds.unwrap_or_default();
+            epochs.push(record);
+            Ok(())
+        })?;
+        Ok(history)
+    }
+
     /// Creates the folder if need be, and claims it until the result is dropped or the process dies.
     pub fn lock(self) -> Result<LockedRun> {
         let folder = self.path.display();
@@ -186,7 +207,13 @@ impl LockedRun {
     /// Moves an earlier run's files into the next numbered subfolder, and returns that folder.
     pub fn set_aside_earlier_run(&self) -> Result<Option<PathBuf>> {
         // `last` goes first, so that a kill part-way cannot leave half a run to be resumed.
-        let mut files = vec![self.last(), self.best(), self.metrics(), self.report()];
+        let mut files = vec![
+            self.last(),
+            self.best(),
+            self.metrics(),
+            self.events(),
+            self.report(),
+        ];
         let origin = Origin::read(&self.path).ok().flatten();
         files.extend(self.bases());
         // One that can be read is written anew, since its paths start from its folder.
@@ -215,29 +242,28 @@ impl LockedRun {
     }
 
     pub fn append_epoch(&self, record: &EpochRecord) -> Result<()> {
-        let path = self.metrics();
-        let append = || -> Result<()> {
-            let mut file = OpenOptions::new().create(true).append(true).open(&path)?;
-            file.write_all(metrics_line(record)?.as_bytes())?;
-            Ok(file.sync_data()?)
+        let append = |path: &Path, header: Vec<u8>, bytes: Vec<u8>| {
+            let written = OpenOptions::new()
+                .create(true)
+                .append(true)
+                .open(path)
+                .and_then(|mut file| {
+                    file.write_all(&if file.metadata()?.len() == 0 {
+                        [header, bytes].concat()
+                    } else {
+                        bytes
+                    })?;
+                    Ok(file)
+                });
+            written.with_context(|| format!("cannot write {}", path.display()))
         };
-        append().with_context(|| format!("cannot write {}", path.display()))
-    }
-
-    pub fn history(&self) -> Result<History> {
-        let (mut history, mut stride) = (History::default(), 1usize);
-        self.for_each_epoch(|record| {
-            let epochs = &mut history.epochs;
-            if epochs.len() == MOST_HISTORY {
-                stride = stride.saturating_mul(2);
-                epochs.retain(|kept| kept.epoch % stride == 1);
-            }
-            epochs.pop_if(|last| last.epoch % stride != 1 % stride);
-            history.train_seconds += record.train_seconds.unwrap_or_default();
-            epochs.push(record);
-            Ok(())
-        })?;
-        Ok(history)
+        // The events need no sync, since a resumed run writes them anew.
+        append(
+            &self.events(),
+            tensorboard::header(),
+            tensorboard::event(record),
+        )?;
+        Ok(append(&self.metrics(), Vec::new(), metrics_line(record)?.into())?.sync_data()?)
     }
 
     /// Drops the lines that are ahead of the checkpoint, since those epochs will be run again.
@@ -249,6 +275,10 @@ impl LockedRun {
                 }
                 Ok(())
             })
+        })?;
+        write_atomically(&self.events(), |file| {
+            file.write_all(&tensorboard::header())?;
+            self.for_each_epoch(|record| Ok(file.write_all(&tensorboard::event(&record))?))
         })
     }
 }

@@ -21,7 +21,7 @@ use super::destination::{check_destination, files_of};
 use super::events::{Event, Listener};
 use super::job::Job;
 use super::keys::RUN;
-use super::measure::{engine_options, note_precision};
+use super::measure::{Mistakes, engine_options, note_precision};
 use super::record::{LockedRun, Metadata, Origin, WeightFiles};
 use super::wording::{Worded, event_json};
 use crate::data::{Basis, Set, Sets, Split};
@@ -39,8 +39,12 @@ pub use programs::{
     Programs, beside, memory_use, refuse_statistics_of_one_value, require_optimizer,
 };
 pub use quantiles::fit_bins;
+#[cfg(feature = "reports")]
+pub use report::render_comparison;
 pub use settings::Settings;
 pub use start::State;
+
+const USUAL_MISTAKES: usize = 12;
 
 /// How far a run goes.
 #[derive(Clone, Debug, Default)]
@@ -352,7 +356,7 @@ fn conclude(
     }
     #[cfg(feature = "reports")]
     {
-        let html = report::render(run.model, run.state.learner.seed, &history, &outcome)?;
+        let html = report::render(run.model, run.state, &history, &outcome)?;
         crate::diagnostic::write_atomically(&directory.report(), |file| {
             Ok(file.write_all(html.as_bytes())?)
         })?;
@@ -385,10 +389,19 @@ fn measure(run: &mut Run, directory: &LockedRun, listener: Listener) -> Result<O
         learner.load((&file).into(), &run.model.weights, run.model.load_options())?;
     }
     let epoch = best.map_or(metadata.epoch, |best| best.epoch);
+    let mut mistakes = Mistakes::new(
+        run.model
+            .settings
+            .keys
+            .get(RUN.report_mistakes)
+            .unwrap_or(USUAL_MISTAKES),
+    );
+    let evaluation = evaluator.run_noting(run.model, learner, &mut mistakes, listener)?;
     Ok(Some(Measured {
         epoch,
         split,
-        evaluation: evaluator.run(run.model, learner, listener)?,
+        evaluation,
+        mistakes: (evaluator.feed.set.clone(), mistakes.worst),
     }))
 }
 

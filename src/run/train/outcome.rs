@@ -5,8 +5,8 @@ use std::fmt;
 use anyhow::Result;
 use serde_json::{Map, Value};
 
-use crate::data::Split;
-use crate::run::measure::Evaluation;
+use crate::data::{Set, Split};
+use crate::run::measure::{Evaluation, Mistake};
 use crate::run::record::EpochRecord;
 use crate::run::wording::{Worded, event_json, format_figure};
 
@@ -48,6 +48,9 @@ pub struct Measured {
     pub epoch: usize,
     pub split: Split,
     pub evaluation: Evaluation,
+    /// The set, and the worst of its samples.
+    #[cfg_attr(not(feature = "reports"), expect(dead_code))]
+    pub mistakes: (Set, Vec<Mistake>),
 }
 
 impl Outcome {

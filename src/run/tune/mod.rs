@@ -202,6 +202,7 @@ fn choose_metric(model: &Model, sets: &Sets) -> Result<Metric> {
         ),
         Task::Anomaly { .. } => Metric::Auc,
         Task::MultiLabel { .. } => Metric::F1,
+        _ if target.is_mask => Metric::Iou,
         _ => {
             let counts = counts()?;
             let is_rare = |&count: &u64| 2 * count * (counts.len() as u64) < counts.iter().sum();

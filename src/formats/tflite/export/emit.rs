@@ -8,7 +8,7 @@ use std::collections::{HashMap, HashSet};
 use anyhow::{Context, Result, bail};
 use ndarray::{ArrayViewD, Axis, Slice};
 
-use super::Interface;
+use crate::formats::Interface;
 use crate::formats::tflite::format::{
     Builtin, Endpoint, Field, Model, Operator, Options, Tensor, Type,
 };

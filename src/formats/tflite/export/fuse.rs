@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 
-use super::SCALING;
+use crate::formats::interface::SCALING;
 use crate::formats::tflite::format::{Activation, Builtin, Field, Model, Operator, Tensor};
 
 pub fn fuse(model: &mut Model) -> Result<()> {

@@ -1,11 +1,10 @@
 //! Turns an inference graph into a float `.tflite` model.
 
-mod adapters;
 mod batch;
 mod decision;
 mod emit;
+mod feeding;
 mod fuse;
-mod interface;
 mod loops;
 mod movement;
 mod simplify;
@@ -14,13 +13,11 @@ mod windows;
 use anyhow::Result;
 
 use super::format::Model;
+use crate::formats::Interface;
+use crate::formats::inference::Weights;
 use crate::ir::Graph;
 
 pub use batch::with_free_batch;
-pub use interface::{Affine, Interface, Port, SCALING, reads_channels_last};
-
-/// The values of a stored weight, by its index.
-pub type Weights<'a> = &'a dyn Fn(usize) -> std::sync::Arc<[f32]>;
 
 /// The inputs and outputs of `graph` are `[N, C, H, W]`; `interface` says how the file shows them.
 pub fn export(graph: &Graph, weights: Weights, interface: &Interface) -> Result<Model> {

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use half::f16;
 
-use super::{Builtin, Metadata, Options};
+use super::{Builtin, Metadata, Options, PortMetadata};
+use crate::formats::{End, Size};
 
 #[derive(Clone, Debug, Default)]
 pub struct Model {
@@ -228,6 +229,54 @@ impl Tensor {
 }
 
 impl Model {
+    pub fn ends(&self, endpoints: &[Endpoint], described: &[PortMetadata]) -> Vec<End> {
+        let end = |(index, Endpoint { name, tensor }): (usize, &Endpoint)| {
+            let (tensor, port) = (
+                &self.tensors[*tensor],
+                described.get(index).cloned().unwrap_or_default(),
+            );
+            End {
+                name: name.clone(),
+                kind: tensor.kind.name(),
+                shape: tensor.shape.iter().copied().map(Size::Fixed).collect(),
+                description: port.description,
+                labels: port.labels,
+            }
+        };
+        endpoints.iter().enumerate().map(end).collect()
+    }
+
+    /// The tensors that operators give, and the outputs. Google's converter joins names with `;`, so the first
+    /// part of each follows as a name too.
+    pub fn named_tensors(&self) -> impl Iterator<Item = (&str, usize)> {
+        let computed = self.operators.iter().flat_map(|operator| &operator.outputs);
+        let outputs = self.outputs.iter().map(|end| (&*end.name, end.tensor));
+        let named = computed
+            .map(|&index| (&*self.tensors[index].name, index))
+            .chain(outputs);
+        named
+            .clone()
+            .chain(named.filter_map(|(name, index)| Some((name.split_once(';')?.0, index))))
+    }
+
+    /// The means and deviations that turn pixels into what its first input takes, if it says.
+    pub fn pixel_scaling(&self) -> Option<[Vec<f32>; 2]> {
+        let stated = self
+            .metadata
+            .inputs
+            .first()
+            .and_then(|port| port.normalization.clone());
+        // A quantized image input takes the pixels themselves as its stored values.
+        let tensor = &self.tensors[self.inputs.first()?.tensor];
+        let stored = tensor.quantization.as_ref().zip(tensor.kind.levels());
+        stated.or(stored.map(|(q, [lowest, _])| {
+            [
+                vec![q.zero_points[0] as f32 - lowest],
+                vec![q.scales[0].recip()],
+            ]
+        }))
+    }
+
     pub fn add(&mut self, tensor: Tensor) -> usize {
         self.tensors.push(tensor);
         self.tensors.len() - 1

@@ -1,7 +1,6 @@
 //! Reads a `.tflite` file. Every index in the result is in range.
 
 use std::collections::HashMap;
-use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
@@ -19,11 +18,6 @@ const LONGEST_NAME: usize = 1 << 16;
 type Buffers = [Option<Arc<[u8]>>];
 
 impl Model {
-    pub fn open(path: &Path) -> Result<Self> {
-        let read = || Self::from_bytes(&std::fs::read(path)?);
-        read().with_context(|| format!("cannot read {}", path.display()))
-    }
-
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         ensure!(
             bytes.get(4..8) == Some(b"TFL3"),

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::{Importer, Value, clamped};
+use super::{Importer, clamped};
 use crate::formats::tflite::format::{Field, Operator};
 use crate::ir::{Builder, Id, OpenLoop, Turns, Unary};
 
@@ -24,13 +24,13 @@ impl Importer<'_> {
         let inner = operators[..operators.len() - 1]
             .iter()
             .flat_map(|(_, it)| &it.outputs);
-        let mut watched: BTreeMap<_, Vec<Value>> = inner
+        let mut watched: BTreeMap<_, Vec<Id>> = inner
             .filter(|it| results.contains(it))
             .map(|&it| (it, Vec::new()))
             .collect();
         let mut carried = self.operands(enter)?;
         loop {
-            let counter = self.builder.graph().scalar(carried[0].id);
+            let counter = self.builder.graph().scalar(carried[0]);
             let turns_left =
                 count as f32 - counter.context("a loop's count depends on the model's input")?;
             if turns_left <= 0.0 {
@@ -53,7 +53,7 @@ impl Importer<'_> {
                     .is_multiple_of(all.div_ceil(MOST_WATCHED_VALUES))
                 {
                     let value = self.value(tensor)?;
-                    turns.push(self.expanded(&value, 0)?);
+                    turns.push(self.expanded(value, 0)?);
                 }
             }
             carried = self.operands(end)?;
@@ -62,13 +62,13 @@ impl Importer<'_> {
             self.define(tensor, value, false)?;
         }
         for (tensor, turns) in watched.into_iter().filter(|(_, turns)| !turns.is_empty()) {
-            self.values[tensor] = Some(self.joined(&turns, 0)?);
+            self.values[tensor] = Some(self.builder.concat(&turns, 0)?);
         }
         Ok(())
     }
 
     /// A `UNIDIRECTIONAL_SEQUENCE_LSTM`. Every call starts from a state of zeros.
-    pub fn lstm(&mut self, operator: &Operator) -> Result<Value> {
+    pub fn lstm(&mut self, operator: &Operator) -> Result<Id> {
         const TANH: i32 = 4;
         let options = &operator.options;
         for (operands, what) in [
@@ -92,27 +92,26 @@ impl Importer<'_> {
         let (weights, clip) = ([input?, state?, bias?], options.float(Field::CellClip));
 
         let x = self.operand(operator, 0)?;
-        ensure!(x.shape.len() == 3, "{:?} is no batch of sequences", x.shape);
+        ensure!(
+            self.shape(x).len() == 3,
+            "{:?} is no batch of sequences",
+            self.shape(x)
+        );
         let order = if options.flag(Field::TimeMajor) {
             [1, 0, 2]
         } else {
             [0, 1, 2]
         };
-        let x = self.transposed(&x, &order)?;
-        let y = self.per_call([&x], false, |builder, [x], _| {
-            over_time(builder, x, weights, clip)
-        })?;
-        self.transposed(&y, &order)
+        let x = self.builder.transpose(x, &order)?;
+        let y = over_time(&mut self.builder, x, weights, clip)?;
+        self.builder.transpose(y, &order)
     }
 
     /// Four operands side by side, in our order: a column for each unit of each gate.
     fn gates(&mut self, operator: &Operator, first: usize, role: &str) -> Result<Id> {
-        let mut parts = Vec::new();
-        for position in first..first + 4 {
-            let part = self.operand(operator, position)?;
-            ensure!(!part.batched, "its weights depend on the model's input");
-            parts.push(part.id);
-        }
+        let parts = (first..first + 4)
+            .map(|position| self.operand(operator, position))
+            .collect::<Result<Vec<_>>>()?;
         let mut joined = self.builder.concat(&parts, 0)?;
         if role != "bias" {
             joined = self.builder.transpose(joined, &[1, 0])?;

@@ -1,133 +1,93 @@
-//! Turns a `.tflite` model into ops.
-//!
-//! A file fixes its batch size, usually at 1. To take more samples, the graph makes several *calls*
-//! of the file at once: a tensor of shape `[a, b, ..]` is held as `[calls · a, b, ..]`. Most ops do
-//! not notice. Those that work along the first axis get the calls as one more axis in front.
+//! Turns one call of a `.tflite` model into ops.
 
 mod loops;
 mod movement;
+mod operators;
 mod pointwise;
 mod values;
 mod weighted;
 
 use std::collections::{BTreeSet, HashMap};
-use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 
 use super::format::{Activation, Builtin, Model, Operator, Preparation, Tensor, Type};
+use crate::formats::formulas::axis_of;
 use crate::formats::simplify::simplify;
+use crate::formats::{Imported, Learnable};
 use crate::ir::{Binary, Builder, Graph, Id, Unary, element_count};
-use values::{Value, stacked};
+use crate::weights::Role;
 
-/// A constant of the file that training may change.
-pub struct Learnable {
-    /// Unique in the file.
-    pub name: String,
-    pub is_bias: bool,
-    pub shape: Vec<usize>,
-    pub values: Arc<[f32]>,
+pub use operators::operators;
+
+/// These tensors as a runtime computes them, which rounds quantized activations. Each operator is a layer,
+/// named by its position.
+pub fn runnable_graph(model: &Model, results: &[usize]) -> Result<Graph> {
+    simplify(&import(model, results, true, false)?.graph)
 }
 
-pub type Declare<'a> = Box<dyn FnMut(&mut Builder, Learnable) -> Result<Id> + 'a>;
-
-pub struct Import<'a> {
-    pub model: &'a Model,
-    /// The tensors to compute.
-    pub results: &'a [usize],
-    pub calls: usize,
-    /// Whether quantized activations are rounded as a runtime rounds them, and each operator is a
-    /// layer of its own. If not, the ops join the builder's current layer, and are differentiable.
-    pub as_runtime: bool,
-    /// Makes a weight of each filter, bias and table. Without it they are constants.
-    pub declare: Option<Declare<'a>>,
-}
-
-/// A graph that computes what a runtime would, for `calls` calls of the file.
-pub fn runnable_graph(model: &Model, results: &[usize], calls: usize) -> Result<Graph> {
-    graph_fed_by(model, results, calls, |builder, slot, shape| {
-        builder.input(slot, shape)
-    })
-}
-
-/// The same, where `feed` makes the node for each input of the file, given its slot and shape.
-pub fn graph_fed_by(
-    model: &Model,
-    results: &[usize],
-    calls: usize,
-    feed: impl Fn(&mut Builder, usize, &[usize]) -> Result<Id>,
-) -> Result<Graph> {
-    let mut builder = Builder::new();
-    let mut inputs = Vec::new();
-    for (slot, input) in model.inputs.iter().enumerate() {
-        let id = feed(
-            &mut builder,
-            slot,
-            &stacked(&model.tensors[input.tensor].shape, calls),
-        );
-        inputs.push(id.with_context(|| format!("in the input `{}`", input.name))?);
-    }
-    let import = Import {
-        model,
-        results,
-        calls,
-        as_runtime: true,
-        declare: None,
+/// The named tensors, or else the outputs. With `learns`, each filter, bias and table is a weight.
+pub fn differentiable(model: &Model, names: &[&str], learns: bool) -> Result<Imported> {
+    let find = |name: &&str| {
+        model
+            .named_tensors()
+            .find(|it| it.0 == *name)
+            .map(|it| it.1)
+            .with_context(|| format!("it has no tensor `{name}`"))
     };
-    let outputs = import.build(&mut builder, &inputs)?;
-    simplify(&builder.finish(outputs, Vec::new()))
+    let results = match names {
+        [] => model.output_tensors(),
+        _ => names.iter().map(find).collect::<Result<_>>()?,
+    };
+    import(model, &results, false, learns)
 }
 
-impl Import<'_> {
-    /// `inputs` hold the file's inputs for each call in turn, and so do the results.
-    pub fn build(self, builder: &mut Builder, inputs: &[Id]) -> Result<Vec<Id>> {
-        let model = self.model;
-        let needed = model.operators_for(self.results);
-        let operators = model.operators.iter().enumerate();
-        let operators: Vec<_> = operators.filter(|&(index, _)| needed[index]).collect();
-        check_supported(model, operators.iter().map(|&(_, operator)| operator))?;
+fn import(model: &Model, results: &[usize], as_runtime: bool, learns: bool) -> Result<Imported> {
+    let needed = model.operators_for(results);
+    let operators = model.operators.iter().enumerate();
+    let operators: Vec<_> = operators.filter(|&(index, _)| needed[index]).collect();
+    check_supported(model, operators.iter().map(|&(_, operator)| operator))?;
 
-        let mut importer = Importer {
-            builder,
-            model,
-            calls: self.calls,
-            as_runtime: self.as_runtime,
-            declare: self.declare,
-            values: vec![None; model.tensors.len()],
-            learned: HashMap::new(),
-            position: 0,
-            filters: HashMap::new(),
-            looped_operators_left: loops::MOST_LOOPED_OPERATORS,
-            constants_left: 8 * model.constant_bytes() + (1 << 22),
-        };
-        for (index, (input, &id)) in model.inputs.iter().zip(inputs).enumerate() {
-            let tensor = &model.tensors[input.tensor];
-            let id = match model.metadata.preparations.get(&index) {
-                Some(preparation) => prepared(importer.builder, id, tensor, preparation)?,
-                None => id,
-            };
-            let value = importer.batched(id, &tensor.shape)?;
-            importer.define(input.tensor, value, true)?;
+    let mut importer = Importer {
+        builder: Builder::new(),
+        model,
+        as_runtime,
+        weights: learns.then(Vec::new),
+        values: vec![None; model.tensors.len()],
+        learned: HashMap::new(),
+        position: 0,
+        filters: HashMap::new(),
+        looped_operators_left: loops::MOST_LOOPED_OPERATORS,
+        constants_left: 8 * model.constant_bytes() + (1 << 22),
+    };
+    for (slot, input) in model.inputs.iter().enumerate() {
+        let tensor = &model.tensors[input.tensor];
+        let id = importer.builder.input(slot, &tensor.shape);
+        let mut id = id.with_context(|| format!("in the input `{}`", input.name))?;
+        if let Some(preparation) = model.metadata.preparations.get(&slot) {
+            id = prepared(&mut importer.builder, id, tensor, preparation)?;
         }
-        let mut rest = &operators[..];
-        while let Some(enter) = rest.iter().position(|(_, it)| it.kind == Builtin::Enter) {
-            let end = rest.iter().position(|(_, it)| it.kind == Builtin::While);
-            let end = end
-                .filter(|&end| end > enter)
-                .context("the tensor lies within a loop, where it has no single value; take the result of a WHILE")?;
-            importer.run_all(&rest[..enter])?;
-            importer.looped(&rest[enter..=end], self.results)?;
-            rest = &rest[end + 1..];
-        }
-        importer.run_all(rest)?;
-        let result = |&tensor: &usize| {
-            let value = importer.value(tensor)?;
-            let calls = importer.with_call_axis(&value)?;
-            let shape = stacked(&value.shape, importer.calls);
-            importer.builder.reshape(calls, &shape)
-        };
-        self.results.iter().map(result).collect()
+        importer.define(input.tensor, id, true)?;
     }
+    let mut rest = &operators[..];
+    while let Some(enter) = rest.iter().position(|(_, it)| it.kind == Builtin::Enter) {
+        let end = rest.iter().position(|(_, it)| it.kind == Builtin::While);
+        let end = end
+            .filter(|&end| end > enter)
+            .context("the tensor lies within a loop, where it has no single value; take the result of a WHILE")?;
+        importer.run_all(&rest[..enter])?;
+        importer.looped(&rest[enter..=end], results)?;
+        rest = &rest[end + 1..];
+    }
+    importer.run_all(rest)?;
+    let outputs = results
+        .iter()
+        .map(|&tensor| importer.value(tensor))
+        .collect::<Result<_>>()?;
+    Ok(Imported {
+        graph: importer.builder.finish(outputs, Vec::new()),
+        weights: importer.weights.unwrap_or_default(),
+    })
 }
 
 /// Does the app's share of the scaling, so that every file takes values in their own units.
@@ -143,7 +103,8 @@ fn prepared(builder: &mut Builder, x: Id, tensor: &Tensor, with: &Preparation) -
     let centres = builder.constant(&with.centres[..], &shape)?;
     let factors = builder.constant(&with.factors[..], &shape)?;
     let centred = builder.sub(x, centres)?;
-    builder.mul(centred, factors)
+    let scaled = builder.mul(centred, factors)?;
+    builder.reshape(scaled, &tensor.shape)
 }
 
 fn check_supported<'a>(model: &Model, operators: impl Iterator<Item = &'a Operator>) -> Result<()> {
@@ -158,12 +119,12 @@ fn check_supported<'a>(model: &Model, operators: impl Iterator<Item = &'a Operat
 }
 
 struct Importer<'a> {
-    builder: &'a mut Builder,
+    builder: Builder,
     model: &'a Model,
-    calls: usize,
     as_runtime: bool,
-    declare: Option<Declare<'a>>,
-    values: Vec<Option<Value>>,
+    /// `None` leaves the weights constants.
+    weights: Option<Vec<Learnable>>,
+    values: Vec<Option<Id>>,
     /// The weights declared so far, by the tensors that they stand for.
     learned: HashMap<Vec<usize>, Id>,
     /// The index of the operator at hand.
@@ -216,20 +177,21 @@ impl Importer<'_> {
             activation = implied_activation(operator, first);
         }
         for (&tensor, result) in operator.outputs.iter().zip(results) {
-            let result = self.map(&result, |builder, x| match activation {
+            let (builder, x) = (&mut self.builder, result);
+            let result = match activation {
                 Activation::None => Ok(x),
                 Activation::Relu => builder.unary(Unary::Relu, x),
                 Activation::Relu6 => builder.unary(Unary::Relu6, x),
                 Activation::ReluN1To1 => clamped(builder, x, [-1.0, 1.0]),
-            })?;
+            }?;
             self.define(tensor, result, computes)?;
         }
         Ok(())
     }
 
-    fn define(&mut self, index: usize, mut value: Value, needs_rounding: bool) -> Result<()> {
+    fn define(&mut self, index: usize, mut value: Id, needs_rounding: bool) -> Result<()> {
         let tensor = &self.model.tensors[index];
-        let (name, shape) = (&tensor.name, &value.shape);
+        let (name, shape) = (&tensor.name, &self.shape(value));
         ensure!(
             tensor.kind.width().is_some(),
             "the tensor `{name}` has the unsupported type {}",
@@ -247,13 +209,12 @@ impl Importer<'_> {
             "the tensor `{name}` of shape {shape:?} is too large for TFLite"
         );
         if let (true, Some((scale, levels))) = (self.as_runtime && needs_rounding, grid(tensor)) {
-            value = self.map(&value, |builder, x| {
-                let steps = builder.scale(x, scale.recip())?;
-                let steps = builder.offset(steps, 0.5)?;
-                let steps = builder.unary(Unary::Floor, steps)?;
-                let steps = clamped(builder, steps, levels)?;
-                builder.scale(steps, scale)
-            })?;
+            let builder = &mut self.builder;
+            let steps = builder.scale(value, scale.recip())?;
+            let steps = builder.offset(steps, 0.5)?;
+            let steps = builder.unary(Unary::Floor, steps)?;
+            let steps = clamped(builder, steps, levels)?;
+            value = builder.scale(steps, scale)?;
         }
         self.values[index] = Some(value);
         Ok(())
@@ -262,20 +223,25 @@ impl Importer<'_> {
     /// The node `id` as a weight, if it is a constant and the caller wants weights. `tensors`
     /// identify it, so that operators that share it in the file share the weight.
     fn learnable(&mut self, id: Id, tensors: &[usize], role: &str) -> Result<Id> {
-        let (Some(declare), Some(values)) = (&mut self.declare, self.builder.graph().constant(id))
+        let (Some(weights), Some(values)) = (&mut self.weights, self.builder.graph().constant(id))
         else {
             return Ok(id);
         };
         if let Some(&weight) = self.learned.get(tensors) {
             return Ok(weight);
         }
-        let learnable = Learnable {
+        let shape = self.builder.shape(id).to_vec();
+        weights.push(Learnable {
             name: format!("op{}_{role}", self.position),
-            is_bias: role == "bias",
-            shape: self.builder.shape(id).to_vec(),
+            role: if role == "bias" {
+                Role::Bias
+            } else {
+                Role::Kernel
+            },
+            shape: shape.clone(),
             values: values.into(),
-        };
-        let weight = declare(self.builder, learnable)?;
+        });
+        let weight = self.builder.param(weights.len() - 1, &shape)?;
         self.learned.insert(tensors.to_vec(), weight);
         Ok(weight)
     }
@@ -309,11 +275,4 @@ fn clamped(builder: &mut Builder, x: Id, [low, high]: [f32; 2]) -> Result<Id> {
     let (low, high) = (builder.scalar(low), builder.scalar(high));
     let x = builder.binary(Binary::Max, x, low)?;
     builder.binary(Binary::Min, x, high)
-}
-
-/// An axis that may count from the end.
-fn axis_of(axis: i64, rank: usize) -> Result<usize> {
-    let from_start = if axis < 0 { axis + rank as i64 } else { axis };
-    let checked = usize::try_from(from_start).ok().filter(|&axis| axis < rank);
-    checked.with_context(|| format!("a tensor of rank {rank} has no axis {axis}"))
 }

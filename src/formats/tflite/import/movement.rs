@@ -2,28 +2,29 @@
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::{Importer, Value, axis_of};
+use super::{Importer, axis_of};
 use crate::formats::tflite::format::{Builtin, Field, Operator};
-use crate::ir::element_count;
+use crate::ir::{Id, element_count};
 
 impl Importer<'_> {
     /// `None` if the operator is of another kind.
-    pub fn movement(&mut self, operator: &Operator) -> Result<Option<Vec<Value>>> {
+    pub fn movement(&mut self, operator: &Operator) -> Result<Option<Vec<Id>>> {
         let option = |field| i64::from(operator.options.get(field));
-        let x = &self.operand(operator, 0)?;
-        let rank = x.shape.len();
+        let x = self.operand(operator, 0)?;
+        let from = self.shape(x);
+        let rank = from.len();
         let declared = &self.model.tensors[operator.outputs[0]].shape;
         let result = match operator.kind {
-            Builtin::Dequantize => x.clone(),
+            Builtin::Dequantize => x,
             Builtin::Shape => {
-                let sizes = x.shape.iter().map(|&size| size as f32).collect();
-                self.constant(sizes, &[rank])?
+                let sizes = Vec::from_iter(from.iter().map(|&size| size as f32));
+                self.builder.constant(sizes, &[rank])?
             }
             Builtin::Reshape if operator.input(1).is_some() => {
-                let shape = completed(&self.integers(operator, 1)?, &x.shape)?;
-                self.reshaped(x, &shape)?
+                let shape = completed(&self.integers(operator, 1)?, &from)?;
+                self.builder.reshape(x, &shape)?
             }
-            Builtin::Reshape | Builtin::Squeeze => self.reshaped(x, declared)?,
+            Builtin::Reshape | Builtin::Squeeze => self.builder.reshape(x, declared)?,
             Builtin::ExpandDims => {
                 let axis = self.axis(operator, 1, rank + 1)?;
                 self.expanded(x, axis)?
@@ -31,27 +32,29 @@ impl Importer<'_> {
             Builtin::Transpose => {
                 let axes = self.integers(operator, 1)?.into_iter();
                 let axes = axes.map(|axis| axis_of(axis, rank));
-                self.transposed(x, &axes.collect::<Result<Vec<_>>>()?)?
+                self.builder
+                    .transpose(x, &axes.collect::<Result<Vec<_>>>()?)?
             }
             Builtin::BroadcastTo => {
                 let shape = self.sizes(operator, 1)?;
-                self.broadcast(x, &shape)?
+                self.builder.broadcast(x, &shape)?
             }
             Builtin::Fill => {
                 let (shape, value) = (self.sizes(operator, 0)?, self.operand(operator, 1)?);
-                self.broadcast(&value, &shape)?
+                self.builder.broadcast(value, &shape)?
             }
             Builtin::Concatenation => {
                 let parts = self.operands(operator)?;
-                self.joined(&parts, axis_of(option(Field::Axis), rank)?)?
+                self.builder
+                    .concat(&parts, axis_of(option(Field::Axis), rank)?)?
             }
             Builtin::Pack => {
                 let axis = axis_of(option(Field::Axis), rank + 1)?;
                 let mut parts = self.operands(operator)?;
                 for part in &mut parts {
-                    *part = self.expanded(part, axis)?;
+                    *part = self.expanded(*part, axis)?;
                 }
-                self.joined(&parts, axis)?
+                self.builder.concat(&parts, axis)?
             }
             Builtin::Split | Builtin::SplitV | Builtin::Unpack => {
                 return self.split(operator).map(Some);
@@ -64,15 +67,15 @@ impl Importer<'_> {
                 let axis = axis_of(option(Field::Axis), rank)?;
                 let batch_axes = match option(Field::BatchDims) {
                     count @ 0.. => count as usize,
-                    from_end => axis_of(from_end, indices.shape.len())?,
+                    from_end => axis_of(from_end, self.shape(indices).len())?,
                 };
-                self.gather(operator, 0, &indices, axis, batch_axes)?
+                self.gather(operator, 0, indices, axis, batch_axes)?
             }
             Builtin::Reverse => {
                 let axis = self.axis(operator, 1, rank)?;
-                let positions = (0..x.shape[axis]).rev().map(|at| at as f32).collect();
-                let positions = self.constant(positions, &x.shape[axis..=axis])?;
-                self.gather(operator, 0, &positions, axis, 0)?
+                let positions = Vec::from_iter((0..from[axis]).rev().map(|at| at as f32));
+                let positions = self.builder.constant(positions, &from[axis..=axis])?;
+                self.gather(operator, 0, positions, axis, 0)?
             }
             Builtin::EmbeddingLookup => self.gather(operator, 1, x, 0, 0)?,
             _ => return Ok(None),
@@ -87,55 +90,22 @@ impl Importer<'_> {
         }
     }
 
-    pub fn expanded(&mut self, x: &Value, axis: usize) -> Result<Value> {
-        let parts = x.shape.split_at_checked(axis);
+    pub fn expanded(&mut self, x: Id, axis: usize) -> Result<Id> {
+        let shape = self.shape(x);
+        let parts = shape.split_at_checked(axis);
         let (before, after) = parts.context("its inputs differ in rank")?;
-        self.reshaped(x, &[before, &[1], after].concat())
+        self.builder.reshape(x, &[before, &[1], after].concat())
     }
 
-    pub fn transposed(&mut self, x: &Value, axes: &[usize]) -> Result<Value> {
-        self.per_call([x], axes.first() != Some(&0), |builder, [x], offset| {
-            let axes = (0..offset).chain(axes.iter().map(|axis| axis + offset));
-            builder.transpose(x, &axes.collect::<Vec<_>>())
-        })
-    }
-
-    pub fn broadcast(&mut self, x: &Value, shape: &[usize]) -> Result<Value> {
-        let x = self.with_rank(x, shape.len())?;
-        if x.shape == shape {
-            return Ok(x);
-        }
-        self.per_call([&x], true, |builder, [x], offset| {
-            builder.broadcast(x, &[&builder.shape(x)[..offset], shape].concat())
-        })
-    }
-
-    pub fn joined(&mut self, parts: &[Value], axis: usize) -> Result<Value> {
-        let mixes_rows = axis == 0 || parts.iter().any(|part| !part.batched);
-        let parts: Vec<_> = parts.iter().collect();
-        self.per_call_of_all(&parts, mixes_rows, |builder, parts, offset| {
-            builder.concat(parts, axis + offset)
-        })
-    }
-
-    /// `count` indices along `axis`, from `start` and `step` apart.
-    fn part(&mut self, x: &Value, axis: usize, [start, step, count]: [usize; 3]) -> Result<Value> {
-        if (start, x.shape.get(axis)) == (0, Some(&count)) {
-            return Ok(x.clone());
-        }
-        self.per_call([x], axis == 0, |builder, [x], offset| {
-            builder.strided_slice(x, axis + offset, start, step, count)
-        })
-    }
-
-    fn split(&mut self, operator: &Operator) -> Result<Vec<Value>> {
-        let x = &self.operand(operator, usize::from(operator.kind == Builtin::Split))?;
+    fn split(&mut self, operator: &Operator) -> Result<Vec<Id>> {
+        let x = self.operand(operator, usize::from(operator.kind == Builtin::Split))?;
+        let from = self.shape(x);
         let axis = match operator.kind {
-            Builtin::Split => self.axis(operator, 0, x.shape.len())?,
-            Builtin::SplitV => self.axis(operator, 2, x.shape.len())?,
-            _ => axis_of(operator.options.get(Field::Axis).into(), x.shape.len())?,
+            Builtin::Split => self.axis(operator, 0, from.len())?,
+            Builtin::SplitV => self.axis(operator, 2, from.len())?,
+            _ => axis_of(operator.options.get(Field::Axis).into(), from.len())?,
         };
-        let (length, parts) = (x.shape[axis] as i64, operator.outputs.len());
+        let (length, parts) = (from[axis] as i64, operator.outputs.len());
         let sizes = match operator.kind {
             Builtin::SplitV => self.integers(operator, 1)?,
             _ => vec![length / parts as i64; parts],
@@ -145,9 +115,11 @@ impl Importer<'_> {
         let mut results = Vec::new();
         for size in sizes {
             let count = usize::try_from(if size == -1 { rest } else { size })?;
-            let mut part = self.part(x, axis, [start, 1, count])?;
+            let mut part = self.builder.strided_slice(x, axis, start, 1, count)?;
             if operator.kind == Builtin::Unpack {
-                part = self.reshaped(&part, &[&x.shape[..axis], &x.shape[axis + 1..]].concat())?;
+                part = self
+                    .builder
+                    .reshape(part, &[&from[..axis], &from[axis + 1..]].concat())?;
             }
             results.push(part);
             start += count;
@@ -155,19 +127,20 @@ impl Importer<'_> {
         Ok(results)
     }
 
-    fn slice(&mut self, operator: &Operator, x: &Value) -> Result<Value> {
+    fn slice(&mut self, operator: &Operator, x: Id) -> Result<Id> {
+        let from = self.shape(x);
         let (starts, sizes) = (self.sizes(operator, 1)?, self.integers(operator, 2)?);
-        let axes = starts.into_iter().zip(sizes).zip(&x.shape);
-        let mut result = x.clone();
+        let axes = starts.into_iter().zip(sizes).zip(&from);
+        let mut result = x;
         for (axis, ((start, size), length)) in axes.enumerate() {
             let count = usize::try_from(size).unwrap_or(length.saturating_sub(start));
-            result = self.part(&result, axis, [start, 1, count])?;
+            result = self.builder.strided_slice(result, axis, start, 1, count)?;
         }
         Ok(result)
     }
 
-    fn strided_slice(&mut self, operator: &Operator, x: &Value) -> Result<Value> {
-        let options = &operator.options;
+    fn strided_slice(&mut self, operator: &Operator, x: Id) -> Result<Id> {
+        let (options, from) = (&operator.options, self.shape(x));
         ensure!(
             !options.flag(Field::RelativeEnd),
             "`offset` is not supported"
@@ -180,12 +153,12 @@ impl Importer<'_> {
             "its begin, end and strides do not fit together"
         );
         let has = |mask, entry: usize| options.get(mask) >> entry & 1 == 1;
-        let (mut result, mut shape, mut axis) = (x.clone(), Vec::new(), 0);
+        let (mut result, mut shape, mut axis) = (x, Vec::new(), 0);
         for entry in 0..entries {
             if has(Field::EllipsisMask, entry) {
                 let later = (entry + 1..entries).filter(|&later| !has(Field::NewAxisMask, later));
-                let skipped = (x.shape.len() - axis).saturating_sub(later.count());
-                shape.extend(&x.shape[axis..][..skipped]);
+                let skipped = (from.len() - axis).saturating_sub(later.count());
+                shape.extend(&from[axis..][..skipped]);
                 axis += skipped;
                 continue;
             }
@@ -193,7 +166,7 @@ impl Importer<'_> {
                 shape.push(1);
                 continue;
             }
-            let length = *x.shape.get(axis).context("it slices too many axes")? as i64;
+            let length = *from.get(axis).context("it slices too many axes")? as i64;
             let stride = strides[entry];
             ensure!(stride > 0, "a stride of {stride} is not supported");
             let bound = |mask, index: i64, open| match has(mask, entry) {
@@ -207,62 +180,53 @@ impl Importer<'_> {
                 count = end.saturating_sub(start).div_ceil(stride as usize);
                 shape.push(count);
             }
-            result = self.part(&result, axis, [start, stride as usize, count])?;
+            result = self
+                .builder
+                .strided_slice(result, axis, start, stride as usize, count)?;
             axis += 1;
         }
-        shape.extend(&x.shape[axis..]);
-        self.reshaped(&result, &shape)
+        shape.extend(&from[axis..]);
+        self.builder.reshape(result, &shape)
     }
 
-    fn pad(&mut self, operator: &Operator, x: &Value) -> Result<Value> {
+    fn pad(&mut self, operator: &Operator, x: Id) -> Result<Id> {
         let amounts = self.sizes(operator, 1)?;
         let amounts: &[[usize; 2]] = amounts.as_chunks().0;
         let mut value = 0.0;
         if operator.input(2).is_some() {
             let filler = self.operand(operator, 2)?;
-            let filler = self.builder.graph().scalar(filler.id);
+            let filler = self.builder.graph().scalar(filler);
             value = filler.context("its padding value is not one constant")?;
         }
-        let mixes_rows = amounts.first() != Some(&[0, 0]);
-        self.per_call([x], mixes_rows, |builder, [x], offset| {
-            builder.pad(x, &[&vec![[0, 0]; offset], amounts].concat(), value)
-        })
+        self.builder.pad(x, amounts, value)
     }
 
     fn gather(
         &mut self,
         operator: &Operator,
         data_position: usize,
-        indices: &Value,
+        indices: Id,
         axis: usize,
         batch_axes: usize,
-    ) -> Result<Value> {
+    ) -> Result<Id> {
         let mut data = self.operand(operator, data_position)?;
-        if indices.batched {
-            data.id = self.learnable(data.id, operator.input(data_position).as_slice(), "table")?;
+        if self.builder.graph().constant(indices).is_none() {
+            data = self.learnable(data, operator.input(data_position).as_slice(), "table")?;
         }
         // A slice's gradient costs only its own size, which counts in a loop.
+        let from = self.shape(data);
         if let (Some(index @ 0.0..), 0, true) = (
-            self.builder.graph().scalar(indices.id),
+            self.builder.graph().scalar(indices),
             batch_axes,
-            axis < data.shape.len(),
+            axis < from.len(),
         ) {
-            let shape = [&data.shape[..axis], &indices.shape, &data.shape[axis + 1..]].concat();
-            let part = self.part(&data, axis, [index as usize, 1, 1])?;
-            return self.reshaped(&part, &shape);
+            let part = self.builder.slice(data, axis, index as usize, 1)?;
+            return self.builder.reshape(
+                part,
+                &[&from[..axis], &self.shape(indices), &from[axis + 1..]].concat(),
+            );
         }
-        let keeps_rows = match (data.batched, indices.batched) {
-            (true, true) => batch_axes > 0,
-            (true, false) => batch_axes == 0 && axis > 0,
-            (false, _) => batch_axes == 0 && axis == 0,
-        };
-        self.per_call(
-            [&data, indices],
-            !keeps_rows,
-            |builder, [data, at], offset| {
-                builder.gather(data, at, axis + offset, batch_axes + offset)
-            },
-        )
+        self.builder.gather(data, indices, axis, batch_axes)
     }
 }
 

@@ -5,7 +5,7 @@ use anyhow::{Context, Result};
 use ndarray::ArrayViewD;
 
 use super::{Int8, Plan, Range};
-use crate::formats::tflite::export::SCALING;
+use crate::formats::interface::SCALING;
 use crate::formats::tflite::format::{Builtin, Field, Model, Operator, Preparation, Tensor, Type};
 
 /// One scale for all columns may cost this factor of their resolution.

@@ -7,44 +7,58 @@ use crate::run::measure::Metric;
 use crate::run::record::EpochRecord;
 
 const SIZE: (u32, u32) = (520, 270);
-const TRAINING: RGBColor = RGBColor(0x25, 0x63, 0xeb);
-const VALIDATION: RGBColor = RGBColor(0xea, 0x58, 0x0c);
+const COLOURS: [[u8; 3]; 8] = [
+    [37, 99, 235],
+    [234, 88, 12],
+    [22, 163, 74],
+    [147, 51, 234],
+    [219, 39, 119],
+    [8, 145, 178],
+    [161, 98, 7],
+    [75, 85, 99],
+];
 const GRID: RGBColor = RGBColor(0xe5, 0xe7, 0xeb);
 const FONT: (&str, u32) = ("sans-serif", 15);
 /// Up to this many epochs, each is marked with a dot.
 const MOST_DOTS: usize = 40;
 
-struct Curve {
-    name: &'static str,
+struct Curve<'a> {
+    name: &'a str,
     colour: RGBColor,
-    points: Vec<(usize, f64)>,
+    points: Points,
 }
 
-/// An SVG chart of one metric, if any epoch has it.
-pub fn chart(epochs: &[EpochRecord], metric: Metric) -> Result<Option<String>> {
-    let curve = |name, colour, value: &dyn Fn(&EpochRecord) -> Option<f64>| {
-        let points = epochs.iter().filter_map(|e| Some((e.epoch, value(e)?)));
-        let points = points.collect();
-        Curve {
-            name,
-            colour,
-            points,
-        }
-    };
-    let is_loss = metric == Metric::Loss;
-    let mut curves = vec![
-        curve("training", TRAINING, &|epoch| {
-            is_loss.then_some(epoch.train_loss)
-        }),
-        curve("validation", VALIDATION, &|epoch| epoch.valid(metric)),
-    ];
-    curves.retain(|curve| !curve.points.is_empty());
-    if curves.is_empty() {
-        return Ok(None);
-    }
+/// Epochs, each with its figure.
+type Points = Vec<(usize, f64)>;
+
+/// Of a metric of the validation set, or else of the training loss.
+pub fn points(epochs: &[EpochRecord], metric: Option<Metric>) -> Points {
+    epochs
+        .iter()
+        .filter_map(|it| {
+            Some((
+                it.epoch,
+                metric.map_or(Some(it.train_loss), |metric| it.valid(metric))?,
+            ))
+        })
+        .collect()
+}
+
+/// An SVG chart, if any curve has points. Each gets the colour of its place among them.
+pub fn chart<'a>(curves: impl IntoIterator<Item = (&'a str, Points)>) -> Result<Option<String>> {
+    let coloured = curves
+        .into_iter()
+        .zip(COLOURS.into_iter().cycle())
+        .filter(|((_, points), _)| !points.is_empty());
+    let curves = Vec::from_iter(coloured.map(|((name, points), [red, green, blue])| Curve {
+        name,
+        colour: RGBColor(red, green, blue),
+        points,
+    }));
     let mut svg = String::new();
-    draw(&curves, &mut svg)?;
-    Ok(Some(svg))
+    (!curves.is_empty())
+        .then(|| draw(&curves, &mut svg).map(|()| svg))
+        .transpose()
 }
 
 fn draw(curves: &[Curve], svg: &mut String) -> Result<()> {

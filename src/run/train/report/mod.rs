@@ -2,6 +2,7 @@
 
 mod curves;
 mod graph;
+mod mistakes;
 mod scores;
 
 use std::fmt::{self, Display, Write};
@@ -9,6 +10,7 @@ use std::fmt::{self, Display, Write};
 use anyhow::Result;
 
 use super::outcome::Outcome;
+use super::start::State;
 use crate::model::{LayerSummary, Model, SpeltKey};
 use crate::run::measure::Metric;
 use crate::run::record::{EpochRecord, History};
@@ -32,19 +34,54 @@ impl Display for Text<'_> {
     }
 }
 
-pub fn render(model: &Model, seed: u64, history: &History, outcome: &Outcome) -> Result<String> {
-    let name = model.path.file_name().unwrap_or_default().to_string_lossy();
-    let (name, style) = (Text(&name), include_str!("style.css"));
-    let mut html = format!(
+fn start_page(title: &str, heading: &str) -> String {
+    let (title, heading, style) = (Text(title), Text(heading), include_str!("style.css"));
+    format!(
         r#"<!DOCTYPE html>
 <html lang="en"><head><meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
-<title>Training of {name}</title>
+<title>{title}</title>
 <style>
 {style}</style></head><body>
-<h1>{name}</h1>
+<h1>{heading}</h1>
 "#
+    )
+}
+
+/// The curves of several runs together, over `compare`'s table, whose first row is its header.
+pub fn render_comparison(runs: &[(&str, &[EpochRecord])], rows: &[Vec<String>]) -> Result<String> {
+    let mut html = start_page("Runs compared", "Runs compared");
+    writeln!(html, r#"<h2>Curves</h2><div class="row curves">"#)?;
+    for metric in [None].into_iter().chain(Metric::ALL.map(Some)) {
+        let curves = runs
+            .iter()
+            .map(|&(name, epochs)| (name, curves::points(epochs, metric)));
+        if let Some(chart) = curves::chart(curves)? {
+            let title = metric.map_or("training loss".to_owned(), |it| format!("validation {it}"));
+            writeln!(html, "<div><h3>{title}</h3>{chart}</div>")?;
+        }
+    }
+    writeln!(html, "</div><h2>Figures, and the settings that differ</h2>")?;
+    write_table(
+        &mut html,
+        "runs",
+        &Vec::from_iter(rows[0].iter().map(String::as_str)),
+        rows[1..].iter().cloned(),
+    )?;
+    Ok(html + "</body></html>\n")
+}
+
+pub fn render(
+    model: &Model,
+    state: &State,
+    history: &History,
+    outcome: &Outcome,
+) -> Result<String> {
+    let (name, seed) = (
+        model.path.file_name().unwrap_or_default().to_string_lossy(),
+        state.learner.seed,
     );
+    let mut html = start_page(&format!("Training of {name}"), &name);
     writeln!(html, "<p>{}. Seed {seed}.</p>", outcome.summary())?;
     write_headline(&mut html, model, history.train_seconds, outcome)?;
     write_curves(&mut html, &history.epochs)?;
@@ -54,6 +91,8 @@ pub fn render(model: &Model, seed: u64, history: &History, outcome: &Outcome) ->
         for output in &measured.evaluation.outputs {
             scores::write_scores(&mut html, output)?;
         }
+        let (set, worst) = &measured.mistakes;
+        mistakes::write_mistakes(&mut html, model, &state.metadata.fitted, set, worst)?;
     }
     write_layers(&mut html, &model.layers)?;
     write_settings(&mut html, &model.spelt_out())?;
@@ -87,8 +126,16 @@ fn write_headline(
 
 fn write_curves(html: &mut String, epochs: &[EpochRecord]) -> Result<()> {
     writeln!(html, r#"<h2>Curves</h2><div class="row curves">"#)?;
-    for metric in [Metric::Loss, Metric::Accuracy, Metric::Mae] {
-        if let Some(chart) = curves::chart(epochs, metric)? {
+    for metric in [Metric::Loss, Metric::Accuracy, Metric::Iou, Metric::Mae] {
+        let training = if metric == Metric::Loss {
+            curves::points(epochs, None)
+        } else {
+            Vec::new()
+        };
+        if let Some(chart) = curves::chart([
+            ("training", training),
+            ("validation", curves::points(epochs, Some(metric))),
+        ])? {
             writeln!(html, "<div><h3>{metric}</h3>{chart}</div>")?;
         }
     }
@@ -123,7 +170,7 @@ fn write_layers(html: &mut String, all: &[LayerSummary]) -> fmt::Result {
     write_table(
         html,
         "layers",
-        ["layer", "type", "output", "parameters"],
+        &["layer", "type", "output", "parameters"],
         rows,
     )?;
     writeln!(html, "</div></div>")
@@ -153,19 +200,19 @@ fn write_settings(html: &mut String, settings: &[SpeltKey]) -> fmt::Result {
     writeln!(html, "</div>")
 }
 
-fn write_table<const COLUMNS: usize>(
+fn write_table(
     html: &mut String,
     class: &str,
-    header: [&str; COLUMNS],
-    rows: impl Iterator<Item = [String; COLUMNS]>,
+    header: &[&str],
+    rows: impl Iterator<Item = impl IntoIterator<Item = String>>,
 ) -> fmt::Result {
-    let header = header.join("</th><th>");
+    let header = Vec::from_iter(header.iter().map(|it| Text(it).to_string())).join("</th><th>");
     writeln!(
         html,
         r#"<table class="{class}"><thead><tr><th>{header}</th></tr></thead><tbody>"#
     )?;
     for row in rows {
-        let cells = row.map(|cell| Text(&cell).to_string());
+        let cells = Vec::from_iter(row.into_iter().map(|cell| Text(&cell).to_string()));
         writeln!(html, "<tr><td>{}</td></tr>", cells.join("</td><td>"))?;
     }
     writeln!(html, "</tbody></table>")

@@ -23,23 +23,13 @@ pub fn write_scores(html: &mut String, scores: &OutputScores) -> fmt::Result {
         )?;
     }
     if !scores.classes.is_empty() {
-        let figure = |value: Option<f64>| value.map_or("–".to_owned(), format_figure);
-        let rows = scores.classes.iter().take(MOST_CLASS_ROWS).map(|class| {
-            let (precision, recall) = (figure(class.precision), figure(class.recall));
-            [
-                class.name.clone(),
-                precision,
-                recall,
-                class.samples.to_string(),
-            ]
-        });
+        let rows = scores
+            .classes
+            .iter()
+            .take(MOST_CLASS_ROWS)
+            .map(|class| scores.class_cells(class));
         writeln!(html, "<div><h3>Classes of {}</h3>", Text(&scores.output))?;
-        write_table(
-            html,
-            "classes",
-            ["class", "precision", "recall", "samples"],
-            rows,
-        )?;
+        write_table(html, "classes", scores.class_columns(), rows)?;
         if scores.classes.len() > MOST_CLASS_ROWS {
             writeln!(
                 html,
@@ -57,7 +47,7 @@ pub fn write_scores(html: &mut String, scores: &OutputScores) -> fmt::Result {
         let rows =
             rows.map(|(name, mae, rmse)| [name.into(), format_figure(mae), format_figure(rmse)]);
         writeln!(html, "<div><h3>Errors of {}</h3>", Text(&scores.output))?;
-        write_table(html, "errors", ["column", "MAE", "RMSE"], rows)?;
+        write_table(html, "errors", &["column", "MAE", "RMSE"], rows)?;
         writeln!(html, "</div>")?;
     }
     writeln!(html, "</div>")

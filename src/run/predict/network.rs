@@ -1,4 +1,4 @@
-//! `predict` on a `.tflite` file.
+//! `predict` on a `.tflite` or an `.onnx` file.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -7,15 +7,15 @@ use anyhow::{Context, Result, bail, ensure};
 use tracing::warn;
 
 use super::PredictOptions;
-use crate::data::{Fitted, Set};
+use crate::data::{Fitted, Set, array_shape};
 use crate::engine::{Compiler, Inference, held_bytes};
-use crate::formats::tflite::{self, Endpoint, Model, Port};
+use crate::formats::{End, Network, Port};
 use crate::ir::{Binary, Graph};
 use crate::model;
 use crate::run::job::Job;
 use crate::run::measure::Pass;
+use crate::run::network_file::{Opened, calls_at_once, has_extension, open_network};
 use crate::run::reading::{Meaning, OutputForm, Reading};
-use crate::run::tflite_file::{calls_at_once, has_extension, open_tflite};
 
 /// The file's program, the samples to predict from, and how both are read.
 pub fn compile(
@@ -24,7 +24,18 @@ pub fn compile(
     wishes: &PredictOptions,
 ) -> Result<(Pass, Set, Reading)> {
     let (inputs, ids) = (&wishes.inputs, wishes.ids.as_deref());
-    let ((file, graph), path) = (open_tflite(job)?, &job.model);
+    // An array's own shape tells the sizes that the file leaves open.
+    let stored = inputs
+        .first()
+        .filter(|it| has_extension(it, "npy"))
+        .and_then(|it| array_shape(it).ok());
+    let assume = |input: &End, axis: usize| {
+        stored
+            .as_ref()
+            .filter(|it| it.len() == input.shape.len())
+            .map(|it| it[axis])
+    };
+    let (Opened { file, graph, .. }, path) = (open_network(job, &assume)?, &job.model);
     let batch = batch_size(&graph);
     let mut reading =
         reading(&file, &graph, batch).with_context(|| format!("cannot use {}", path.display()))?;
@@ -32,10 +43,10 @@ pub fn compile(
     let arrays = inputs.iter().filter(is_array).count();
     ensure!(
         arrays == 0 || arrays == inputs.len(),
-        "arrays are read in the .tflite file's own order, so they need a command of their own"
+        "arrays are read in the file's own order, so they need a command of their own"
     );
     let mut ports = Vec::new();
-    for (end, &(shape, channels_last)) in file.inputs.iter().zip(&reading.inputs) {
+    for (end, &(shape, channels_last)) in file.inputs().iter().zip(&reading.inputs) {
         let [channels, height, width] = shape;
         let as_stored = channels_last && arrays > 0 && channels > 1;
         ports.push(Port {
@@ -69,36 +80,41 @@ pub fn compile(
         inputs,
         &reading.fitted,
     )?;
-    let is_foreign_image = file.metadata.own.is_none() && arrays == 0 && ports[0].channels_last;
-    let normalization = is_foreign_image.then(|| normalization(&file)).flatten();
+    let is_foreign_image = file.own_description().is_none()
+        && arrays == 0
+        && graph[graph.inputs()[0]].shape.len() == 4;
+    let normalization = match &file {
+        Network::Tflite(file) if is_foreign_image => file.pixel_scaling(),
+        _ => None,
+    };
+    if is_foreign_image && normalization.is_none() {
+        warn!(
+            "the file does not say how to scale pixels, so it gets them as 0 to 255; as a model's `backbone`, it takes `scale`, `mean` and `std`"
+        );
+    }
 
     let calls = calls_at_once(&graph, batch, set.len());
-    drop(graph);
+    drop(file);
     let mut options = job.options.for_engine()?;
     options.reserved_bytes = held_bytes(&options);
-    let graph = tflite::graph_fed_by(
-        &file,
-        &file.output_tensors(),
-        calls,
-        |builder, slot, shape| {
-            let [channels, height, width] = ports[slot].shape;
-            let x = builder.input(slot, &[calls * batch, channels, height, width])?;
-            let x = match &front_end {
-                Some(mel) if slot == 0 => mel.apply(builder, x)?,
-                _ => ports[slot].write_to_file(builder, x)?,
-            };
-            let mut x = builder.reshape(x, shape)?;
-            for (kind, values) in [Binary::Sub, Binary::Div]
-                .into_iter()
-                .zip(normalization.iter().flatten())
-                .filter(|_| slot == 0)
-            {
-                let by_channel = builder.constant(&values[..], &[values.len()])?;
-                x = builder.binary(kind, x, by_channel)?;
-            }
-            Ok(x)
-        },
-    )?;
+    let graph = graph.called(calls, |builder, slot, shape| {
+        let [channels, height, width] = ports[slot].shape;
+        let x = builder.input(slot, &[calls * batch, channels, height, width])?;
+        let x = match &front_end {
+            Some(mel) if slot == 0 => mel.apply(builder, x)?,
+            _ => ports[slot].write_to_file(builder, x)?,
+        };
+        let mut x = builder.reshape(x, shape)?;
+        for (kind, values) in [Binary::Sub, Binary::Div]
+            .into_iter()
+            .zip(normalization.iter().flatten())
+            .filter(|_| slot == 0)
+        {
+            let by_channel = builder.constant(&values[..], &[values.len()])?;
+            x = builder.binary(kind, x, by_channel)?;
+        }
+        Ok(x)
+    })?;
     let full = Inference::compile(engine, &graph, &[], &options)?;
     full.demand.check(&options)?;
     Ok((Pass::of(full), set, reading))
@@ -133,7 +149,12 @@ fn batch_size(graph: &Graph) -> usize {
         .into_iter()
         .chain(graph.outputs.iter().copied());
     let first_axes: Vec<_> = ends
-        .map(|id| (graph[id].shape[0], graph[id].shape.len()))
+        .map(|id| {
+            (
+                graph[id].shape.first().copied().unwrap_or(1),
+                graph[id].shape.len(),
+            )
+        })
         .collect();
     let shared = first_axes
         .iter()
@@ -142,21 +163,25 @@ fn batch_size(graph: &Graph) -> usize {
 }
 
 /// How `export` said that the file is to be read, or else what its shapes and labels show.
-fn reading(file: &Model, graph: &Graph, batch: usize) -> Result<Reading> {
-    ensure!(!file.inputs.is_empty(), "it has no inputs");
+fn reading(file: &Network, graph: &Graph, batch: usize) -> Result<Reading> {
+    ensure!(!graph.inputs().is_empty(), "it has no inputs");
     let inputs = graph
         .inputs()
         .into_iter()
         .map(|id| match graph[id].shape[..] {
-            [rows, height, width, channels] if rows == batch => ([channels, height, width], true),
+            [rows, height, width, channels] if rows == batch && file.has_channels_last() => {
+                ([channels, height, width], true)
+            }
+            [rows, channels, height, width] if rows == batch => ([channels, height, width], false),
             [rows, height, width] if rows == batch => ([1, height, width], false),
             _ => ([1, 1, graph[id].size() / batch], false),
         });
-    let output = |(index, (end, &id)): (usize, (&Endpoint, _))| {
-        let (name, size) = (end.name.clone(), graph[id].size() / batch);
-        let meaning = match file.metadata.outputs.get(index) {
-            Some(port) if port.labels.len() == size => Meaning::OneClassOf(port.labels.clone()),
-            _ => Meaning::Plain,
+    let output = |(end, &id): (End, _)| {
+        let (name, size) = (end.name, graph[id].size() / batch);
+        let meaning = if end.labels.len() == size {
+            Meaning::OneClassOf(end.labels)
+        } else {
+            Meaning::Plain
         };
         OutputForm {
             name,
@@ -170,14 +195,13 @@ fn reading(file: &Model, graph: &Graph, batch: usize) -> Result<Reading> {
         front_end: None,
         inputs: inputs.collect(),
         outputs: file
-            .outputs
-            .iter()
+            .outputs()
+            .into_iter()
             .zip(&graph.outputs)
-            .enumerate()
             .map(output)
             .collect(),
     };
-    let Some(own) = &file.metadata.own else {
+    let Some(own) = file.own_description() else {
         return Ok(shown);
     };
     const DAMAGED: &str = "its description of the inputs and outputs is damaged";
@@ -194,6 +218,12 @@ fn reading(file: &Model, graph: &Graph, batch: usize) -> Result<Reading> {
                 None
             }
             Meaning::Score { .. } if form.size != 1 => None,
+            Meaning::Mask { classes, sides }
+                if crate::ir::element_count(&[sides[0], sides[1], classes.len()]).ok()
+                    != Some(form.size) =>
+            {
+                None
+            }
             _ => Some(form.size),
         });
         inputs.chain([None]).chain(outputs).collect()
@@ -204,27 +234,4 @@ fn reading(file: &Model, graph: &Graph, batch: usize) -> Result<Reading> {
         DAMAGED
     );
     Ok(stated)
-}
-
-/// The means and deviations that turn pixels into what another tool's file takes.
-fn normalization(file: &Model) -> Option<[Vec<f32>; 2]> {
-    let stated = file
-        .metadata
-        .inputs
-        .first()
-        .and_then(|port| port.normalization.clone());
-    // A quantized image input takes the pixels themselves as its stored values.
-    let tensor = &file.tensors[file.inputs[0].tensor];
-    let stored = tensor.quantization.as_ref().zip(tensor.kind.levels());
-    let stored = stored.map(|(q, [lowest, _])| {
-        [
-            vec![q.zero_points[0] as f32 - lowest],
-            vec![q.scales[0].recip()],
-        ]
-    });
-    let normalization = stated.or(stored);
-    if normalization.is_none() {
-        warn!("the file does not say how to scale pixels, so it gets them as 0 to 255");
-    }
-    normalization
 }

@@ -7,6 +7,16 @@ use crate::ir::{Binary, Builder, Graph, Id, Op};
 /// Ends the name of the layer that converts a port's units.
 pub const SCALING: &str = "/scaling";
 
+/// The type in which an app supplies an input.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Feeding {
+    Floats,
+    /// The pixels of a picture, as uint8.
+    Bytes,
+    /// Ids, as int32.
+    Integers,
+}
+
 #[derive(Clone)]
 pub struct Interface {
     pub inputs: Vec<Port>,

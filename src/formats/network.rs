@@ -1,0 +1,118 @@
+//! A `.tflite` or an `.onnx` file, as far as the two are alike.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+
+use super::{End, Imported, Operator, onnx, tflite};
+use crate::diagnostic::Input;
+use crate::weights::file_digest;
+
+pub enum Network {
+    Tflite(tflite::Model),
+    Onnx(onnx::Model),
+}
+
+fn is_of(path: &Path, format: &str) -> bool {
+    path.extension()
+        .is_some_and(|it| it.eq_ignore_ascii_case(format))
+}
+
+pub fn is_network_file(path: &Path) -> bool {
+    is_of(path, "tflite") || is_of(path, "onnx")
+}
+
+impl Network {
+    /// The file, and a digest of it with its external data.
+    pub fn read(input: Input) -> Result<(Self, String)> {
+        let read = || {
+            let bytes = input
+                .bytes
+                .map_or_else(|| fs::read(input.path), |it| Ok(it.to_vec()))?;
+            let digest = |bytes: &[u8]| {
+                file_digest(Input {
+                    bytes: Some(bytes),
+                    ..input
+                })
+            };
+            let mut whole = digest(&bytes)?;
+            if !is_of(input.path, "onnx") {
+                return anyhow::Ok((Self::Tflite(tflite::Model::from_bytes(&bytes)?), whole));
+            }
+            let file =
+                onnx::Model::read(bytes.into(), input.bytes.is_none().then_some(input.path))?;
+            for data in &file.external {
+                whole = digest((whole + &digest(data)?).as_bytes())?;
+            }
+            Ok((Self::Onnx(file), whole))
+        };
+        read().with_context(|| format!("cannot read {}", input.path.display()))
+    }
+
+    pub fn inputs(&self) -> Vec<End> {
+        match self {
+            Self::Tflite(file) => file.ends(&file.inputs, &file.metadata.inputs),
+            Self::Onnx(file) => file.inputs.clone(),
+        }
+    }
+
+    pub fn outputs(&self) -> Vec<End> {
+        match self {
+            Self::Tflite(file) => file.ends(&file.outputs, &file.metadata.outputs),
+            Self::Onnx(file) => file.outputs.clone(),
+        }
+    }
+
+    /// What our own export has noted for `predict`.
+    pub fn own_description(&self) -> Option<&str> {
+        match self {
+            Self::Tflite(file) => file.metadata.own.as_deref(),
+            Self::Onnx(file) => file.metadata.get(onnx::OWN_KEY).map(String::as_str),
+        }
+    }
+
+    pub fn has_channels_last(&self) -> bool {
+        matches!(self, Self::Tflite(_))
+    }
+
+    /// The names at which it can be cut.
+    pub fn tensors(&self) -> Vec<&str> {
+        match self {
+            Self::Tflite(file) => file.named_tensors().map(|it| it.0).collect(),
+            Self::Onnx(file) => file.tensors().collect(),
+        }
+    }
+
+    /// One call on inputs of these shapes, which gives the named `tensors` or, with none, its outputs. Without
+    /// `learns`, its weights are constants.
+    pub fn import(
+        &self,
+        shapes: &[Vec<usize>],
+        tensors: &[&str],
+        learns: bool,
+    ) -> Result<Imported> {
+        ensure!(
+            !tensors.is_empty() || !self.outputs().is_empty(),
+            "it has no outputs"
+        );
+        match self {
+            Self::Tflite(file) => tflite::differentiable(file, tensors, learns),
+            Self::Onnx(file) => Ok(onnx::import(file, shapes, tensors, learns)?.0),
+        }
+    }
+
+    /// One call as a runtime computes it, and the operators that depend on the inputs.
+    pub fn as_run(&self, shapes: &[Vec<usize>]) -> Result<(crate::ir::Graph, Vec<Operator>)> {
+        ensure!(!self.outputs().is_empty(), "it has no outputs");
+        match self {
+            Self::Tflite(file) => {
+                let graph = tflite::runnable_graph(file, &file.output_tensors())?;
+                let operators = tflite::operators(file, &graph);
+                Ok((graph, operators))
+            }
+            Self::Onnx(file) => onnx::import(file, shapes, &[], false)
+                .map(|(imported, operators)| (imported.graph, operators)),
+        }
+    }
+}
