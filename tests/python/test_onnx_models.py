@@ -164,7 +164,7 @@ def test_mobilenet_gets_a_new_head_and_becomes_int8(trainer, tmp_path):
     random, pictures = np.random.default_rng(0), []
     for index in range(60):
         pictures.append(random.normal(128, 58, (64, 64, 3)).clip(0, 255).astype(np.uint8))
-        pictures[-1][..., index % 2] //= 2
+        pictures[-1][..., index % 2] //= 4
         (tmp_path / f"photos/{index % 2}").mkdir(parents=True, exist_ok=True)
         Image.fromarray(pictures[-1]).save(tmp_path / f"photos/{index % 2}/{index}.png")
     rows = np.array(pictures, np.float32)
@@ -184,7 +184,7 @@ def test_mobilenet_gets_a_new_head_and_becomes_int8(trainer, tmp_path):
     )
     trainer("train")
     export(trainer)
-    assert (run_litert(tmp_path / "model.tflite", rows).argmax(1) == np.arange(60) % 2).mean() > 0.8
+    assert (run_litert(tmp_path / "model.tflite", rows).argmax(1) == np.arange(60) % 2).mean() > 0.9
 
 
 def test_unknown_ops_are_all_named_and_weights_come_only_from_the_folder(attempt, tmp_path):
