@@ -5,6 +5,13 @@ use std::fs::File;
 use std::io::{self, Cursor, Read, Seek, SeekFrom};
 use std::path::Path;
 
+pub fn has_extension(path: &Path, extensions: &[&str]) -> bool {
+    let found = path.extension().unwrap_or_default();
+    extensions
+        .iter()
+        .any(|extension| found.eq_ignore_ascii_case(extension))
+}
+
 /// A file to read. Any path converts into one.
 #[derive(Clone, Copy, Debug)]
 pub struct Input<'a> {

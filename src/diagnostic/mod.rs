@@ -10,7 +10,7 @@ use std::path::Path;
 
 pub use atomic::{TEMPORARY_PREFIX, stdout_holds_a_file, write_atomically};
 pub use failure::Failure;
-pub use input::{Input, Opened};
+pub use input::{Input, Opened, has_extension};
 pub use report::{Diagnostic, Diagnostics};
 pub use span::Span;
 

@@ -3,10 +3,10 @@
 use std::fs;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::{End, Imported, Operator, onnx, tflite};
-use crate::diagnostic::Input;
+use crate::diagnostic::{Input, has_extension};
 use crate::weights::file_digest;
 
 pub enum Network {
@@ -14,13 +14,8 @@ pub enum Network {
     Onnx(onnx::Model),
 }
 
-fn is_of(path: &Path, format: &str) -> bool {
-    path.extension()
-        .is_some_and(|it| it.eq_ignore_ascii_case(format))
-}
-
 pub fn is_network_file(path: &Path) -> bool {
-    is_of(path, "tflite") || is_of(path, "onnx")
+    has_extension(path, &["tflite", "onnx"])
 }
 
 impl Network {
@@ -37,7 +32,7 @@ impl Network {
                 })
             };
             let mut whole = digest(&bytes)?;
-            if !is_of(input.path, "onnx") {
+            if !has_extension(input.path, &["onnx"]) {
                 return anyhow::Ok((Self::Tflite(tflite::Model::from_bytes(&bytes)?), whole));
             }
             let file =
@@ -74,6 +69,17 @@ impl Network {
 
     pub fn has_channels_last(&self) -> bool {
         matches!(self, Self::Tflite(_))
+    }
+
+    /// The `input_shape` of a layer that feeds an input of this shape.
+    pub fn layer_shape(&self, shape: &[usize]) -> Result<[usize; 3]> {
+        Ok(match *shape {
+            [_, height, width, channels] if self.has_channels_last() => [channels, height, width],
+            [_, channels, height, width] => [channels, height, width],
+            [steps, 1, width] | [_, steps, width] => [1, steps, width],
+            [_, width] | [width] => [1, 1, width],
+            _ => bail!("that is not a batch with one to three more axes"),
+        })
     }
 
     /// The names at which it can be cut.

@@ -7,9 +7,10 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value, json};
 
 use super::measure::Metric;
-use super::network_file::has_extension;
 use super::record::{EpochRecord, Metadata, RunDirectory};
 use super::wording::{Table, Worded, format_figure};
+
+use crate::diagnostic::has_extension;
 
 const MOST_DIFFERENCES_SHOWN: usize = 30;
 const LONGEST_VALUE: usize = 40;
@@ -25,7 +26,7 @@ struct Run {
 impl Run {
     /// `path` is a run directory, or a model file that stands for its own.
     fn read(path: &Path) -> Result<Self> {
-        let directory = match has_extension(path, "ini") {
+        let directory = match has_extension(path, &["ini"]) {
             true => RunDirectory::new(None, path).latest_run_of(path)?,
             false => RunDirectory::new(Some(path), path),
         };
@@ -173,7 +174,7 @@ pub fn compare(paths: &[PathBuf], page: Option<&Path>) -> Result<Worded> {
 #[cfg(feature = "reports")]
 fn draw(page: &Path, runs: &[(&str, &[EpochRecord])], table: &Table) -> Result<()> {
     ensure!(
-        has_extension(page, "html"),
+        has_extension(page, &["html"]),
         "-o names a page, so it ends in .html"
     );
     let html = super::train::render_comparison(runs, &table.rows)?;

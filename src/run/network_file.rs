@@ -1,8 +1,6 @@
 //! A `.tflite` or an `.onnx` file that a command is given, and how its inputs and outputs are shown.
 
-use std::path::Path;
-
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
 use super::job::Job;
@@ -11,11 +9,6 @@ use crate::config::as_value;
 use crate::formats::tflite::{self, Endpoint, Model};
 use crate::formats::{End, Network, Operator, Size};
 use crate::ir::Graph;
-
-pub fn has_extension(path: &Path, wanted: &str) -> bool {
-    path.extension()
-        .is_some_and(|extension| extension.eq_ignore_ascii_case(wanted))
-}
 
 /// The file, with its ops for one call.
 pub struct Opened {
@@ -101,16 +94,9 @@ pub fn as_model_file(job: &Job, file: &Network) -> Result<String> {
         .iter()
         .zip(input_shapes(file, job, &|_, _| None)?)
     {
-        let [channels, height, width] = match shape[..] {
-            [_, height, width, channels] if file.has_channels_last() => [channels, height, width],
-            [_, channels, height, width] => [channels, height, width],
-            [steps, 1, width] | [_, steps, width] => [1, steps, width],
-            [_, width] | [width] => [1, 1, width],
-            _ => bail!(
-                "the input `{}` is not a batch with one to three more axes",
-                input.name
-            ),
-        };
+        let [channels, height, width] = file
+            .layer_shape(&shape)
+            .with_context(|| format!("the input `{}` is {shape:?}", input.name))?;
         names.push(section(&input.name));
         text += &format!(
             "[{}]\ntype = input\ninput_shape = {channels}:{height}:{width}\n",

@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use unicode_normalization::UnicodeNormalization;
 
-use crate::data::media::{MOST_DEPTH, has_extension, is_hidden, is_media, name_of, sorted_entries};
+use crate::data::media::{MOST_DEPTH, is_hidden, is_media, name_of, sorted_entries};
+use crate::diagnostic::has_extension;
 
 /// The columns that each row of a folder's logs gains.
 pub const FILE_COLUMN: &str = "@file";

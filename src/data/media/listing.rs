@@ -11,6 +11,7 @@ use unicode_normalization::UnicodeNormalization;
 use super::unread::Unread;
 use crate::data::listed;
 use crate::data::storage::{Spool, Storage};
+use crate::diagnostic::has_extension;
 
 /// Deeper than this is a link that leads back into its own folder.
 pub const MOST_DEPTH: usize = 16;
@@ -23,13 +24,6 @@ const PICTURES: [&[&str]; 2] = [
     &["webp", "tif", "tiff", "gif"],
 ];
 const FORMATS: &str = "PNG, JPEG, BMP, WebP, TIFF, GIF, WAV, FLAC, MP3 or Ogg";
-
-pub fn has_extension(path: &Path, extensions: &[&str]) -> bool {
-    let found = path.extension().unwrap_or_default();
-    extensions
-        .iter()
-        .any(|extension| found.eq_ignore_ascii_case(extension))
-}
 
 fn is_clip(path: &Path) -> bool {
     CLIPS.iter().any(|it| has_extension(path, it))

@@ -53,9 +53,7 @@ use crate::model::Model;
 
 pub use self::clip::clip_length;
 pub use self::finder::Finder;
-pub use self::listing::{
-    Listing, MOST_DEPTH, has_extension, is_hidden, is_media, name_of, sorted_entries,
-};
+pub use self::listing::{Listing, MOST_DEPTH, is_hidden, is_media, name_of, sorted_entries};
 pub use self::masks::{Masks, spell as spell_mask_value};
 pub use self::pairs::pair;
 pub use self::picture::picture_shape;

@@ -5,9 +5,9 @@ use std::path::Path;
 use anyhow::Result;
 
 use super::compressed::Compressed;
-use super::listing::has_extension;
 use super::wav::Wav;
 use crate::data::storage::first_bytes;
+use crate::diagnostic::has_extension;
 
 pub struct Sound {
     pub rate: u32,

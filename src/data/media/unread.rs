@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Result, bail};
 
-use super::listing::has_extension;
+use crate::diagnostic::has_extension;
 
 #[derive(Clone, Copy, PartialEq)]
 pub struct Unread {

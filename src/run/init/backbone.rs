@@ -41,7 +41,7 @@ impl Backbone {
                 network.inputs().len()
             );
         };
-        let (shape, input) = input_shapes(end, network.has_channels_last(), guess.input)
+        let (shape, input) = input_shapes(&network, end, guess.input)
             .with_context(|| format!("{name} takes {:?}", end.shape))?;
         let (graph, operators) = network
             .as_run(&[shape])
@@ -92,12 +92,8 @@ impl Backbone {
 }
 
 /// The file's input for one call, and the layer's.
-fn input_shapes(
-    end: &End,
-    has_channels_last: bool,
-    data: Input,
-) -> Result<(Vec<usize>, [usize; 3])> {
-    let channel_axis = if has_channels_last { 3 } else { 1 };
+fn input_shapes(network: &Network, end: &End, data: Input) -> Result<(Vec<usize>, [usize; 3])> {
+    let channel_axis = if network.has_channels_last() { 3 } else { 1 };
     let shape = end.shape_with(|axis, name| match data {
         Input::Image(_) => Ok(if axis == channel_axis { 3 } else { USUAL_SIDE }),
         Input::Features { width: length, .. }
@@ -109,13 +105,7 @@ fn input_shapes(
         }
         _ => bail!("nothing tells the size `{name}`"),
     })?;
-    let input = match shape[..] {
-        [_, height, width, channels] if has_channels_last => [channels, height, width],
-        [_, channels, height, width] => [channels, height, width],
-        [steps, 1, width] | [_, steps, width] => [1, steps, width],
-        [_, width] | [width] => [1, 1, width],
-        _ => bail!("that is no batch of samples"),
-    };
+    let input = network.layer_shape(&shape)?;
     let size = crate::ir::element_count(&input)?;
     match data {
         Input::Image(_) => ensure!(

@@ -8,8 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::json;
 
 use crate::data::{Fitted, Masks, Set};
-use crate::diagnostic::write_atomically;
-use crate::run::network_file::has_extension;
+use crate::diagnostic::{has_extension, write_atomically};
 use crate::run::reading::{Meaning, OutputForm};
 use crate::run::wording::Worded;
 
@@ -29,14 +28,14 @@ impl<'a> Writer<'a> {
         folder: &'a Path,
         set: &'a Set,
     ) -> Result<Option<Self>> {
-        let is_numbers = has_extension(folder, "dat") || has_extension(folder, "csv");
+        let is_numbers = has_extension(folder, &["dat", "csv"]);
         let (Meaning::Mask { classes, sides }, Some(masks), false) =
             (&form.meaning, fitted.masks(), is_numbers)
         else {
             return Ok(None);
         };
         ensure!(
-            !has_extension(folder, "png"),
+            !has_extension(folder, &["png"]),
             "masks are written into a folder; name one with -o"
         );
         // Masks that were drawn by hand have the same names, and a picture may too.

@@ -8,13 +8,14 @@ use tracing::warn;
 
 use super::PredictOptions;
 use crate::data::{Fitted, Set, array_shape};
+use crate::diagnostic::has_extension;
 use crate::engine::{Compiler, Inference, held_bytes};
 use crate::formats::{End, Network, Port};
 use crate::ir::{Binary, Graph};
 use crate::model;
 use crate::run::job::Job;
 use crate::run::measure::Pass;
-use crate::run::network_file::{Opened, calls_at_once, has_extension, open_network};
+use crate::run::network_file::{Opened, calls_at_once, open_network};
 use crate::run::reading::{Meaning, OutputForm, Reading};
 
 /// The file's program, the samples to predict from, and how both are read.
@@ -27,7 +28,7 @@ pub fn compile(
     // An array's own shape tells the sizes that the file leaves open.
     let stored = inputs
         .first()
-        .filter(|it| has_extension(it, "npy"))
+        .filter(|it| has_extension(it, &["npy"]))
         .and_then(|it| array_shape(it).ok());
     let assume = |input: &End, axis: usize| {
         stored
@@ -39,7 +40,7 @@ pub fn compile(
     let batch = batch_size(&graph);
     let mut reading =
         reading(&file, &graph, batch).with_context(|| format!("cannot use {}", path.display()))?;
-    let is_array = |input: &&PathBuf| has_extension(input, "dat") || has_extension(input, "npy");
+    let is_array = |input: &&PathBuf| has_extension(input, &["dat", "npy"]);
     let arrays = inputs.iter().filter(is_array).count();
     ensure!(
         arrays == 0 || arrays == inputs.len(),

@@ -11,9 +11,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::data::media::has_extension;
 use crate::data::storage::{Spool, Storage};
 use crate::data::watch::{Stamp, stamp};
+use crate::diagnostic::has_extension;
 
 /// A small file can stand for any number of cells.
 const MOST_CELLS: u64 = 1 << 31;
