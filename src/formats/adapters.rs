@@ -12,13 +12,25 @@ pub fn merged_adapter(builder: &mut Builder, base: Id, adapter: Id) -> Result<Op
     let Some((x, matrix)) = adapted_matrix(builder.graph(), product, adapter) else {
         return Ok(None);
     };
-    let values: Vec<_> = matrix.iter().copied().collect();
-    let matrix = builder.constant(values, matrix.shape())?;
+    let matrix = stored(builder, &matrix)?;
     let product = builder.matmul(x, matrix)?;
     Ok(Some(match biased {
         Some((_, bias)) => builder.add(product, bias)?,
         None => product,
     }))
+}
+
+/// `A·B` of an adapter that is added to a filter, so that their sum is a constant too.
+pub fn product_of_constants(builder: &mut Builder, a: Id, b: Id) -> Result<Option<Id>> {
+    let [Some(a), Some(b)] = [a, b].map(|id| constant_matrix(builder.graph(), id)) else {
+        return Ok(None);
+    };
+    let product = a.dot(&b);
+    stored(builder, &product).map(Some)
+}
+
+fn stored(builder: &mut Builder, matrix: &Array2<f32>) -> Result<Id> {
+    builder.constant(Vec::from_iter(matrix.iter().copied()), matrix.shape())
 }
 
 fn adapted_matrix(graph: &Graph, product: Id, adapter: Id) -> Option<(Id, Array2<f32>)> {
@@ -38,9 +50,12 @@ fn constant_product(graph: &Graph, id: Id) -> Option<(Id, ArrayView2<'_, f32>)> 
     let (Op::MatMul, &[x, matrix]) = (&graph[id].op, &*graph[id].inputs) else {
         return None;
     };
-    let shape: [usize; 2] = graph[matrix].shape[..].try_into().ok()?;
-    let matrix = ArrayView2::from_shape(shape, graph.constant(matrix)?).ok()?;
-    Some((x, matrix))
+    Some((x, constant_matrix(graph, matrix)?))
+}
+
+fn constant_matrix(graph: &Graph, id: Id) -> Option<ArrayView2<'_, f32>> {
+    let shape: [usize; 2] = graph[id].shape[..].try_into().ok()?;
+    ArrayView2::from_shape(shape, graph.constant(id)?).ok()
 }
 
 /// The operands of `id` if it is `kind` with a constant second operand.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::adapters::merged_adapter;
+use super::adapters::{merged_adapter, product_of_constants};
 use super::simplify::simplified;
 use crate::ir::{Binary, Builder, Graph, Id, Node, Op, Reduction, Unary, decomposed};
 
@@ -53,6 +53,7 @@ pub fn rewritten(builder: &mut Builder, node: &Node, inputs: &[Id]) -> Result<Id
             Some(centred_and_variance(builder, x, axes)?.1)
         }
         (Op::Binary(Binary::Add), &[a, b]) => merged_adapter(builder, a, b)?,
+        (Op::MatMul, &[a, b]) => product_of_constants(builder, a, b)?,
         _ => None,
     };
     simpler.map_or_else(|| simplified(builder, node, inputs), Ok)

@@ -113,7 +113,7 @@ fn a_vibration_that_changes_or_stops_is_found_in_windows() {
         project
             .ok(&words("init fan.csv --task anomaly"))
             .stdout
-            .contains("a window of 128 rows")
+            .contains("a window of 256 rows")
     );
     project.ok(&words("train --set model.epochs=30"));
     let parts = [

@@ -52,7 +52,7 @@ fn each_bad_layer_names_its_cause() {
         ),
         ("[a];backbone=model.ini", "includes itself"),
         ("[a];backbone=absent.ini", "cannot read absent.ini"),
-        ("[a];backbone=net.pb", "NNStreamer"),
+        ("[a];backbone=net.pb", "cannot be a backbone"),
         ("[x];type=sin", "[x] appears twice"),
         ("input_shape=3", "`input_shape` is set twice"),
         ("[a];type=fully_connected;unit=99999999999", "too large"),

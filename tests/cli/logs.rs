@@ -2,7 +2,7 @@
 
 use std::f32::consts::TAU;
 
-use crate::{Project, random_floats, words};
+use crate::{Project, random_floats, repository, words};
 
 const MOVES: [(&str, f32); 3] = [("punch", 0.21), ("wave", 0.05), ("twist", 0.11)];
 
@@ -206,4 +206,17 @@ fn unrelated_rows_in_a_file_per_class_stay_rows() {
         project.json(&words("predict model.ini new.csv"))[0]["class"],
         "lime"
     );
+}
+
+#[test]
+fn a_short_table_that_is_sorted_by_class_and_comes_in_pairs_stays_rows() {
+    let project = Project::new();
+    let penguins = std::fs::read_to_string(repository("datasets/penguins.csv")).unwrap();
+    let measured = penguins.lines().map(|line| {
+        let cells = Vec::from_iter(line.split(','));
+        format!("{},{}\n", cells[2..6].join(","), cells[0])
+    });
+    project.write("birds.csv", String::from_iter(measured));
+    let said = project.ok(&["init", "birds.csv"]);
+    assert!(!said.stdout.contains("window"), "{}", said.stdout);
 }

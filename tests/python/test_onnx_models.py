@@ -80,7 +80,20 @@ def made(name):
             if isinstance(norm, nn.BatchNorm2d):
                 setattr(module, first, nn.utils.fuse_conv_bn_eval(conv, norm))
                 setattr(module, second, nn.Identity())
-    return model.requires_grad_(), x[:4]
+    return model.requires_grad_(), far_from_kinks(model, torch.randn(64, *shape))
+
+
+def far_from_kinks(model, x):
+    """Four of the samples. Where a ReLU's input is within rounding of 0, either gradient is right."""
+    margins, watched = [torch.ones(len(x))], copy.deepcopy(model)
+    for module in watched.modules():
+        if isinstance(module, nn.ReLU):
+            module.register_forward_pre_hook(
+                lambda _, inputs: margins.append(inputs[0].abs().flatten(1).amin(1))
+            )
+    with torch.no_grad():
+        watched(x)
+    return x[torch.stack(margins).amin(0).topk(4).indices]
 
 
 def save(model, x, path, dynamo):
@@ -172,6 +185,7 @@ def test_mobilenet_gets_a_new_head_and_becomes_int8(trainer, tmp_path):
     data = [f"--set=train_set.{it}" for it in ("type=dir", "path=photos/0", "mean=128", "std=58")]
     # Random weights do not survive quantizing as trained ones do.
     report = export(trainer, "net.onnx", "--quantize=int8", "--tolerance=100", *data)
+    assert "HARD_SWISH" in report["ops"]
     assert "TRANSPOSE" not in report["ops"] and report["bytes"] < 0.35 * report["float_bytes"]
     expected = model(torch.tensor((rows[::2] - 128) / 58).permute(0, 3, 1, 2)).detach().numpy()
     assert (

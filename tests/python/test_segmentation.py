@@ -85,7 +85,9 @@ def test_masks_are_learnt_and_written_in_their_own_form(form, trainer, attempt, 
     assert (scores.reshape(40, 64, -1).argmax(2) > 0).mean() == pytest.approx(
         (classes > 0).mean(), abs=0.03
     )
+    (tmp_path / "drawn").mkdir()
+    picture.save(tmp_path / "drawn/1.png")
     assert (
         "is no predicted mask"
-        in attempt("predict", "model.ini", "data/images/1.png", "-o", "data/images").stderr
+        in attempt("predict", "model.ini", "drawn/1.png", "-o", "drawn").stderr
     )

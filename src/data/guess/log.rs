@@ -20,6 +20,8 @@ const USUAL_SECONDS: f64 = 4.0;
 const ENOUGH_WINDOWS: usize = 40_000;
 /// Rows from which it is told whether a table is a signal.
 const FIRST_ROWS: usize = 20_000;
+/// A shorter table with no clock is too little for windows, and shows the order of its collecting, such as in pairs.
+const LEAST_SIGNAL: usize = 1000;
 const LAGS: [usize; 3] = [2, 3, 7];
 
 /// The columns that bear on it.
@@ -106,7 +108,7 @@ impl Log<'_> {
     fn hangs_together(&self, course: &Course) -> bool {
         let is_cut =
             course.at_blank_lines || !self.recordings.is_empty() && course.parts.0.len() > 1;
-        course.is_signal || course.pace.is_some() || is_cut
+        course.is_signal && self.rows >= LEAST_SIGNAL || course.pace.is_some() || is_cut
     }
 
     fn scan(&self, pace: Option<Pace>, heeds_blank_lines: bool, is_wanted: bool) -> Result<Course> {

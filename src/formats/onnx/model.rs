@@ -198,9 +198,12 @@ fn within_folder(model: Option<&Path>, location: &Path) -> Result<PathBuf> {
     Ok(path)
 }
 
+/// Values, and their shape.
+type Shaped = (Arc<[f32]>, Vec<usize>);
+
 impl Tensor {
-    /// Its values and its shape; `None` if it has no values.
-    pub(super) fn floats(&self) -> Result<Option<(Arc<[f32]>, Vec<usize>)>> {
+    /// `None` if it has no values.
+    pub(super) fn floats(&self) -> Result<Option<Shaped>> {
         if self.dims.contains(&0) {
             return Ok(None);
         }

@@ -153,12 +153,9 @@ impl<'a> Emitter<'a> {
                 .map(|(it, growth)| it[0] as i64 - growth * small),
         );
         if growth.iter().any(|&it| it != 0) {
+            let input = [self.first_input.clone()];
             let operands = [
-                self.op(
-                    "Shape",
-                    &[self.first_input.clone()],
-                    vec![integer("end", 1)],
-                ),
+                self.op("Shape", &input, vec![integer("end", 1)]),
                 self.list(growth),
             ];
             let grown = self.op("Mul", &operands, Vec::new());

@@ -149,9 +149,13 @@ fn arithmetic(c: &mut Call) -> Result<Id> {
     match c.op {
         "Add" => c.add(a, b),
         "Sub" => c.sub(a, b),
-        "Mul" => match gelu_operand(c.graph(), a, b) {
-            Some(x) => c.unary(Unary::Gelu, x),
-            None => c.mul(a, b),
+        "Mul" => match (
+            gelu_operand(c.graph(), a, b),
+            hard_swish_operand(c.graph(), a, b),
+        ) {
+            (Some(x), _) => c.unary(Unary::Gelu, x),
+            (_, Some(x)) => c.unary(Unary::HardSwish, x),
+            _ => c.mul(a, b),
         },
         "Pow" if c.graph().scalar(b) == Some(2.0) => c.mul(a, a),
         "Pow" if c.graph().scalar(b) == Some(3.0) => {
@@ -209,18 +213,31 @@ fn term(c: &mut Call, position: usize) -> Result<Id> {
     c.learnable(id, (position, ""), role)
 }
 
+fn operands(graph: &Graph, id: Id, kind: Binary) -> Option<[Id; 2]> {
+    (graph[id].op == Op::Binary(kind)).then(|| [0, 1].map(|it| graph[id].inputs[it]))
+}
+
+/// The other operand, if `id` is `kind` with this number.
+fn beside(graph: &Graph, id: Id, kind: Binary, value: f32) -> Option<Id> {
+    let [a, b] = operands(graph, id, kind)?;
+    let is_value = |id| graph.scalar(id).is_some_and(|it| (it - value).abs() < 1e-6);
+    is_value(b)
+        .then_some(a)
+        .or((is_value(a) && kind != Binary::Div).then_some(b))
+}
+
+/// `x`, if `a · b` is `x · relu6(x + 3) · ⅙`, as hard swish is written before opset 14.
+fn hard_swish_operand(graph: &Graph, a: Id, b: Id) -> Option<Id> {
+    [[a, b], [b, a]].into_iter().find_map(|[x, gate]| {
+        let clipped = &graph[beside(graph, gate, Binary::Mul, 1.0 / 6.0)?];
+        let sum = (clipped.op == Op::Unary(Unary::Relu6)).then(|| clipped.inputs[0])?;
+        beside(graph, sum, Binary::Add, 3.0).filter(|&it| it == x)
+    })
+}
+
 /// `x`, if `a · b` is `x · ½ · (1 + erf(x / √2))` in any order, as GELU is written before opset 20.
 fn gelu_operand(graph: &Graph, a: Id, b: Id) -> Option<Id> {
-    let operands = |id: Id, kind| {
-        (graph[id].op == Op::Binary(kind)).then(|| [0, 1].map(|it| graph[id].inputs[it]))
-    };
-    let beside = |id: Id, kind, value: f32| {
-        let [a, b] = operands(id, kind)?;
-        let is_value = |id| graph.scalar(id).is_some_and(|it| (it - value).abs() < 1e-6);
-        is_value(b)
-            .then_some(a)
-            .or((is_value(a) && kind != Binary::Div).then_some(b))
-    };
+    let beside = |id, kind, value| beside(graph, id, kind, value);
     let of_gate = |gate: Id| {
         let erf = &graph[beside(gate, Binary::Add, 1.0)?];
         let scaled = *erf
@@ -234,7 +251,7 @@ fn gelu_operand(graph: &Graph, a: Id, b: Id) -> Option<Id> {
         ))
     };
     let factors = [[a, b], [b, a]]
-        .map(|[outer, inner]| operands(inner, Binary::Mul).map(|[a, b]| [outer, a, b]));
+        .map(|[outer, inner]| operands(graph, inner, Binary::Mul).map(|[a, b]| [outer, a, b]));
     factors.into_iter().flatten().find_map(|factors| {
         let x = factors.into_iter().find_map(of_gate)?;
         (factors.contains(&x) && factors.iter().any(|&it| graph.scalar(it) == Some(0.5)))
