@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::arrays::{Arrays, Format};
 use super::augment::{Augmentation, Disturbance};
-use super::csv::{Table, holds_logs};
+use super::csv::{Table, holds_logs, is_log_file};
 use super::fitted::Fitted;
 use super::keys::{
     ARRAYS, CSV, EVERY_SET, FILE, FITTED_KEYS, SCALING_KEYS, TRAINING_SET, has_recordings, is_on,
@@ -254,6 +254,13 @@ fn open_input(path: &Path, ports: &Ports, fitted: &Fitted) -> Result<Box<dyn Sou
         format!("cannot open {}{advice}", path.display())
     })?;
     media::check_extension(path)?;
+    if let Some(list) = fitted.list.as_ref().filter(|_| is_log_file(path)) {
+        return Ok(Box::new(media::open_files(
+            &list.files_in(path)?,
+            ports,
+            fitted,
+        )?));
+    }
     let name = path
         .file_name()
         .unwrap_or_default()

@@ -4,6 +4,7 @@ mod adapters;
 mod backbones;
 #[cfg(test)]
 mod cases;
+pub mod flatbuffer;
 mod formulas;
 pub mod gguf;
 pub mod huggingface;

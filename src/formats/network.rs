@@ -1,7 +1,7 @@
 //! A `.tflite` or an `.onnx` file, as far as the two are alike.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -37,12 +37,20 @@ impl Network {
             }
             let file =
                 onnx::Model::read(bytes.into(), input.bytes.is_none().then_some(input.path))?;
-            for data in &file.external {
+            for data in file.external.values() {
                 whole = digest((whole + &digest(data)?).as_bytes())?;
             }
             Ok((Self::Onnx(file), whole))
         };
         read().with_context(|| format!("cannot read {}", input.path.display()))
+    }
+
+    /// The files beside it that hold its weights.
+    pub fn external_files(&self) -> Vec<PathBuf> {
+        match self {
+            Self::Tflite(_) => Vec::new(),
+            Self::Onnx(file) => file.external.keys().cloned().collect(),
+        }
     }
 
     pub fn inputs(&self) -> Vec<End> {

@@ -10,6 +10,9 @@ use crate::model::Model;
 /// The model file, its data, its backbones and the files of its pretrained model.
 pub fn files_of(model: &Model) -> Vec<PathBuf> {
     let keys = model.spelt_out().into_iter();
+    let backbones = model
+        .backbone_files()
+        .flat_map(|(_, path)| model.backbones.get(path.into()));
     keys.filter(|it| {
         matches!(
             &*it.key,
@@ -17,6 +20,7 @@ pub fn files_of(model: &Model) -> Vec<PathBuf> {
         )
     })
     .map(|it| model.path.with_file_name(it.value))
+    .chain(backbones.flat_map(|it| it.file.external_files()))
     .chain(model.included.iter().chain([&model.path]).cloned())
     .chain(
         model

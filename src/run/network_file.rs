@@ -9,6 +9,7 @@ use crate::config::as_value;
 use crate::formats::tflite::{self, Endpoint, Model};
 use crate::formats::{End, Network, Operator, Size};
 use crate::ir::Graph;
+use crate::layers::spell;
 
 /// The file, with its ops for one call.
 pub struct Opened {
@@ -82,38 +83,29 @@ fn input_shapes(file: &Network, job: &Job, assume: Assume) -> Result<Vec<Vec<usi
     shapes
 }
 
-/// The text of a model file that runs the job's file and nothing else, so that it can be exported.
+/// The text of a model file that runs the job's file and nothing else, so that it can be exported. Its
+/// inputs and outputs are in the file's order, and the export gives them the file's names.
 pub fn as_model_file(job: &Job, file: &Network) -> Result<String> {
-    let section = |name: &str| {
-        name.replace(|it: char| !it.is_ascii_alphanumeric(), "_")
-            .to_lowercase()
-    };
-    let (mut text, mut names) = ("[Model]\n".to_owned(), Vec::new());
-    for (input, shape) in file
-        .inputs()
-        .iter()
-        .zip(input_shapes(file, job, &|_, _| None)?)
-    {
-        let [channels, height, width] = file
+    let (inputs, outputs) = (file.inputs(), file.outputs().len());
+    let fed = Vec::from_iter((0..inputs.len()).map(|it| format!("input{it}"))).join(", ");
+    let mut text = format!("[Model]\ninput_layers = {fed}\n");
+    let shapes = input_shapes(file, job, &|_, _| None)?;
+    for (index, (input, shape)) in inputs.iter().zip(shapes).enumerate() {
+        let shape = file
             .layer_shape(&shape)
             .with_context(|| format!("the input `{}` is {shape:?}", input.name))?;
-        names.push(section(&input.name));
         text += &format!(
-            "[{}]\ntype = input\ninput_shape = {channels}:{height}:{width}\n",
-            section(&input.name)
+            "[input{index}]\ntype = input\ninput_shape = {}\n",
+            spell(shape)
         );
     }
     let path = job.model.file_name().unwrap_or_default().to_string_lossy();
     text += &format!(
-        "[network]\nbackbone = {}\ninput_layers = {}\n",
-        as_value(&path),
-        names.join(", ")
+        "[network]\nbackbone = {}\ninput_layers = {fed}\n",
+        as_value(&path)
     );
-    for (index, output) in file.outputs().iter().enumerate() {
-        text += &format!(
-            "[{}]\ntype = identity\ninput_layers = network({index})\n",
-            section(&output.name)
-        );
+    for index in 0..outputs {
+        text += &format!("[output{index}]\ntype = identity\ninput_layers = network({index})\n");
     }
     Ok(text)
 }

@@ -64,8 +64,32 @@ fn a_table_gives_its_files_quantities_and_names_a_missing_one() {
     project.ok(&words("init labels.csv --label pitch --task regress"));
     let scores = scores(&project);
     assert!(scores["mae"].as_f64() < Some(40.0), "{scores}");
+    assert_eq!(
+        project.json(&words("predict model.ini labels.csv")).len(),
+        80
+    );
+    // A file of that name in another folder is another file.
+    project.write("audio/old/take50.wav", clip(50, [0.4, 0.0]));
     std::fs::remove_file(project.path("audio/take50.wav")).unwrap();
     project.fails(&["train"], &["labels.csv", "line 52", "take50.wav"]);
+}
+
+#[test]
+fn words_are_no_tags_but_marked_lists_are() {
+    for (header, cells, expected) in [
+        ("file,status", ["ok", "not ok"], "`not ok`"),
+        (
+            "file,kind",
+            ["cat;sofa", "dog;ball"],
+            "any of `ball`, `cat`, `dog`, `sofa`",
+        ),
+    ] {
+        let project = listed(header, |take, _| {
+            format!("take{take}.wav,{}", cells[take as usize % 2])
+        });
+        let said = project.ok(&["init", "labels.csv"]).stdout;
+        assert!(said.contains(expected), "{said}");
+    }
 }
 
 #[test]

@@ -70,6 +70,31 @@ def test_a_table_trains_as_its_csv(name, trainer, tmp_path):
     assert len(results[0]) == 300 * 2 * 4 and len(set(results)) == 1
 
 
+def test_percents_merged_cells_and_durations_are_what_they_show(trainer, tmp_path):
+    table = pd.DataFrame(
+        {"region": np.repeat(["north", "south"], 20), "rate": random.integers(0, 999, 40) / 10}
+    )
+    table["wait"], table["label"] = random.integers(0, 9000, 40) / 2, random.choice(["a", "b"], 40)
+    table.assign(rate=table.rate.astype(str) + "%").to_csv(tmp_path / "t.csv", index=False)
+    with pd.ExcelWriter(tmp_path / "t.xlsx", engine="openpyxl") as book:
+        table.assign(rate=(table.rate / 100).round(3)).to_excel(book, index=False)
+        sheet = book.sheets["Sheet1"]
+        sheet.merge_cells("A2:A21")
+        for row, (rate, wait) in enumerate(sheet["B2:C41"]):
+            rate.number_format, wait.number_format = ["0%", "0.0%"][row % 2], '0"%"'
+    for unit in ("ms", "ns"):
+        waits = pd.to_timedelta(table.wait, "s").astype(f"timedelta64[{unit}]")
+        table.assign(wait=waits).to_parquet(tmp_path / f"{unit}.parquet")
+    polars.read_parquet(tmp_path / "ms.parquet").write_parquet(tmp_path / "polars.parquet")
+    trainer("init", "t.csv")
+    trainer("train", "--set", "model.epochs=2")
+    results = set()
+    for name in ("t.csv", "t.xlsx", "ms.parquet", "ns.parquet", "polars.parquet"):
+        trainer("predict", "model.ini", name, "-o", "out.dat")
+        results.add((tmp_path / "out.dat").read_bytes())
+    assert len(results) == 1
+
+
 def seen(trainer, folder, shape, file):
     (folder / "model.ini").write_text(f"[Model]\n[x]\ntype = identity\ninput_shape = {shape}\n")
     return np.array(
@@ -129,4 +154,4 @@ def test_opus_is_refused_by_name(attempt, tmp_path):
 def test_a_tiff_with_a_palette_is_refused_by_name(attempt, tmp_path):
     Image.new("P", (4, 4)).save(tmp_path / "a.tif")
     (tmp_path / "model.ini").write_text("[Model]\n[x]\ntype = identity\ninput_shape = 3:4:4\n")
-    assert "Palette" in attempt("predict", "model.ini", "a.tif").stderr
+    assert "save it as grey or RGB" in attempt("predict", "model.ini", "a.tif").stderr

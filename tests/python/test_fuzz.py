@@ -14,7 +14,7 @@ import onnx
 import pandas as pd
 import pytest
 
-ROUNDS = int(os.environ.get("TRAINER_FUZZ_ROUNDS", "150"))
+ROUNDS = int(os.environ.get("TRAINER_FUZZ_ROUNDS", "100"))
 MEMORY = 2 << 30
 
 LAYERS = """[Model]

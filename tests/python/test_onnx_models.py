@@ -201,6 +201,32 @@ def test_mobilenet_gets_a_new_head_and_becomes_int8(trainer, tmp_path):
     assert (run_litert(tmp_path / "model.tflite", rows).argmax(1) == np.arange(60) % 2).mean() > 0.9
 
 
+def test_a_conversion_keeps_names_order_and_weights(trainer, attempt, tmp_path):
+    model = onnx.parser.parse_model(
+        '<ir_version: 8, opset_import: ["": 18]> g (float[1, 2] model, int64[1, 2] X, float[1, 2] x) '
+        "=> (float[1, 2] Sum, float[1, 2] network, float[1, 2] a) "
+        "{ whole = Cast<to = 1>(X) a = Sub(model, whole) network = Mul(x, w) Sum = Add(a, x) }"
+    )
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32([2, 3]), "w"))
+    onnx.save(
+        model, tmp_path / "net.onnx", save_as_external_data=True, location="w", size_threshold=0
+    )
+    report = export(trainer, "net.onnx", "--integer-inputs")
+    assert [it["name"] for it in report["inputs"] + report["outputs"]] == [
+        "model",
+        "X",
+        "x",
+        "Sum",
+        "network",
+        "a",
+    ]
+    assert [it["type"] for it in report["inputs"]] == ["float32", "int32", "float32"]
+    assert answers(trainer, tmp_path, "net.tflite", [[10, 20, 1, 2, 5, 6]]).tolist() == [
+        [14, 24, 10, 18, 9, 18]
+    ]
+    assert "would be lost" in attempt("export", "net.onnx", "--tflite", "-o", "w").stderr
+
+
 def test_unknown_ops_are_all_named_and_weights_come_only_from_the_folder(attempt, tmp_path):
     model = onnx.parser.parse_model(
         '<ir_version: 8, opset_import: ["": 18]> g (float[1, 2] x) => (float[1, 2] y) <float[2] w = {1, 2}> '

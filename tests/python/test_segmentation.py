@@ -91,3 +91,13 @@ def test_masks_are_learnt_and_written_in_their_own_form(form, trainer, attempt, 
         "is no predicted mask"
         in attempt("predict", "model.ini", "drawn/1.png", "-o", "drawn").stderr
     )
+
+
+def test_a_mask_of_16_bits_merges_no_classes(attempt, tmp_path):
+    for folder in ("images", "masks"):
+        (tmp_path / "data" / folder).mkdir(parents=True)
+    for index in range(5):
+        scene(np.random.default_rng(index))[0].save(tmp_path / f"data/images/{index}.png")
+        mask = np.tile(np.array([0, 1, 65535, 300], np.uint16), (40, 15))
+        Image.fromarray(mask).save(tmp_path / f"data/masks/{index}.png")
+    assert "holds the value 300" in attempt("init", "data", "--task", "segment").stderr

@@ -1,7 +1,7 @@
 //! A table that lists pictures or clips with their labels.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
@@ -68,9 +68,12 @@ pub fn file_column(sheet: &Sheet, folder: Option<&Path>) -> Result<Option<usize>
 
 /// The letters between the tags in a column's cells, and the tags, if it holds such lists. Its `values` are surveyed.
 pub fn tags_of(name: &str, survey: &ColumnSurvey) -> Option<(&'static str, Vec<String>)> {
-    let is_plural = name.to_lowercase().ends_with('s')
-        && !name.to_lowercase().ends_with("ss")
-        && !name.eq_ignore_ascii_case("species");
+    let name = name.to_lowercase();
+    let is_plural = name.ends_with('s')
+        && !["ss", "us", "is", "species"]
+            .iter()
+            .any(|it| name.ends_with(it));
+    let is_marked = survey.values.iter().any(|it| it.contains([';', '|']));
     [";|,", " "].into_iter().find_map(|separators| {
         let mut counts = BTreeMap::<_, (&str, usize)>::new();
         for tag in survey.values.iter().flat_map(|cell| tags(cell, separators)) {
@@ -82,12 +85,15 @@ pub fn tags_of(name: &str, survey: &ColumnSurvey) -> Option<(&'static str, Vec<S
             .values
             .iter()
             .any(|cell| tags(cell, separators).nth(1).is_some());
-        (is_list && recur && (separators != " " || is_plural)).then(|| {
-            (
-                separators,
-                counts.into_values().map(|it| it.0.to_owned()).collect(),
-            )
-        })
+        (is_list
+            && (recur || is_marked || name.ends_with("tags"))
+            && (separators != " " || is_plural))
+            .then(|| {
+                (
+                    separators,
+                    counts.into_values().map(|it| it.0.to_owned()).collect(),
+                )
+            })
     })
 }
 
@@ -96,6 +102,27 @@ fn tags<'a>(cell: &'a str, separators: &'a str) -> impl Iterator<Item = &'a str>
         .split(|it| separators.contains(it))
         .map(|it| it.trim_matches([' ', '[', ']', '\'', '"']));
     tags.filter(|it| !it.is_empty())
+}
+
+impl ListForm {
+    /// The files that a table of this form lists, whatever its labels.
+    pub fn files_in(&self, table: &Path) -> Result<Vec<PathBuf>> {
+        let mut hints = Hints::default();
+        hints.expect(std::iter::once(&*self.file));
+        let (mut sheet, mut finder) = (Sheet::open(table, &hints)?, Finder::new(table, None));
+        let (column, mut files) = (column_named(&sheet, &self.file)?, Vec::new());
+        while sheet.advance()? {
+            let found = finder.find(sheet.cell(column));
+            files.push(found.map_err(|cause| sheet.error(column, cause))?);
+        }
+        ensure!(!files.is_empty(), "{} lists no file", table.display());
+        Ok(files)
+    }
+}
+
+fn column_named(sheet: &Sheet, name: &str) -> Result<usize> {
+    let found = sheet.header().find(name);
+    found.map_err(|cause| anyhow::anyhow!("{} {cause}", sheet.path().display()))
 }
 
 impl List {
@@ -117,12 +144,7 @@ impl List {
             .list
             .clone()
             .map_or_else(|| fit(&sheet, folder, keys, ports, fitted), Ok)?;
-        let find = |name: &str| {
-            sheet
-                .header()
-                .find(name)
-                .map_err(|cause| anyhow::anyhow!("{} {cause}", table.display()))
-        };
+        let find = |name: &str| column_named(&sheet, name);
         let file = select(&sheet, keys, DIR.file)?
             .pop()
             .map_or_else(|| find(&form.file), Ok)?;

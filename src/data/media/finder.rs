@@ -1,10 +1,9 @@
 //! Finds the file that a table's cell names: by its path, or by its name with or without the extension.
 
 use std::collections::HashMap;
-use std::path::{Path, PathBuf};
+use std::path::{Path, PathBuf, absolute};
 
-use anyhow::{Context, Result, bail};
-
+use anyhow::{Result, bail};
 use unicode_normalization::UnicodeNormalization;
 
 use super::listing::{Listing, is_media, name_of};
@@ -52,21 +51,26 @@ impl Finder {
             }
             index
         });
-        let found = index.get(&folded(&name_of(&given))).with_context(|| {
-            format!(
+        // A path may be that of another machine, but classes' folders often hold files of the same names.
+        let folder_of = |path: &Path| folded(&name_of(&path.with_file_name("")));
+        let wanted = folder_of(&given);
+        let is_placed = |path: &&PathBuf| {
+            wanted.is_empty() || absolute(path).is_ok_and(|it| folder_of(&it) == wanted)
+        };
+        let named = index.get(&folded(&name_of(&given))).into_iter().flatten();
+        match Vec::from_iter(named.filter(is_placed))[..] {
+            [] => bail!(
                 "there is no picture or clip {} in {}",
                 quoted(cell),
                 folder.display()
-            )
-        })?;
-        match &found[..] {
+            ),
             [first, second, ..] => bail!(
                 "{} may be {} or {}; write its whole path",
                 quoted(cell),
                 first.display(),
                 second.display()
             ),
-            _ => Ok(found[0].clone()),
+            [only] => Ok(only.clone()),
         }
     }
 }

@@ -18,6 +18,16 @@ fn open_png(path: &Path) -> Result<png::Reader<BufReader<File>>> {
     Ok(Decoder::new(BufReader::new(File::open(path)?)).read_info()?)
 }
 
+/// A value of 16 bits is a class's number, or a grey of 8 bits that was widened.
+fn level(value: u16) -> Result<u32> {
+    let [high, low] = value.to_be_bytes();
+    ensure!(
+        high == 0 || high == low,
+        "it holds the value {value}; number the classes from 0 to 255"
+    );
+    Ok(low.into())
+}
+
 impl MaskFile {
     pub fn open(path: &Path) -> Result<Self> {
         let image = picture::open_as_stored(path)?;
@@ -44,8 +54,8 @@ impl MaskFile {
                 palette,
             });
         }
-        let values = match image.as_luma16().filter(|it| it.iter().all(|&it| it < 256)) {
-            Some(numbers) => numbers.iter().map(|&it| it.into()).collect(),
+        let values = match image.as_luma16() {
+            Some(numbers) => numbers.iter().map(|&it| level(it)).collect::<Result<_>>()?,
             // What is transparent has not been painted.
             None => image
                 .into_rgba8()

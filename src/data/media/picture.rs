@@ -4,9 +4,9 @@ use std::fs;
 use std::io::Cursor;
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use image::imageops::FilterType;
-use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader};
+use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::{Framing, Picture, WIDENING, pillow, unread};
@@ -46,6 +46,15 @@ pub fn sides(path: &Path) -> Result<[usize; 2]> {
     .map(|it| it as usize))
 }
 
+fn with_advice(error: ImageError) -> anyhow::Error {
+    match error {
+        ImageError::Unsupported(form) => {
+            anyhow!("{form}; save it as grey or RGB, with 8 or 16 bits")
+        }
+        other => other.into(),
+    }
+}
+
 /// Upright; of an animation, the first frame.
 pub fn open_as_stored(path: &Path) -> Result<DynamicImage> {
     let bytes = fs::read(path)?;
@@ -57,14 +66,16 @@ pub fn open_as_stored(path: &Path) -> Result<DynamicImage> {
         format != ImageFormat::Jpeg || is_whole_jpeg(&bytes),
         "it is truncated"
     );
-    let mut decoder = ImageReader::with_format(Cursor::new(&bytes), format).into_decoder()?;
+    let mut decoder = ImageReader::with_format(Cursor::new(&bytes), format)
+        .into_decoder()
+        .map_err(with_advice)?;
     let (width, height) = decoder.dimensions();
     ensure!(
         (1..=MOST_PIXELS).contains(&(u64::from(width) * u64::from(height))),
         "it is {width}x{height}, and an image may have 1 to {MOST_PIXELS} pixels"
     );
     let orientation = decoder.orientation()?;
-    let mut image = DynamicImage::from_decoder(decoder)?;
+    let mut image = DynamicImage::from_decoder(decoder).map_err(with_advice)?;
     image.apply_orientation(orientation);
     Ok(match image {
         DynamicImage::ImageRgb32F(_) | DynamicImage::ImageRgba32F(_) => image.into_rgba16().into(),

@@ -30,8 +30,8 @@ pub struct Model {
     pub inputs: Vec<End>,
     pub outputs: Vec<End>,
     pub metadata: BTreeMap<String, String>,
-    /// The files of its external data, in the order of their paths.
-    pub external: Vec<Bytes>,
+    /// The files of its external data.
+    pub external: BTreeMap<PathBuf, Bytes>,
     /// With those files.
     pub(super) bytes: usize,
 }
@@ -115,7 +115,7 @@ impl Model {
             opset,
             metadata,
             bytes: length + external.values().map(Bytes::len).sum::<usize>(),
-            external: external.into_values().collect(),
+            external,
         })
     }
 

@@ -5,7 +5,7 @@ use anyhow::{Result, ensure};
 use super::options::{Layout, TfliteOptions};
 use crate::data::{self, EVERY_SET, Fitted};
 use crate::formats::tflite::{Content, Metadata, PortMetadata};
-use crate::formats::{Affine, Feeding, Interface, Port, reads_channels_last};
+use crate::formats::{Affine, Feeding, Interface, Port, is_network_file, reads_channels_last};
 use crate::ir::{Element, Graph, Id};
 use crate::layers::{Mode, Shape};
 use crate::model::{self, Model};
@@ -62,6 +62,25 @@ impl<'a> Subject<'a> {
             let affine = fitted.output_affine(&output.name).map(uncentred);
             interface.outputs.push(port(output, turned, affine)?);
         }
+        // A converted file keeps its own names, which need not suit layers.
+        let mut is_declared_whole = vec![false; inputs.len()];
+        if is_network_file(&model.path) {
+            let file = &model.backbones.get((&model.path).into())?.file;
+            is_declared_whole = Vec::from_iter(
+                file.inputs()
+                    .iter()
+                    .map(|it| matches!(it.kind, "int32" | "int64")),
+            );
+            for (ports, ends) in [
+                (&mut interface.inputs, file.inputs()),
+                (&mut interface.outputs, file.outputs()),
+            ] {
+                ports
+                    .iter_mut()
+                    .zip(ends)
+                    .for_each(|(port, end)| port.name = end.name);
+            }
+        }
         for state in &states {
             for (ports, suffix) in [
                 (&mut interface.inputs, "_in"),
@@ -74,7 +93,7 @@ impl<'a> Subject<'a> {
         let feeding = |(index, id): (usize, Id)| match () {
             _ if !options.integer_inputs || index >= inputs.len() => Feeding::Floats,
             _ if index == 0 && holds_pictures(model, fitted, inputs[0].shape) => Feeding::Bytes,
-            _ if (model.takes_ids(index) || picks_rows(&graph, id))
+            _ if (model.takes_ids(index) || is_declared_whole[index] || picks_rows(&graph, id))
                 && fitted.input_affine(index).is_none()
                 && !fitted.has_numbers_in(index) =>
             {
@@ -185,16 +204,14 @@ fn holds_pictures(model: &Model, fitted: &Fitted, [channels, height, width]: Sha
     fitted.takes_pictures() || has_idx || looks_so && model.backbone_files().next().is_some()
 }
 
-/// Whether the input only serves as ids, as a backbone's may.
-fn picks_rows(graph: &Graph, mut id: Id) -> bool {
-    let readers = graph.readers();
-    while let [only] = readers[id.0][..]
-        && graph[id].element == Element::Float
-        && (graph[only].op.is_view() || graph[only].element == Element::Integer)
-    {
-        id = only;
-    }
-    graph[id].element == Element::Integer
+/// Whether the input serves as ids, as a backbone's may.
+fn picks_rows(graph: &Graph, input: Id) -> bool {
+    let mut is_view = vec![false; graph.nodes.len()];
+    graph.iter().any(|(id, node)| {
+        let reads_it = id == input || node.inputs.iter().any(|it| is_view[it.0]);
+        is_view[id.0] = id == input || reads_it && node.op.is_view();
+        reads_it && node.element == Element::Integer
+    })
 }
 
 fn uncentred(affine: &data::Affine) -> Affine {

@@ -67,8 +67,14 @@ pub fn quantize(
     let kept = Vec::from_iter(options.keep_float.iter().map(String::as_str));
     let quantizer = Quantizer::new(mode, float, judge, options, machine)?;
     let (recipe, written, comparison) = quantizer.attempt(&kept, machine)?;
+    let excess = quantizer.excess(&comparison);
+    if excess.is_some() {
+        tracing::info!(
+            "Quantizing changes too many answers; looking for the layers to leave in float"
+        );
+    }
     let losses = judge.layer_losses(machine, &quantizer.reference, &recipe)?;
-    if let Some((output, share)) = quantizer.excess(&comparison) {
+    if let Some((output, share)) = excess {
         bail!(
             "quantizing changes {:.1}% of the answers of `{}`, so nothing was written\n\
              help: {}\nhelp: --tolerance PERCENT accepts more than {}%, and `quantize_aware = true` in [Model] trains for int8",

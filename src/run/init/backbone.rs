@@ -110,7 +110,7 @@ fn input_shapes(network: &Network, end: &End, data: Input) -> Result<(Vec<usize>
     match data {
         Input::Image(_) => ensure!(
             shape.len() == 4 && matches!(input[0], 1 | 3),
-            "that is no picture"
+            "that is no picture, which has 1 or 3 channels on axis {channel_axis}"
         ),
         Input::Sound { .. } => ensure!(input.contains(&size), "that is no row of samples"),
         Input::Features { width, .. } => {

@@ -28,7 +28,7 @@ impl<'a> Writer<'a> {
         folder: &'a Path,
         set: &'a Set,
     ) -> Result<Option<Self>> {
-        let is_numbers = has_extension(folder, &["dat", "csv"]);
+        let is_numbers = has_extension(folder, &["dat", "csv", "npy"]);
         let (Meaning::Mask { classes, sides }, Some(masks), false) =
             (&form.meaning, fitted.masks(), is_numbers)
         else {

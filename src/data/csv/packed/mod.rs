@@ -1,6 +1,8 @@
 //! Workbooks and Parquet files. Each is written out once as CSV, so that every rule for tables holds for it.
 
 #[cfg(feature = "parquet")]
+mod durations;
+#[cfg(feature = "parquet")]
 mod parquet;
 #[cfg(feature = "xlsx")]
 mod xlsx;

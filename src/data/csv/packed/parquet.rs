@@ -16,6 +16,7 @@ use parquet::file::serialized_reader::SerializedPageReader;
 use parquet::schema::types::ColumnDescriptor;
 
 use super::check_size;
+use super::durations::counts_per_second;
 use crate::data::calendar::{DAY, spell_time};
 use crate::data::storage::Spool;
 use crate::data::{listed, quoted};
@@ -55,6 +56,8 @@ pub fn convert(path: &Path, rows: &mut csv::Writer<Spool>) -> Result<()> {
             .fold(0, |sum, it| u64::saturating_add(sum, it.num_rows() as u64)),
         kept.len() as u64,
     )?;
+    let durations =
+        counts_per_second(metadata.file_metadata()).context("its Arrow schema is damaged")?;
     rows.write_record(kept.iter().map(name))?;
     for group in metadata.row_groups() {
         let count = group.num_rows() as usize;
@@ -71,7 +74,13 @@ pub fn convert(path: &Path, rows: &mut csv::Writer<Spool>) -> Result<()> {
         for first in (0..count).step_by(ROWS_AT_ONCE) {
             let count = ROWS_AT_ONCE.min(count - first);
             let cells = readers.iter_mut().zip(&kept).map(|(reader, column)| {
-                cells(reader, &columns[*column], count).with_context(|| failure(column))
+                cells(
+                    reader,
+                    &columns[*column],
+                    durations.get(&name(column)),
+                    count,
+                )
+                .with_context(|| failure(column))
             });
             let cells = cells.collect::<Result<Vec<_>>>()?;
             (0..count)
@@ -128,6 +137,7 @@ fn reader(file: &Arc<File>, chunk: &ColumnChunkMetaData, rows: usize) -> Result<
 fn cells(
     reader: &mut ColumnReader,
     column: &ColumnDescriptor,
+    duration_per_second: Option<&f64>,
     count: usize,
 ) -> Result<Vec<String>> {
     let date = |seconds: f64| {
@@ -176,7 +186,12 @@ fn cells(
             if it { "True" } else { "False" }.to_owned()
         }),
         ColumnReader::Int32ColumnReader(it) => read(it, level, count, |&it| whole(it.into(), 32)),
-        ColumnReader::Int64ColumnReader(it) => read(it, level, count, |&it| whole(it.into(), 64)),
+        ColumnReader::Int64ColumnReader(it) => {
+            read(it, level, count, |&it| match duration_per_second {
+                Some(counts) => (it as f64 / counts).to_string(),
+                None => whole(it.into(), 64),
+            })
+        }
         ColumnReader::Int96ColumnReader(it) => {
             read(it, level, count, |it| date(it.to_millis() as f64 / 1e3))
         }

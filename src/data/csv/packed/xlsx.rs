@@ -1,5 +1,6 @@
 //! One sheet of an Excel workbook as rows of text. A formula gives the value that was saved with it.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io::BufReader;
 use std::path::Path;
@@ -28,17 +29,25 @@ pub fn convert(path: &Path, wanted: Option<&str>, rows: &mut csv::Writer<Spool>)
     let (sheet, extent) = choose(&mut book, path, wanted)?;
     let [first, last] = extent.columns;
     check_size(extent.rows.into(), u64::from(last - first) + 1)?;
-    let (mut line, mut cells) = (0, vec![String::new(); (last - first) as usize + 1]);
+    // A cell that is merged with those below it stands for each. These are the last such rows, by their first cells.
+    let merged = book.merge_cells_by_sheet_name(&sheet)?.into_iter();
+    let merged = merged.filter(|it| it.start.1 == it.end.1);
+    let merged = HashMap::<_, _>::from_iter(merged.map(|it| (it.start, it.end.0)));
+    let (mut line, mut cells) = (0, vec![(String::new(), 0); (last - first) as usize + 1]);
+    let mut write = |cells: &[(String, u32)], line| {
+        rows.write_record(
+            cells
+                .iter()
+                .map(|(text, last_row)| if line <= *last_row { &**text } else { "" }),
+        )
+    };
     for_each_cell(&mut book, &sheet, |[row, column], text| {
         ensure!(row >= line, "its rows are out of order; save it again");
-        for _ in std::mem::replace(&mut line, row)..row {
-            rows.write_record(&cells)?;
-            cells.iter_mut().for_each(String::clear);
-        }
-        cells[(column - first) as usize] = text;
+        (std::mem::replace(&mut line, row)..row).try_for_each(|line| write(&cells, line))?;
+        cells[(column - first) as usize] = (text, *merged.get(&(row, column)).unwrap_or(&row));
         Ok(())
     })?;
-    Ok(rows.write_record(&cells)?)
+    Ok(write(&cells, line)?)
 }
 
 /// The sheet of that name, or else the visible one with the most cells.
@@ -99,8 +108,15 @@ fn for_each_cell(
     mut visit: impl FnMut([u32; 2], String) -> Result<()>,
 ) -> Result<()> {
     let mut cells = book.worksheet_cells_reader(sheet)?;
-    while let Some(cell) = cells.next_cell()? {
+    let formats = cells.styles().iter().map(|it| it.number_format.as_ref());
+    let is_percent =
+        Vec::from_iter(formats.map(|it| it.is_some_and(|it| shows_percent(&it.format_code))));
+    while let Some((cell, style)) = cells.next_cell_with_style_id()? {
         let text = match cell.get_value() {
+            // Moving the point in its text leaves no rounding error.
+            DataRef::Float(share) if is_percent.get(style) == Some(&true) => {
+                format!("{}%", format!("{share}e2").parse().unwrap_or(*share))
+            }
             DataRef::Int(number) => number.to_string(),
             DataRef::Float(number) => number.to_string(),
             DataRef::String(text) | DataRef::DateTimeIso(text) | DataRef::DurationIso(text) => {
@@ -131,4 +147,10 @@ fn for_each_cell(
         }
     }
     Ok(())
+}
+
+/// A sign that is quoted or escaped is only text, and leaves the number as it is.
+fn shows_percent(format: &str) -> bool {
+    let mut unquoted = format.split('"').step_by(2);
+    unquoted.any(|it| it.replace("\\%", "").contains('%'))
 }

@@ -13,6 +13,7 @@ fn errors_are_as_stated() {
             (Unary::Sigmoid, -87.0..f32::MAX, 3e-7, 0.0),
             (Unary::Tanh, f32::MIN..f32::MAX, 4e-7, 0.0),
             (Unary::Log, 0.0..f32::MAX, 3e-7, 0.0),
+            (Unary::Floor, f32::MIN..f32::MAX, 0.0, 0.0),
             (Unary::Erf, f32::MIN..f32::MAX, 0.0, 7e-7),
         ],
     );

@@ -8,7 +8,7 @@ use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
 use super::Preparation;
-use super::table::{Offset, Table, Value, Writer, read_root};
+use crate::formats::flatbuffer::{Offset, Table, Value, Writer, read_root};
 
 const STANDARD_ENTRY: &str = "TFLITE_METADATA";
 const OWN_ENTRY: &str = "trainer";

@@ -9,7 +9,6 @@ mod metadata;
 mod model;
 mod preparation;
 mod read;
-mod table;
 mod tidy;
 mod write;
 

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 
 use super::builtin::{CUSTOM, name_of_code};
-use super::table::{Table, read_root};
 use super::{
     Builtin, Endpoint, Field, Metadata, Model, Operator, Options, Quantization, Tensor, Type,
 };
+use crate::formats::flatbuffer::{Table, read_root};
 
 const MOST_ENDPOINTS: usize = 4096;
 /// Google's converter joins the names of fused ops, which gives a few thousand bytes at most.

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 
 use anyhow::{Result, ensure};
 
-use super::table::{ALIGNMENT, Offset, Value, Writer};
 use super::{Builtin, Endpoint, Field, Model, Operator, Tensor, Type};
+use crate::formats::flatbuffer::{ALIGNMENT, Offset, Value, Writer};
 
 /// The most that a FlatBuffer can hold, which also bounds every size and index in it.
 const LARGEST_FILE: usize = i32::MAX as usize;

@@ -39,6 +39,15 @@ impl Number<'_> {
         (biased.apply(Primitive::IntoExponent, &[]), r * slope)
     }
 
+    /// Exact. From 2²³ on, floats are whole, so a sum that reaches it is rounded.
+    pub fn floor(self) -> Self {
+        let (size, whole) = (self.abs(), self.of((1 << 23) as f32));
+        let nearest = size + whole - whole;
+        let nearest = self.if_less(self.of(0.0), -nearest, nearest);
+        let below = self.if_less(nearest, nearest - self.of(1.0), nearest);
+        size.if_less(whole, below, self)
+    }
+
     /// Relative error below 2e-7 from −87 to 88.
     pub fn exp(self) -> Self {
         let (power, rest) = self.split_exp(89.0);

@@ -194,7 +194,7 @@ fn compute<'a>(formula: Formula, operands: &[Number<'a>]) -> Number<'a> {
         Formula::Unary(Unary::Tanh) => x.tanh(),
         Formula::Unary(Unary::Sigmoid) => x.sigmoid(),
         Formula::Unary(Unary::Erf) => x.erf(),
-        Formula::Unary(Unary::Floor) => scalar(ScalarFunction::Floor),
+        Formula::Unary(Unary::Floor) => x.floor(),
         Formula::Unary(Unary::Sin) => scalar(ScalarFunction::Sin),
         Formula::Unary(Unary::Cos) => scalar(ScalarFunction::Cos),
         Formula::Unary(Unary::RoundToHalf) => scalar(ScalarFunction::RoundToHalf),

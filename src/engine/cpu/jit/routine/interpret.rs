@@ -246,7 +246,6 @@ fn apply(primitive: Primitive, [a, b, c]: [&[f32]; 3], out: &mut [f32]) {
         Primitive::SumOfLanes => out[0] = a.iter().sum(),
         Primitive::MaxOfLanes => out[0] = a.iter().copied().fold(f32::NEG_INFINITY, f32::max),
         Primitive::Scalar(function) => each!(match function {
-            ScalarFunction::Floor => |a, _, _| a.floor(),
             ScalarFunction::Sin => |a, _, _| a.sin(),
             ScalarFunction::Cos => |a, _, _| a.cos(),
             ScalarFunction::RoundToHalf => |a, _, _| half::f16::from_f32(a).to_f32(),

@@ -157,7 +157,6 @@ pub enum Primitive {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum ScalarFunction {
-    Floor,
     Sin,
     Cos,
     RoundToHalf,
