@@ -89,11 +89,13 @@ impl Fitted {
         matches!(self.media, Some(Media::Images(_)))
     }
 
+    #[cfg_attr(not(feature = "reports"), allow(dead_code))]
     pub fn takes_logs(&self) -> bool {
         self.table.as_ref().is_some_and(Schema::is_series)
     }
 
     /// Of the clips that the model hears.
+    #[cfg_attr(not(feature = "reports"), allow(dead_code))]
     pub fn sample_rate(&self) -> Option<u32> {
         match self.media? {
             Media::Clips { sample_rate } => Some(sample_rate),
@@ -108,6 +110,7 @@ impl Fitted {
             .is_some_and(|it| it.has_numbers_in(input))
     }
 
+    #[cfg_attr(not(feature = "reports"), allow(dead_code))]
     pub fn cells_of_row(&self, values: &[f32]) -> Option<Vec<(String, String)>> {
         self.table.as_ref()?.cells_of_row(values)
     }

@@ -143,6 +143,7 @@ impl Set {
     }
 
     /// For each input and then each label, its values in their own units.
+    #[cfg_attr(not(feature = "reports"), allow(dead_code))]
     pub fn sample(&self, index: usize) -> Result<Vec<Vec<f32>>> {
         let mut sample = vec![0.0; self.ports.sample_size()];
         self.source.read(index, &mut sample, &mut Vec::new())?;

@@ -1,6 +1,7 @@
 //! Source positions, errors that show them, spelling suggestions, and files written whole or not at all.
 
 mod atomic;
+mod decoders;
 mod failure;
 mod input;
 mod report;
@@ -9,6 +10,7 @@ mod span;
 use std::path::Path;
 
 pub use atomic::{TEMPORARY_PREFIX, stdout_holds_a_file, write_atomically};
+pub use decoders::decoded;
 pub use failure::Failure;
 pub use input::{Input, Opened, has_extension};
 pub use report::{Diagnostic, Diagnostics};

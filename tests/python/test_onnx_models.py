@@ -193,6 +193,15 @@ def test_mobilenet_gets_a_new_head_and_becomes_int8(trainer, tmp_path):
         > 0.8
     )
 
+    worst = report["layer_losses"][0]["layer"]
+    mixed = export(
+        trainer, "net.onnx", "--quantize=int8", "--tolerance=100", "--keep-float", worst, *data
+    )
+    assert (
+        ".." in worst
+        and mixed["layer_losses"][0]["output_error"] < report["layer_losses"][0]["output_error"]
+    )
+
     assert "a new head reads its `/classifier/classifier.1" in trainer(
         "init", "photos", "--from", "net.onnx"
     )

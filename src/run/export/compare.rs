@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::agreement::{Rule, Tally};
 use super::describe::Subject;
-use super::layer_names::written_name;
+use super::layer_names::{as_list, written_name};
 use super::runner::{Machine, Program, Values};
 use super::samples::Samples;
 use crate::data::Split;
@@ -283,7 +283,7 @@ impl Judge<'_> {
                 }
             }
             losses.push(LayerLoss {
-                layer: group.join(","),
+                layer: as_list(group),
                 output_error: differences
                     .iter()
                     .map(|it| it.relative())

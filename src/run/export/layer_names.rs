@@ -14,6 +14,14 @@ pub fn written_name(layer: &str) -> &str {
         .trim_end_matches("/flatten_realized")
 }
 
+/// Layers that follow each other.
+pub fn as_list(layers: &[&str]) -> String {
+    match layers {
+        [first, _, _, .., last] => format!("{first}..{last}"),
+        few => few.join(","),
+    }
+}
+
 /// The option with these values, quoted if a shell needs that.
 pub fn as_option(lists: &[&str]) -> String {
     let list = lists.join(",");
@@ -34,7 +42,7 @@ fn names_it(pattern: &WildMatch, layer: &str) -> bool {
             .is_some_and(|(whole, _)| pattern.matches(whole))
 }
 
-/// Tells whether one of these lists, of names and patterns between commas, holds a layer.
+/// Tells whether one of these lists, of names, patterns and ranges between commas, holds a layer.
 pub fn matcher(lists: &[&str], float: &tflite::Model) -> Result<impl Fn(&str) -> bool + use<>> {
     let layers = || float.operators.iter().map(|op| written_name(&op.layer));
     let pattern = |name: &str| {
@@ -48,7 +56,14 @@ pub fn matcher(lists: &[&str], float: &tflite::Model) -> Result<impl Fn(&str) ->
         };
         bail!("--keep-float: the export has no layer `{name}`\nhelp: {advice}")
     };
+    let place = |name: &str| layers().position(|it| it.eq_ignore_ascii_case(name.trim()));
+    let range = |name: &str| {
+        let (first, last) = name.split_once("..")?;
+        let within = layers().take(place(last)? + 1).skip(place(first)?);
+        Some(Vec::from_iter(within)).filter(|it| !it.is_empty())
+    };
     let names = lists.iter().flat_map(|list| list.split(','));
+    let names = names.flat_map(|name| range(name).unwrap_or(vec![name]));
     let patterns = names.map(pattern).collect::<Result<Vec<_>>>()?;
     Ok(move |layer: &str| patterns.iter().any(|it| names_it(it, written_name(layer))))
 }

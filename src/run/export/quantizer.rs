@@ -79,7 +79,7 @@ pub fn quantize(
             "quantizing changes {:.1}% of the answers of `{}`, so nothing was written\n\
              help: {}\nhelp: --tolerance PERCENT accepts more than {}%, and `quantize_aware = true` in [Model] trains for int8",
             100.0 * share,
-            judge.subject.model.outputs[output].name,
+            judge.subject.interface.outputs[output].name,
             quantizer.advice(kept, &losses, machine)?,
             options.tolerance
         );

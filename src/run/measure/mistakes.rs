@@ -2,6 +2,7 @@
 
 use super::metrics::{Target, Task, largest};
 
+#[cfg_attr(not(feature = "reports"), allow(dead_code))]
 pub struct Mistake {
     pub sample: usize,
     /// In the terms of the task: a probability, a share of the rows, or an error.

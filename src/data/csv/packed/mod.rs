@@ -1,4 +1,5 @@
 //! Workbooks and Parquet files. Each is written out once as CSV, so that every rule for tables holds for it.
+#![cfg_attr(not(any(feature = "xlsx", feature = "parquet")), allow(unused))]
 
 #[cfg(feature = "parquet")]
 mod durations;
@@ -15,7 +16,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use crate::data::storage::{Spool, Storage};
 use crate::data::watch::{Stamp, stamp};
-use crate::diagnostic::has_extension;
+use crate::diagnostic::{decoded, has_extension};
 
 /// A small file can stand for any number of cells.
 const MOST_CELLS: u64 = 1 << 31;
@@ -39,7 +40,7 @@ pub fn as_text(path: &Path, sheet: Option<&Arc<str>>) -> Result<impl Read + use<
     let mut latest = LATEST.lock().unwrap_or_else(PoisonError::into_inner);
     let text = match latest.take().filter(|(known, _)| *known == origin) {
         Some((_, text)) => text,
-        None => convert(path, sheet.map(|it| &**it))
+        None => decoded(|| convert(path, sheet.map(|it| &**it)))
             .with_context(|| format!("cannot read {}", path.display()))?
             .into(),
     };
