@@ -205,3 +205,12 @@ ATTENTION = (
        b multi_head_attention num_heads=2 input_layers=a,a,a causal_mask=true
        c layer_normalization axis=3 activation=gelu""",
 )
+
+
+def read_case(case: Path) -> tuple[Any, np.ndarray, np.ndarray]:
+    """A conformance case's description, its input rows and their known outputs."""
+    spec = json.loads((case / "case.json").read_text())
+    width = sum(np.prod(tensor["shape"]) for tensor in spec["inputs"])
+    rows = np.fromfile(case / "input.dat", "<f4").reshape(-1, width)
+    expected = np.fromfile(case / "output.dat", "<f4").reshape(len(rows), -1)
+    return spec, rows, expected

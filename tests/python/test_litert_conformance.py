@@ -1,10 +1,9 @@
 """Every conformance case in every mode, in current and older runtimes, and read back."""
 
-import json
 
 import numpy as np
 import pytest
-from runtimes import SHARED, export, predict, run_litert, run_micro, run_older_lite
+from runtimes import SHARED, export, predict, read_case, run_litert, run_micro, run_older_lite
 
 CASES = sorted(path.parent for path in SHARED.glob("conformance/cases/*/case.json"))
 if not CASES:
@@ -13,10 +12,7 @@ if not CASES:
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_case(trainer, tmp_path, case):
-    spec = json.loads((case / "case.json").read_text())
-    width = sum(np.prod(tensor["shape"]) for tensor in spec["inputs"])
-    rows = np.fromfile(case / "input.dat", "<f4").reshape(-1, width)
-    expected = np.fromfile(case / "output.dat", "<f4").reshape(len(rows), -1)
+    spec, rows, expected = read_case(case)
     largest = np.abs(expected).max()
     weights = ["--weights", case / "init.bin"] if spec["weights"] else []
     arguments = [case / "model.ini", *weights, "--layout=nchw", "--header=model.h"]

@@ -7,7 +7,7 @@ import onnx
 import onnxruntime
 import pytest
 from PIL import Image
-from runtimes import SHARED, export, load
+from runtimes import SHARED, export, load, read_case
 
 CASES = sorted(path.parent for path in SHARED.glob("conformance/cases/*/case.json"))
 
@@ -23,10 +23,7 @@ def run_onnx(path, rows):
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_case(trainer, tmp_path, case):
-    spec = json.loads((case / "case.json").read_text())
-    width = sum(np.prod(tensor["shape"]) for tensor in spec["inputs"])
-    rows = np.fromfile(case / "input.dat", "<f4").reshape(-1, width)
-    expected = np.fromfile(case / "output.dat", "<f4").reshape(len(rows), -1)
+    spec, rows, expected = read_case(case)
     weights = ["--weights", case / "init.bin"] if spec["weights"] else []
     trainer("export", case / "model.ini", "--onnx", *weights)
     trainer("predict", "model.onnx", case / "input.dat", "-o", "ours.dat")

@@ -6,6 +6,7 @@ use super::excerpt::Excerpt;
 use super::folder::guess_input;
 use super::label::{LABEL_NAMES, find_labels, guess_task};
 use super::name::Name;
+use super::roles::LEAST_GROUPS;
 use super::table::patterns;
 use super::{Guess, Kind, Request, Task};
 use crate::data::csv::{ColumnSurvey, Sheet, survey, tags_of};
@@ -13,8 +14,6 @@ use crate::data::media::{Finder, Listing};
 use crate::data::{listed, quoted};
 
 const MOST_VALUES: usize = 100_000;
-/// With fewer, one group is too large a share to hold out.
-const LEAST_GROUPS: usize = 5;
 
 /// `file` is the column that names them.
 pub fn guess(sheet: &Sheet, file: usize, request: &Request) -> Result<Guess> {

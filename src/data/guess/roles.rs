@@ -5,7 +5,7 @@ use super::name::Name;
 use crate::data::csv::{ColumnSurvey, Sheet, Stamp};
 
 /// With fewer, one group is too large a share to hold out.
-const LEAST_GROUPS: usize = 5;
+pub const LEAST_GROUPS: usize = 5;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Role {
